@@ -1,0 +1,93 @@
+"""Measures this machine's limits, then tideloop and each installed peer side by side."""
+
+import argparse
+import signal
+import sys
+import time
+from functools import reduce
+from pathlib import Path
+
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from benchmarks.comparison import Comparison
+from benchmarks.engines import ENGINES, OURS, TRANSFORMERS
+from benchmarks.machine import describe_hardware, measure_limits
+from benchmarks.models import MODELS
+from benchmarks.plot import save_plot
+from benchmarks.report import render_report
+from benchmarks.results import Results
+from benchmarks.workloads import WORKLOADS
+
+QUICK_SHORTENED_BY = 8
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    installed = [name for name, engine in ENGINES.items() if engine.is_installed]
+    add = parser.add_argument
+    add("--quick", action="store_true", help="under a minute: short requests, one round, beside transformers")
+    add("--models", nargs="+", choices=MODELS, default=MODELS)
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--engines", nargs="+", choices=ENGINES, default=installed, help="default: all that are installed")
+    add("--rounds", type=positive, default=3)
+    add("--timeout", type=positive, help="seconds for one round (default: scaled to the workload)")
+    add("--output", type=Path, default=Path("bench-results"), help="folder for JSON, Markdown, plot and logs")
+    add("--report", nargs="+", type=Path, metavar="JSON", help="only report on these runs; later files win")
+    if parser.parse_args().quick:
+        workloads = ["single", "batch", "mixed"]
+        parser.set_defaults(models=["135m"], workloads=workloads, engines=[OURS, TRANSFORMERS], rounds=1)
+    return parser
+
+
+def measure(arguments: argparse.Namespace, path: Path) -> int:
+    engines = [engine for name, engine in ENGINES.items() if name in arguments.engines]
+    workloads = [name for name in WORKLOADS if name in arguments.workloads]
+    results = Results(describe_hardware(), measure_limits(), QUICK_SHORTENED_BY if arguments.quick else 1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for model in dict.fromkeys(arguments.models):
+            Comparison(model, results, path, arguments.timeout).run(engines, workloads, arguments.rounds)
+            if not arguments.quick:
+                # A ceiling measured at a busy moment would flatter every engine.
+                results.limits = results.limits.best_with(measure_limits())
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        results.save(path)
+        publish(results, path)
+    return int(any(series.failure and ENGINES[series.engine].is_ours for series in results.series))
+
+
+def publish(results: Results, path: Path) -> None:
+    report = render_report(results)
+    path.with_suffix(".md").write_text(report)
+    save_plot(results, path.with_suffix(".png"))
+    print(report)
+    print(f"Saved as {path.with_suffix('')}.*", file=sys.stderr)
+
+
+def main() -> int:
+    parser = build_parser()
+    arguments = parser.parse_args()
+    if missing := [name for name in arguments.engines if not ENGINES[name].is_installed]:
+        parser.error(f"{missing[0]} is not installed; run `python -m benchmarks.install_peers`")
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    if not arguments.report:
+        disable_progress_bars()
+        return measure(arguments, arguments.output / time.strftime("run-%Y%m%d-%H%M%S.json"))
+    try:
+        results = reduce(Results.updated_with, map(Results.load, arguments.report))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"--report cannot use these files: {error}")
+    publish(results, arguments.output / "report")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,90 @@
+"""Runs engines side by side on one model, with rounds interleaved so that drift hits all of them alike."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.engines import Engine
+from benchmarks.models import ModelShape, model_folder, word_token_ids
+from benchmarks.results import Results, Series
+from benchmarks.worker_handle import EngineFailure, WorkerHandle
+from benchmarks.workloads import Workload
+
+LOAD_TIMEOUT_SECONDS = 600  # vLLM compiles the model
+SLOWEST_SHARE_OF_LIMIT = 0.05
+WARM_UP_SHORTENED_BY = 16
+
+
+class Comparison:
+    """Adds to `results` and saves them to `path` at every step, so an interrupted run loses nothing."""
+
+    def __init__(self, model: str, results: Results, path: Path, timeout: float | None = None) -> None:
+        self._model = model
+        self._results = results
+        self._path = path
+        self._timeout = timeout
+        folder = model_folder(model)
+        results.shapes[model] = ModelShape.of(folder)
+        self._token_ids = word_token_ids(folder)
+        self._workers: dict[str, WorkerHandle] = {}
+        self._series: dict[str, dict[str, Series]] = {}  # by engine, then workload
+
+    def run(self, engines: list[Engine], workloads: list[str], rounds: int) -> None:
+        try:
+            for engine in engines:
+                if offered := [name for name in workloads if name in engine.workloads]:
+                    self._start(engine, offered)
+            for round_index in range(rounds):
+                for workload in workloads:
+                    names = [name for name in self._workers if workload in self._series[name]]
+                    # Alternate the order, so that no engine always runs first.
+                    for name in reversed(names) if round_index % 2 else names:
+                        self._measure(name, self._results.workload(workload), round_index)
+        finally:
+            for worker in self._workers.values():
+                worker.close()
+
+    def _start(self, engine: Engine, workloads: list[str]) -> None:
+        series = {name: Series(self._model, name, engine.name, run=self._path.stem) for name in workloads}
+        self._series[engine.name] = series
+        self._results.series += series.values()
+        log = self._path.with_suffix("") / f"{self._model}-{engine.name}.log"
+        log.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            worker = WorkerHandle(engine, engine.model_files(self._model), log, LOAD_TIMEOUT_SECONDS)
+        except (EngineFailure, subprocess.CalledProcessError) as error:
+            self._drop(engine.name, f"loading: {error}")
+            return
+        self._workers[engine.name] = worker
+        for entry in series.values():
+            entry.description, entry.load_seconds = worker.description, worker.load_seconds
+        self._record(engine.name, f"ready in {worker.load_seconds:.1f} s")
+
+    def _measure(self, engine: str, workload: Workload, round_index: int) -> None:
+        worker = self._workers[engine]
+        best_seconds = workload.generated_tokens / self._results.limit(self._model, workload.name, bits=16)
+        timeout = self._timeout or 60 + best_seconds / SLOWEST_SHARE_OF_LIMIT
+        try:
+            if round_index == 0:
+                warm_up = workload.shortened(WARM_UP_SHORTENED_BY).requests(self._token_ids, "warm-up")
+                worker.run(warm_up, workload.sampled, timeout)
+            measurement = worker.run(
+                workload.requests(self._token_ids, str(round_index)), workload.sampled, timeout
+            )
+        except EngineFailure as error:
+            self._workers.pop(engine).close()
+            self._drop(engine, f"{workload.name}, round {round_index + 1}: {error}")
+            return
+        self._series[engine][workload.name].rounds.append(measurement)
+        self._record(
+            engine, f"{workload.name}, round {round_index + 1}: {measurement.tokens_per_second:.1f} tokens/s"
+        )
+
+    def _drop(self, engine: str, reason: str) -> None:
+        for entry in self._series[engine].values():
+            entry.failure = reason
+        self._record(engine, f"dropped after {reason}")
+
+    def _record(self, engine: str, event: str) -> None:
+        self._results.save(self._path)
+        print(f"{self._model:5} {engine:16} {event}", file=sys.stderr)

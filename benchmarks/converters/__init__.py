@@ -1,0 +1,1 @@
+"""Programs that write a checkpoint in a peer's format: `SOURCE DESTINATION FORMAT`."""

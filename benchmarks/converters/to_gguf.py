@@ -1,0 +1,76 @@
+"""Writes a Llama checkpoint as GGUF: f16, bf16 or q8_0. No vocabulary is stored, since prompts are ids."""
+
+import ctypes
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+import numpy as np
+from safetensors import deserialize
+
+
+def write_16_bit(source: Path, destination: Path, weight_format: str) -> None:
+    config = json.loads((source / "config.json").read_text())
+    if config["model_type"] != "llama" or config.get("rope_scaling"):
+        raise ValueError(f"{source} is not a Llama checkpoint with plain RoPE")
+    writer = gguf.GGUFWriter(destination, "llama")
+    _describe(writer, config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+
+    for name, tensor in sorted(deserialize((source / "model.safetensors").read_bytes())):
+        if tensor["dtype"] != "BF16":
+            raise ValueError(f"{name} is {tensor['dtype']}, not BF16")
+        bits = np.frombuffer(tensor["data"], np.uint16).reshape(tensor["shape"])
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # transformers rotates the two halves of a head; llama.cpp rotates neighbouring pairs.
+            bits = bits.reshape(-1, 2, head_size // 2, bits.shape[1]).swapaxes(1, 2).reshape(bits.shape)
+        gguf_name = names.get_name(name, try_suffixes=(".weight",))
+        if bits.ndim == 2 and weight_format == "bf16":
+            writer.add_tensor(gguf_name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
+        else:
+            values = (bits.astype(np.uint32) << 16).view(np.float32)
+            writer.add_tensor(gguf_name, values.astype(np.float16) if bits.ndim == 2 else values)
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _describe(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+
+
+def write_q8_0(source: Path, destination: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
+        exact = Path(scratch) / "bf16.gguf"
+        write_16_bit(source, exact, "bf16")
+        params = llama_cpp.llama_model_quantize_default_params()
+        params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
+        if llama_cpp.llama_model_quantize(bytes(exact), bytes(destination), ctypes.byref(params)):
+            raise RuntimeError(f"llama.cpp could not quantize {source}")
+
+
+def main(source: str, destination: str, weight_format: str) -> None:
+    if weight_format == "q8_0":
+        write_q8_0(Path(source), Path(destination) / "model.gguf")
+    else:
+        write_16_bit(Path(source), Path(destination) / "model.gguf", weight_format)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,121 @@
+"""What a run records, and its JSON form."""
+
+import json
+import statistics
+from dataclasses import asdict, dataclass, field
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.limits import limit_tokens_per_second
+from benchmarks.machine import MachineLimits
+from benchmarks.models import ModelShape
+from benchmarks.runners.base import Completion
+from benchmarks.workloads import WORKLOADS, Workload
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One round of one workload. Times are in seconds, and None where the engine hides token times."""
+
+    tokens_per_second: float
+    peak_memory_bytes: int = 0
+    peak_kv_bytes: int = 0
+    first_token_p50: float | None = None  # all requests arrive at once, so this includes queueing
+    token_gap_p50: float | None = None
+    token_gap_p99: float | None = None
+
+    @classmethod
+    def of(
+        cls,
+        completions: list[Completion],
+        start: float,
+        seconds: float,
+        peak_memory_bytes: int,
+        peak_kv_bytes: int,
+    ) -> "Measurement":
+        timelines = [completion.token_times for completion in completions if completion.token_times]
+        gaps = [later - earlier for times in timelines for earlier, later in pairwise(times)]
+        return cls(
+            tokens_per_second=sum(completion.length for completion in completions) / seconds,
+            peak_memory_bytes=peak_memory_bytes,
+            peak_kv_bytes=peak_kv_bytes,
+            first_token_p50=_percentile([times[0] - start for times in timelines], 50),
+            token_gap_p50=_percentile(gaps, 50),
+            token_gap_p99=_percentile(gaps, 99),
+        )
+
+
+def _percentile(values: list[float], percent: int) -> float | None:
+    return float(np.percentile(values, percent)) if values else None
+
+
+@dataclass
+class Series:
+    """Every round of one engine on one model and workload."""
+
+    model: str
+    workload: str
+    engine: str
+    run: str
+    description: str = ""
+    load_seconds: float | None = None
+    failure: str | None = None
+    rounds: list[Measurement] = field(default_factory=list)
+
+    @property
+    def speeds(self) -> list[float]:
+        return [measurement.tokens_per_second for measurement in self.rounds]
+
+    @property
+    def speed(self) -> float:
+        return statistics.median(self.speeds)
+
+
+@dataclass
+class Results:
+    hardware: str
+    limits: MachineLimits
+    shortened_by: int = 1
+    shapes: dict[str, ModelShape] = field(default_factory=dict)
+    series: list[Series] = field(default_factory=list)
+
+    def workload(self, name: str) -> Workload:
+        return WORKLOADS[name].shortened(self.shortened_by)
+
+    def limit(self, model: str, workload: str, bits: int) -> float:
+        return limit_tokens_per_second(self.workload(workload), self.shapes[model], self.limits, bits)
+
+    def measured(self, model: str, workload: str) -> dict[str, Series]:
+        """By engine, the series that have at least one round."""
+        return {s.engine: s for s in self.series if (s.model, s.workload) == (model, workload) and s.rounds}
+
+    def updated_with(self, later: "Results") -> "Results":
+        """A later series replaces an earlier one. Rounds are never pooled: the code may have changed."""
+        if (self.hardware, self.shortened_by) != (later.hardware, later.shortened_by):
+            raise ValueError("runs on different hardware, or quick and full runs, cannot be combined")
+        series = {(s.model, s.workload, s.engine): s for s in self.series}
+        series |= {(s.model, s.workload, s.engine): s for s in later.series if s.rounds or s.failure}
+        limits = self.limits.best_with(later.limits)
+        return Results(
+            self.hardware, limits, self.shortened_by, self.shapes | later.shapes, [*series.values()]
+        )
+
+    def save(self, path: Path) -> None:
+        unfinished = path.with_suffix(".partial")
+        unfinished.write_text(json.dumps(asdict(self), indent=1) + "\n")
+        unfinished.replace(path)
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        saved = json.loads(path.read_text())
+        return cls(
+            hardware=saved["hardware"],
+            limits=MachineLimits(**saved["limits"]),
+            shortened_by=saved["shortened_by"],
+            shapes={model: ModelShape(**shape) for model, shape in saved["shapes"].items()},
+            series=[
+                Series(**s | {"rounds": [Measurement(**m) for m in s["rounds"]]}) for s in saved["series"]
+            ],
+        )

@@ -1,0 +1,108 @@
+"""Judges a run against the project's speed, start-up and memory targets."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from benchmarks.engines import ENGINES, LLAMACPP_Q8, OURS, OURS_INT8, OURS_THROUGH_TRITON, TRANSFORMERS
+from benchmarks.results import Results, Series
+
+# The ratios are set for the smallest model; on the larger ones a lead is enough.
+REFERENCE_MODEL = "135m"
+OVER_BEST_PEER = {"single": 1.3, "batch": 1.5, "mixed": 1.6, "long": 1.2}
+OVER_TRANSFORMERS = {"single": 2.0, "batch": 1.2, "mixed": 2.0}
+INT8_OVER_Q8 = 1.7
+# A lead over every peer at this share of the limit also meets a target that is set against a peer.
+SUFFICIENT_SHARE_OF_LIMIT = 0.7
+SAMPLED_OVER_BATCH = 0.9
+TRITON_OVER_IN_PROCESS = 0.85
+LAUNCH_SECONDS = 20
+MEMORY_PER_WEIGHT_BYTE = 1.2
+MEMORY_ALLOWANCE_BYTES = 800e6
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    needed: str
+    measured: str
+    status: Literal["met", "met at the limit", "missed"]
+
+
+def best_peer(measured: dict[str, Series], bits: int) -> Series | None:
+    peers = (s for name, s in measured.items() if not ENGINES[name].is_ours and ENGINES[name].bits == bits)
+    return max(peers, key=lambda series: series.speed, default=None)
+
+
+def judge(results: Results, model: str) -> list[Verdict]:
+    """One verdict for each target whose two sides were both measured."""
+    verdicts = [*_against_peers(results, model), *_against_ourselves(results, model)]
+    return [verdict for verdict in verdicts if verdict] + list(_footprint(results, model))
+
+
+def _against_peers(results: Results, model: str) -> Iterator[Verdict | None]:
+    def compare(name: str, ours: Series | None, peer: Series | None, needed: float) -> Verdict | None:
+        if not (ours and peer):
+            return None
+        bits = ENGINES[ours.engine].bits
+        fastest = best_peer(results.measured(model, ours.workload), bits) or peer
+        share = ours.speed / results.limit(model, ours.workload, bits)
+        return _ratio(
+            name,
+            ours,
+            peer,
+            needed if model == REFERENCE_MODEL else 1.0,
+            remark=f" {peer.engine}, {share:.0%} of the limit",
+            at_limit=ours.speed > fastest.speed and share >= SUFFICIENT_SHARE_OF_LIMIT,
+        )
+
+    for workload, needed in OVER_BEST_PEER.items():
+        measured = results.measured(model, workload)
+        yield compare(f"{workload} ÷ best peer", measured.get(OURS), best_peer(measured, bits=16), needed)
+    for workload, needed in OVER_TRANSFORMERS.items():
+        measured = results.measured(model, workload)
+        yield compare(f"{workload} ÷ transformers", measured.get(OURS), measured.get(TRANSFORMERS), needed)
+    single = results.measured(model, "single")
+    yield compare(
+        "single, int8 ÷ llama.cpp Q8_0", single.get(OURS_INT8), single.get(LLAMACPP_Q8), INT8_OVER_Q8
+    )
+
+
+def _against_ourselves(results: Results, model: str) -> Iterator[Verdict | None]:
+    sampled, batch, mixed = (results.measured(model, name) for name in ("sampled", "batch", "mixed"))
+    if OURS in sampled and OURS in batch:
+        yield _ratio("sampled ÷ batch", sampled[OURS], batch[OURS], SAMPLED_OVER_BATCH)
+    if OURS_THROUGH_TRITON in mixed and OURS in mixed:
+        name = "mixed through Triton ÷ in process"
+        yield _ratio(name, mixed[OURS_THROUGH_TRITON], mixed[OURS], TRITON_OVER_IN_PROCESS)
+
+
+def _ratio(
+    name: str, ours: Series, other: Series, needed: float, remark: str = "", at_limit: bool = False
+) -> Verdict:
+    ratio = ours.speed / other.speed
+    measured = f"{ratio:.2f}x{remark}" + ("" if ours.run == other.run else " (separate runs)")
+    if ratio >= needed:
+        return Verdict(name, f"{needed}x", measured, "met")
+    return Verdict(name, f"{needed}x", measured, "met at the limit" if at_limit else "missed")
+
+
+def _footprint(results: Results, model: str) -> Iterator[Verdict]:
+    ours = [s for s in results.series if s.model == model and s.rounds and ENGINES[s.engine].is_ours]
+    for engine in dict.fromkeys(series.engine for series in ours):
+        own = [series for series in ours if series.engine == engine]
+        workloads = {series.workload for series in own}
+        # Taken from any of our rows, since a Triton client cannot see the cache.
+        kv_bytes = max(m.peak_kv_bytes for s in ours if s.workload in workloads for m in s.rounds)
+        weight_bytes = results.shapes[model].weight_bytes(ENGINES[engine].bits)
+        allowed = MEMORY_PER_WEIGHT_BYTE * weight_bytes + kv_bytes + MEMORY_ALLOWANCE_BYTES
+        used = max(measurement.peak_memory_bytes for series in own for measurement in series.rounds)
+        yield _at_most(f"memory, {engine}", used / 1e6, allowed / 1e6, "MB")
+        if engine == OURS_THROUGH_TRITON and own[0].load_seconds:
+            yield _at_most("launch to ready", own[0].load_seconds, LAUNCH_SECONDS, "s")
+
+
+def _at_most(name: str, value: float, allowed: float, unit: str) -> Verdict:
+    return Verdict(
+        name, f"≤ {allowed:,.0f} {unit}", f"{value:,.0f} {unit}", "met" if value <= allowed else "missed"
+    )

@@ -1,0 +1,78 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from benchmarks.machine import MachineLimits
+from benchmarks.models import ModelShape
+from benchmarks.plot import save_plot
+from benchmarks.report import render_report
+from benchmarks.results import Measurement, Results, Series
+from benchmarks.runners.base import Completion
+from benchmarks.targets import Verdict, judge
+
+SMOL_135M = ModelShape(layers=30, hidden=576, intermediate=1536, heads=9, kv_heads=3, vocabulary=49152)
+
+
+def batch_results(speeds: dict[str, list[float]], run: str = "first") -> Results:
+    """On this machine the limit of `batch` is 268 tokens/s."""
+    series = [
+        Series("135m", "batch", engine, run, rounds=[Measurement(speed) for speed in rounds])
+        for engine, rounds in speeds.items()
+    ]
+    return Results("a test CPU", MachineLimits(33e9, 190e9, 380e9), shapes={"135m": SMOL_135M}, series=series)
+
+
+def verdict(results: Results, name: str) -> Verdict:
+    return next(verdict for verdict in judge(results, "135m") if verdict.name == name)
+
+
+def test_latencies_come_from_each_requests_own_tokens() -> None:
+    completions = [Completion(3, token_times=[11, 12, 13]), Completion(3, token_times=[15, 16, 20])]
+    measurement = Measurement.of(completions, start=10, seconds=12, peak_memory_bytes=0, peak_kv_bytes=0)
+    assert (measurement.tokens_per_second, measurement.first_token_p50, measurement.token_gap_p50) == (
+        0.5,
+        3,
+        1,
+    )
+    assert measurement.token_gap_p99 == pytest.approx(4, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("ours", "peer", "status"),
+    [(150, 100, "met"), (149, 100, "missed"), (200, 190, "met at the limit"), (200, 210, "missed")],
+)
+def test_batch_is_judged_against_the_best_16_bit_peer(ours: float, peer: float, status: str) -> None:
+    speeds = {"tideloop": [1, ours, 999], "openvino": [peer], "llamacpp": [50], "llamacpp-q8": [900]}
+    assert verdict(batch_results(speeds), "batch ÷ best peer").status == status
+
+
+@pytest.mark.parametrize(("megabytes", "status"), [(1220, "met"), (1225, "missed")])
+def test_memory_allows_for_the_weights_and_the_kv_in_use(megabytes: int, status: str) -> None:
+    results = batch_results({"tideloop": []})
+    results.series[0].rounds = [Measurement(1, peak_memory_bytes=megabytes * 10**6, peak_kv_bytes=10**8)]
+    assert verdict(results, "memory, tideloop").status == status
+
+
+def test_a_later_run_replaces_a_series_and_the_ratio_says_so() -> None:
+    first = batch_results({"tideloop": [10, 10], "openvino": [100]})
+    combined = first.updated_with(batch_results({"tideloop": [160], "openvino": []}, run="second"))
+    assert (
+        verdict(combined, "batch ÷ best peer").measured == "1.60x openvino, 60% of the limit (separate runs)"
+    )
+    with pytest.raises(ValueError, match="different hardware"):
+        first.updated_with(replace(first, hardware="another CPU"))
+
+
+def test_the_report_and_plot_can_be_rebuilt_from_json(tmp_path: Path) -> None:
+    results = batch_results({"tideloop": [190, 201, 205], "openvino": [100], "vllm": []})
+    results.series[-1].failure = "loading: no answer in 600 s"
+    results.save(tmp_path / "run.json")
+    loaded = Results.load(tmp_path / "run.json")
+    assert loaded == results
+
+    report = " ".join(render_report(loaded).split())
+    assert "| batch | tideloop | 201.0 | 190.0 to 205.0 | 3 | 2.01 | 75% |" in report
+    assert "| vllm | - | **Dropped** after loading: no answer in 600 s |" in report
+    save_plot(loaded, tmp_path / "run.png")
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
