@@ -1,0 +1,1 @@
+"""The code that runs a step, behind the protocol in `protocol.py`."""

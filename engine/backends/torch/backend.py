@@ -1,0 +1,61 @@
+"""Runs the PyTorch decoder on any device."""
+
+import torch
+
+from engine import host
+from engine.backends.protocol import BLOCK_SIZE, Batch
+from engine.backends.torch.decoder import Decoder
+from engine.models.weights import DecoderWeights
+from engine.sampling.reference import sample
+from engine.sampling.rows import Sampled, SamplingRows
+
+LOGIT_SLICE = 64
+
+
+class TorchBackend:
+    name = "torch"
+
+    def __init__(self, weights: DecoderWeights, device: torch.device, dtype: str) -> None:
+        self._weights = weights
+        self._device = device
+        self._dtype: torch.dtype = getattr(torch, dtype)
+        self._decoder: Decoder | None = None
+        self._cache: torch.Tensor | None = None
+        shape = weights.architecture
+        self.description = f"torch ({device}, {dtype})"
+        self.weight_bytes = shape.parameters * self._dtype.itemsize
+        self.block_bytes = (
+            2 * shape.num_layers * BLOCK_SIZE * shape.num_kv_heads * shape.head_size * self._dtype.itemsize
+        )
+
+    def load_weights(self) -> None:
+        self._decoder = Decoder(self._weights, self._device, self._dtype)
+
+    def release_weights(self) -> None:
+        self._decoder = None
+        self._return_memory()
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else host.free_memory()
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        shape = self._weights.architecture
+        size = (shape.num_layers, 2, num_blocks * BLOCK_SIZE, shape.num_kv_heads, shape.head_size)
+        self._cache = torch.empty(size, dtype=self._dtype, device=self._device)
+
+    def release_cache(self) -> None:
+        self._cache = None
+        self._return_memory()
+
+    @torch.inference_mode()
+    def step(self, batch: Batch, rows: SamplingRows) -> Sampled:
+        assert self._decoder is not None and self._cache is not None
+        hidden = self._decoder.forward(batch, self._cache)
+        out = Sampled.empty(rows, self._decoder.shape.vocab_size)
+        for start in range(0, len(hidden), LOGIT_SLICE):
+            sample(self._decoder.logits(hidden[start : start + LOGIT_SLICE]), rows, start, out)
+        return out
+
+    def _return_memory(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()

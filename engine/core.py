@@ -1,0 +1,199 @@
+"""The life of requests on the engine thread: accept, step, finish, and sleep in between."""
+
+import time
+from functools import partial
+
+from engine.channel import Channel, timeout_error
+from engine.errors import EngineError, EngineUnavailableError, InvalidRequestError, StepError, describe
+from engine.intake import Intake
+from engine.loading import LoadedModel
+from engine.loop import EngineThread, Reply
+from engine.prepare import preparation_cost
+from engine.request import Request
+from engine.result import FinishReason
+from engine.runner import Runner
+from engine.scheduler import Scheduler
+from engine.sleep import Sleep
+from engine.waiting import Wakeups
+
+# Preparation that costs more than this many microseconds leaves the engine thread.
+INLINE_PREPARATION = 2000
+
+
+class Core:
+    """Every method runs on the engine thread. It never refers to the engine, so that can be collected."""
+
+    def __init__(self, model: LoadedModel, scheduler: Scheduler[Request], max_queued_requests: int) -> None:
+        self.runner = Runner(model, scheduler)
+        self.intake = Intake(max_queued_requests, lambda: len(scheduler.running))
+        self.sleep = Sleep(model.backend, model.pool)
+        self.thread = EngineThread(self._shut_down)
+        self.drivers = 0  # callers of `run_engine`, for whom every request is stepped
+        self._preparer = model.preparer
+        self._scheduler = scheduler
+        self._preparing: set[Channel] = set()
+        self._scheduled: dict[Request, Channel] = {}
+        self._automatic: set[Channel] = set()
+        self._held: dict[Channel, None] = {}  # until the engine wakes
+        self._after_preparation: list[Reply[None]] = []
+        self._step_is_posted = False
+        self._wakeups = Wakeups()
+
+    def accept(self, channels: list[Channel]) -> None:
+        channels = [channel for channel in channels if channel in self.intake]
+        for channel in channels:
+            deadline = channel.request.deadline
+            if deadline is not None:
+                channel.timer = self.thread.loop.call_at(deadline, self.thread.guard, self._expire, channel)
+            if self.sleep.wanted and deadline is None:
+                problem = "the engine is asleep; call wake_up, or give the request a timeout to wait for it"
+                self._finish(channel, "error", EngineUnavailableError(problem))
+            elif self.sleep.wanted:
+                self._held[channel] = None
+        if not self.sleep.wanted:
+            self._prepare(channels)
+        self._settle()
+
+    def abort(self, *channels: Channel) -> None:
+        for channel in channels:
+            self._finish(channel, "abort")
+        self._settle()
+
+    def drive(self, *channels: Channel) -> None:
+        """From now on these need no step calls."""
+        for channel in channels:
+            channel.automatic = True
+            if channel.request in self._scheduled:
+                self._automatic.add(channel)
+        self._settle()
+
+    def add_drivers(self, count: int) -> None:
+        self.drivers += count
+        self._settle()
+
+    def when_prepared(self, reply: Reply[None]) -> None:
+        """Replies once each request that waits for step calls has reached the scheduler."""
+        self._after_preparation.append(reply)
+        self._settle()
+
+    def step(self) -> None:
+        for request, reason, exception in self.runner.step():
+            channel = self._scheduled[request]
+            if reason is not None:
+                self._finish(channel, reason, exception)
+            elif channel.is_abandoned():
+                self._finish(channel, "abort")
+            elif channel.streams:
+                channel.publish(self._wakeups)
+        self._settle()
+
+    def go_to_sleep(self, level: int, reply: Reply[None]) -> None:
+        self.sleep.request(level, reply)
+        self._settle()
+
+    def wake_up(self) -> None:
+        self.sleep.end()
+        held, self._held = list(self._held), {}
+        self._prepare(held)
+        self._settle()
+
+    def reset(self) -> None:
+        self.abort(*self.intake.all())
+        self._scheduler.pool.forget_all()
+
+    def _prepare(self, channels: list[Channel]) -> None:
+        self._preparing.update(channels)
+        if sum(preparation_cost(channel.request) for channel in channels) <= INLINE_PREPARATION:
+            self._schedule(self._tokenize(channels))
+        else:
+            self.thread.post_chore(partial(self._prepare_elsewhere, channels))
+
+    def _prepare_elsewhere(self, channels: list[Channel]) -> None:
+        self.thread.post(self._schedule, self._tokenize(channels))
+
+    def _tokenize(self, channels: list[Channel]) -> dict[Channel, EngineError | None]:
+        """Touches only these requests, so any thread may run it."""
+        errors: dict[Channel, EngineError | None] = dict.fromkeys(channels)
+        for channel in channels:
+            try:
+                if channel.result is None:
+                    self._preparer.prepare(channel.request)
+            except InvalidRequestError as error:
+                errors[channel] = error.with_traceback(None)
+            except Exception as error:
+                errors[channel] = InvalidRequestError("prompt", f"cannot be read: {describe(error)}")
+        return errors
+
+    def _schedule(self, errors: dict[Channel, EngineError | None]) -> None:
+        for channel, error in errors.items():
+            request = channel.request
+            if channel not in self._preparing:
+                continue
+            if error is not None:
+                self._finish(channel, "error", error)
+            elif request.deadline is not None and request.deadline <= time.monotonic():
+                self._finish(channel, "timeout", timeout_error(request))
+            elif not request.max_new_tokens and not request.scores_prompt:
+                self._finish(channel, "length")
+            else:
+                self._preparing.remove(channel)
+                self._scheduled[request] = channel
+                self._scheduler.add(request)
+                if channel.automatic:
+                    self._automatic.add(channel)
+        self._settle()
+
+    def _expire(self, channel: Channel) -> None:
+        self._finish(channel, "timeout", timeout_error(channel.request))
+        self._settle()
+
+    def _finish(self, channel: Channel, reason: FinishReason, exception: EngineError | None = None) -> None:
+        if channel not in self.intake:
+            return
+        self.intake.remove(channel)
+        if self._scheduled.pop(channel.request, None) is not None:
+            self.runner.remove(channel.request, tainted=isinstance(exception, StepError))
+        self._preparing.discard(channel)
+        self._automatic.discard(channel)
+        self._held.pop(channel, None)
+        if channel.timer is not None:
+            channel.timer.cancel()
+        channel.finish(reason, exception, self._wakeups)
+
+    def _settle(self) -> None:
+        """Ends every change of state: wakes whoever it concerns, and sees to what comes next."""
+        self.intake.room_changed.notify(self._wakeups)
+        self._wakeups.send()
+        if self._after_preparation and all(channel.automatic for channel in self._preparing):
+            while self._after_preparation:
+                self._after_preparation.pop().settle(lambda: None)
+        if self.sleep.wanted and not self._scheduled and not self._preparing:
+            self.sleep.begin()
+        if self._wants_step() and not self._step_is_posted:
+            self._step_is_posted = True
+            # As a timer that is due, it runs after the inbox and after every deadline that has passed.
+            self.thread.loop.call_later(0, self.thread.guard, self._step_if_wanted)
+
+    def _step_if_wanted(self) -> None:
+        self._step_is_posted = False
+        if self._wants_step():
+            self.step()
+
+    def _wants_step(self) -> bool:
+        return bool(self._automatic or (self._scheduled and (self.drivers or self.sleep.wanted)))
+
+    def _shut_down(self) -> None:
+        """Tells the callers first and trusts no other state, as a crash may have left it half changed."""
+        failure = self.thread.failure if self.thread.crashed else None
+        for channel in self.intake.all():
+            self.intake.remove(channel)
+            channel.finish("error" if failure else "abort", failure, self._wakeups)
+        self.intake.room_changed.notify(self._wakeups)
+        self.thread.changed.notify(self._wakeups)
+        self._wakeups.send()
+        self.runner.backend.release_cache()
+        self.runner.backend.release_weights()
+        if failure is None:
+            for request in self._scheduled:
+                self.runner.remove(request, tainted=False)
+            self._scheduler.pool.forget_all()

@@ -1,0 +1,55 @@
+"""The bounded set of requests that the engine has accepted and not yet finished."""
+
+import threading
+from collections.abc import Callable
+
+from engine.channel import Channel
+from engine.errors import InvalidRequestError, QueueFullError
+from engine.result import RequestId
+from engine.waiting import Signal
+
+
+class Intake:
+    """Callers add from any thread, and learn at once whether there is room."""
+
+    def __init__(self, capacity: int, num_running: Callable[[], int]) -> None:
+        self.capacity = capacity
+        self.room_changed = Signal()
+        self._num_running = num_running
+        self._channels: dict[RequestId, Channel] = {}
+        self._lock = threading.RLock()  # re-entrant, as a signal handler may submit too
+
+    def __len__(self) -> int:
+        return len(self._channels)
+
+    def __contains__(self, channel: Channel) -> bool:
+        return self._channels.get(channel.request.id) is channel
+
+    @property
+    def num_waiting(self) -> int:
+        return max(0, len(self._channels) - self._num_running())
+
+    @property
+    def room(self) -> int:
+        return self.capacity - self.num_waiting
+
+    def get(self, request_id: RequestId) -> Channel | None:
+        return self._channels.get(request_id)
+
+    def all(self) -> list[Channel]:
+        with self._lock:
+            return list(self._channels.values())
+
+    def add(self, channels: list[Channel]) -> None:
+        """Adds all of them or none."""
+        with self._lock:
+            if len(channels) > self.room:
+                raise QueueFullError(f"the queue is full ({self.capacity} requests); try again later")
+            for channel in channels:
+                if channel.request.id in self._channels:
+                    raise InvalidRequestError("request_id", f"{channel.request.id!r} is already in use")
+            self._channels.update((channel.request.id, channel) for channel in channels)
+
+    def remove(self, channel: Channel) -> None:
+        with self._lock:
+            del self._channels[channel.request.id]

@@ -1,0 +1,167 @@
+"""What a caller can ask of one request."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from engine.coerce import FLOAT32_MAX, INT32_MAX, as_bool, as_float, as_int, as_text
+from engine.errors import InvalidRequestError
+
+MAX_TOP_N = 128
+MAX_STRINGS = 1024
+MAX_STRING_LENGTH = 1024
+MAX_TOKEN_LIST = 16384
+MAX_NGRAM = 64
+MAX_TIMEOUT = 1e8
+
+Check = Callable[[str, Any], Any]
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """Immutable, and checked when built. `docs/engine.md` explains each field."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 0.0
+    return_log_probs: bool = False
+    skip_prompt_log_probs: bool = False
+    return_segments: bool = False
+    num_tokens_to_generate: int | None = None
+    num_tokens_total: int | None = None
+    termination_id: int | None = None
+    top_n_logprobs: int = 0
+    return_prompt_top_n_logprobs: bool = False
+    add_BOS: bool = False
+    stop_words: Sequence[str] | None = None
+    detokenize_stop_sequence: bool = False
+    return_prompt_tokens: bool = False
+    streaming: bool = False
+    streaming_interval: int = 1
+    do_kv_handoff: bool = False
+    seed: int | None = None
+    min_p: float = 0.0
+    min_tokens: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    bad_words: Sequence[str] | None = None
+    no_repeat_ngram_size: int = 0
+    stop_token_ids: Sequence[int] | None = None
+    json_schema: Any = None
+    prompt_cache_key: str | None = None
+    priority: int = 0
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, check in CHECKS.items():
+            value = getattr(self, name)
+            if value is not getattr(SamplingParams, name):
+                object.__setattr__(self, name, check(name, value))
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        if self.num_tokens_to_generate is not None and self.num_tokens_total is not None:
+            raise InvalidRequestError("num_tokens_total", "cannot be set with num_tokens_to_generate")
+        if self.num_tokens_to_generate is not None and self.min_tokens > self.num_tokens_to_generate:
+            problem = f"must not exceed the {self.num_tokens_to_generate} tokens to generate"
+            raise InvalidRequestError("min_tokens", f"{problem}, got {self.min_tokens}")
+        if self.top_n_logprobs and not self.return_log_probs:
+            raise InvalidRequestError("top_n_logprobs", "needs return_log_probs=True")
+        if self.return_prompt_top_n_logprobs and (self.skip_prompt_log_probs or not self.top_n_logprobs):
+            problem = "needs top_n_logprobs above 0 and skip_prompt_log_probs=False"
+            raise InvalidRequestError("return_prompt_top_n_logprobs", problem)
+        if self.do_kv_handoff:
+            raise InvalidRequestError("do_kv_handoff", "is not supported: one engine prefills and decodes")
+        if self.json_schema is not None:
+            raise InvalidRequestError("json_schema", "is not supported")
+
+
+class _FrozenBias(Mapping[int, float]):
+    """Unlike a mapping proxy, this can be hashed, copied and pickled."""
+
+    def __init__(self, bias: dict[int, float]) -> None:
+        self._bias = bias
+
+    def __getitem__(self, token: int) -> float:
+        return self._bias[token]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._bias)
+
+    def __len__(self) -> int:
+        return len(self._bias)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._bias.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._bias)
+
+
+def _integer(low: int, high: int = INT32_MAX) -> Check:
+    return partial(as_int, low=low, high=high)
+
+
+def _number(low: float, high: float) -> Check:
+    return partial(as_float, low=low, high=high)
+
+
+def _items(name: str, values: Any, check: Check, limit: int) -> tuple[Any, ...]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    values = [values] if isinstance(values, str) else values
+    if not isinstance(values, list | tuple | set | frozenset):
+        raise InvalidRequestError(name, f"must be a list, got {type(values).__name__}")
+    if len(values) > limit:
+        raise InvalidRequestError(name, f"has {len(values)} entries; the limit is {limit}")
+    return tuple(check(name, value) for value in values)
+
+
+_text = partial(as_text, max_length=MAX_STRING_LENGTH)
+_strings = partial(_items, check=_text, limit=MAX_STRINGS)
+_token_ids = partial(_items, check=_integer(0), limit=MAX_TOKEN_LIST)
+
+
+def _bias(name: str, bias: Any) -> _FrozenBias:
+    if not isinstance(bias, Mapping):
+        raise InvalidRequestError(name, f"must map token ids to numbers, got {type(bias).__name__}")
+    tokens = _token_ids(name, list(bias))
+    values = [as_float(name, value, float("-inf"), 1e6) for value in bias.values()]
+    return _FrozenBias(dict(zip(tokens, values, strict=True)))
+
+
+CHECKS: dict[str, Check] = {
+    "temperature": _number(0, FLOAT32_MAX),
+    "top_k": _integer(0),
+    "top_p": _number(0, 1),
+    "return_log_probs": as_bool,
+    "skip_prompt_log_probs": as_bool,
+    "return_segments": as_bool,
+    "num_tokens_to_generate": _integer(0, 2**63 - 1),
+    "num_tokens_total": _integer(1, 2**63 - 1),
+    "termination_id": _integer(-1),
+    "top_n_logprobs": _integer(0, MAX_TOP_N),
+    "return_prompt_top_n_logprobs": as_bool,
+    "add_BOS": as_bool,
+    "stop_words": _strings,
+    "detokenize_stop_sequence": as_bool,
+    "return_prompt_tokens": as_bool,
+    "streaming": as_bool,
+    "streaming_interval": _integer(1),
+    "do_kv_handoff": as_bool,
+    "seed": _integer(-(2**63), 2**64 - 1),
+    "min_p": _number(0, 1),
+    "min_tokens": _integer(0),
+    "repetition_penalty": _number(1e-6, 1e6),
+    "presence_penalty": _number(-1e6, 1e6),
+    "frequency_penalty": _number(-1e6, 1e6),
+    "logit_bias": _bias,
+    "bad_words": _strings,
+    "no_repeat_ngram_size": _integer(0, MAX_NGRAM),
+    "stop_token_ids": _token_ids,
+    "prompt_cache_key": _text,
+    "priority": _integer(-INT32_MAX),
+    "timeout": _number(0, MAX_TIMEOUT),
+}

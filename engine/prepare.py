@@ -1,0 +1,90 @@
+"""Turns a submitted prompt into tokens, and checks the request against the model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from engine.coerce import as_text
+from engine.errors import InvalidRequestError
+from engine.request import Request
+from engine.sampling.penalties import Penalties
+from engine.text.output import OutputText
+from engine.text.tokenizer import Tokenizer
+
+# Lets a huge text be refused before it is tokenized. Prose has about four characters per token.
+MAX_CHARACTERS_PER_TOKEN = 32
+
+
+def preparation_cost(request: Request) -> int:
+    """Roughly, in microseconds."""
+    size = len(request.prompt) if isinstance(request.prompt, str | list | tuple) else 4096
+    params = request.params
+    by_id = not isinstance(request.prompt, str) and params.no_repeat_ngram_size == 0
+    extras = 100 * len(params.bad_words or ()) + len(params.logit_bias or ())
+    return 20 + (size // 16 if by_id else size) + extras
+
+
+@dataclass(frozen=True)
+class Preparer:
+    tokenizer: Tokenizer
+    vocab_size: int
+    max_seq_len: int
+    eos_ids: tuple[int, ...]
+
+    def prepare(self, request: Request) -> None:
+        params = request.params
+        tokens = self._tokens(request.prompt)
+        if params.add_BOS:
+            tokens = self.tokenizer.with_bos(tokens)
+        request.max_new_tokens = self._max_new_tokens(request, len(tokens))
+        self._check_ids("stop_token_ids", params.stop_token_ids)
+        self._check_ids("logit_bias", list(params.logit_bias or ()))
+        if params.termination_id is None:
+            request.metadata["termination_id"] = self.eos_ids[0] if self.eos_ids else -1
+        elif params.termination_id >= 0:
+            self._check_ids("termination_id", [params.termination_id])
+        request.text = OutputText(self.tokenizer, tokens, params)
+        if Penalties.needed(params):
+            spellings = [ids for word in params.bad_words or () for ids in self.tokenizer.spellings(word)]
+            request.penalties = Penalties(params, tokens, spellings)
+        request.token_ids = tokens
+        request.prompt_length = len(tokens)
+
+    def _tokens(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            text = as_text("prompt", prompt, MAX_CHARACTERS_PER_TOKEN * self.max_seq_len)
+            prompt = self.tokenizer.encode(text)
+        elif hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, list | tuple | range):
+            raise InvalidRequestError("prompt", f"must be text or token ids, got {type(prompt).__name__}")
+        if not prompt:
+            raise InvalidRequestError("prompt", "must not be empty")
+        if len(prompt) > self.max_seq_len:
+            raise self._too_long(len(prompt))
+        if not all(issubclass(kind, int | np.integer) for kind in set(map(type, prompt))):
+            raise InvalidRequestError("prompt", "must be text or a flat list of integer token ids")
+        self._check_ids("prompt", prompt)
+        return list(map(int, prompt))
+
+    def _check_ids(self, name: str, ids: Any) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            raise InvalidRequestError(name, f"has a token id outside 0 to {self.vocab_size - 1}")
+
+    def _max_new_tokens(self, request: Request, length: int) -> int:
+        wanted, total = request.params.num_tokens_to_generate, request.params.num_tokens_total
+        if total is not None:
+            if total < length:
+                raise InvalidRequestError(
+                    "num_tokens_total", f"is {total}, below the prompt's {length} tokens"
+                )
+            wanted = total - length
+        room = self.max_seq_len - length
+        if room < (0 if wanted == 0 else 1):
+            raise self._too_long(length)
+        return room if wanted is None else min(wanted, room)
+
+    def _too_long(self, length: int) -> InvalidRequestError:
+        problem = f"is too long: it has {length} tokens, and the limit is {self.max_seq_len} with the answer"
+        return InvalidRequestError("prompt", problem)

@@ -1,0 +1,100 @@
+"""One request's state. Only the engine thread changes it, and its outputs only ever grow."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine.errors import EngineError
+from engine.params import SamplingParams
+from engine.result import FinishReason, InferenceRequest, RequestId, Status
+from engine.sampling.penalties import Penalties
+from engine.scheduler import TokenSequence
+from engine.text.output import OutputText
+
+
+@dataclass
+class LogProbs:
+    chosen: list[float] = field(default_factory=list)
+    top_ids: list[dict[int, float]] = field(default_factory=list)
+    top_texts: list[dict[str, float]] = field(default_factory=list)
+
+
+class Request(TokenSequence):
+    def __init__(self, request_id: RequestId, prompt: Any, params: SamplingParams, arrival: float) -> None:
+        super().__init__([], params.priority)
+        self.id = request_id
+        self.prompt = list(prompt) if isinstance(prompt, list) else prompt  # the caller may reuse theirs
+        self.params = params
+        self.arrival = arrival
+        self.deadline = None if params.timeout is None else arrival + params.timeout
+        self.seed = secrets.randbits(64) if params.seed is None else params.seed
+        self.row = -1  # in the context, while active
+        self.metadata: dict[str, Any] = {}  # where its row differs from `params`
+
+        # Known once the prompt is prepared.
+        self.prompt_length = 0
+        self.max_new_tokens = 0
+        self.text: OutputText | None = None
+        self.penalties: Penalties | None = None
+
+        self.pieces: list[str] = []  # the text that each generated token released
+        self.token_times: list[float] = []
+        self.log_probs = LogProbs()
+        self.prompt_log_probs = LogProbs()
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.pieces)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.params.return_log_probs and not self.params.skip_prompt_log_probs
+
+    def reusable_tokens(self) -> int:
+        scored = len(self.prompt_log_probs.chosen)
+        if self.scores_prompt and scored < self.prompt_length - 1:
+            return scored  # the cache holds no logits
+        return super().reusable_tokens()
+
+    def snapshot(
+        self, finish_reason: FinishReason | None = None, exception: EngineError | None = None
+    ) -> InferenceRequest:
+        """Safe from any thread: `pieces` grows last, so it counts the tokens that are fully recorded."""
+        count, start = self.num_generated, self.prompt_length
+        result = InferenceRequest(
+            request_id=self.id,
+            prompt=self.prompt if isinstance(self.prompt, str) else None,
+            prompt_tokens=self.token_ids[:start],
+            sampling_params=self.params,
+            status=self._status(finish_reason),
+            generated_text="".join(self.pieces[:count]),
+            generated_tokens=self.token_ids[start : start + count],
+            finish_reason=finish_reason,
+            exception=exception,
+            cached_tokens=self.cached_tokens or 0,
+            ttft=self.token_times[0] - self.arrival if count else None,
+            latency=time.monotonic() - self.arrival,
+            token_times=self.token_times[:count],
+        )
+        if self.params.return_log_probs or self.log_probs.chosen:
+            result.generated_log_probs = self.log_probs.chosen[:count]
+        if self.params.top_n_logprobs or self.log_probs.top_ids:
+            result.generated_top_n_ids = self.log_probs.top_ids[:count]
+            result.generated_top_n_logprobs = self.log_probs.top_texts[:count]
+        if self.scores_prompt:
+            result.prompt_log_probs = self.prompt_log_probs.chosen[:]
+        if self.scores_prompt and self.params.top_n_logprobs:
+            result.prompt_top_n_ids = self.prompt_log_probs.top_ids[:]
+            result.prompt_top_n_logprobs = self.prompt_log_probs.top_texts[:]
+        if self.params.return_segments and self.text is not None:
+            result.segments = list(map(self.text.tokenizer.token_text, self.token_ids[: start + count]))
+        return result
+
+    def _status(self, finish_reason: FinishReason | None) -> Status:
+        if finish_reason is not None:
+            return Status.COMPLETED if finish_reason in ("stop", "length") else Status.FAILED
+        if self.row >= 0:
+            return Status.ACTIVE_AND_GENERATING_TOKENS
+        preempted = self.cached_tokens is not None
+        return Status.ACTIVE_BUT_NOT_GENERATING_TOKENS if preempted else Status.WAITING_IN_QUEUE

@@ -1,0 +1,87 @@
+"""What callers get back."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, Literal, Self
+
+from engine.errors import EngineError
+from engine.params import SamplingParams
+
+RequestId = str | int
+FinishReason = Literal["stop", "length", "abort", "timeout", "error"]
+
+
+class Status(IntEnum):
+    WAITING_IN_QUEUE = 1
+    ACTIVE_AND_GENERATING_TOKENS = 2
+    ACTIVE_BUT_NOT_GENERATING_TOKENS = 3
+    COMPLETED = 4
+    FAILED = 5
+
+
+@dataclass
+class InferenceRequest:
+    """A request's result. Fields that were not asked for are None."""
+
+    request_id: RequestId
+    prompt: str | None
+    prompt_tokens: list[int]
+    sampling_params: SamplingParams
+    status: Status
+    generated_text: str = ""
+    generated_tokens: list[int] = field(default_factory=list)
+    generated_log_probs: list[float] | None = None
+    prompt_log_probs: list[float] | None = None
+    # Best first. Two tokens can have one text, so each list also comes keyed by token id.
+    generated_top_n_logprobs: list[dict[str, float]] | None = None
+    prompt_top_n_logprobs: list[dict[str, float]] | None = None
+    generated_top_n_ids: list[dict[int, float]] | None = None
+    prompt_top_n_ids: list[dict[int, float]] | None = None
+    segments: list[str] | None = None
+    finish_reason: FinishReason | None = None
+    exception: EngineError | None = None
+    cached_tokens: int = 0
+    ttft: float | None = None
+    latency: float | None = None
+    token_times: list[float] = field(default_factory=list, repr=False)
+
+    @property
+    def generated_length(self) -> int:
+        return len(self.generated_tokens)
+
+    @property
+    def error(self) -> str | None:
+        return None if self.exception is None else str(self.exception)
+
+    def merge(self, tokenizer: Any = None) -> Self:
+        """Megatron returns records that callers merge into a request; ours are whole already."""
+        return self
+
+
+@dataclass(frozen=True)
+class StreamOutput:
+    """What is new since the stream's previous output."""
+
+    text: str
+    tokens: list[int]
+    log_probs: list[float]
+    top_n_ids: list[dict[int, float]]
+    result: InferenceRequest | None
+
+    @property
+    def finished(self) -> bool:
+        return self.result is not None
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    running: int
+    waiting: int
+    used_kv_blocks: int
+    cached_kv_blocks: int
+    total_kv_blocks: int
+    kv_block_bytes: int
+    preemptions: int
+    prefix_hit_tokens: int
+    steps: int
+    backend: str

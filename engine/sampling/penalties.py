@@ -1,0 +1,93 @@
+"""Penalties, biases and bans, kept up to date token by token as a sparse list of logit edits."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from engine.params import SamplingParams
+
+
+@dataclass
+class LogitEdits:
+    """Edit i divides a positive logit by `scales[i]`, multiplies a negative one, then adds `biases[i]`."""
+
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    scales: "array[float]" = field(default_factory=lambda: array("f"))
+    biases: "array[float]" = field(default_factory=lambda: array("f"))
+
+    def add(self, token: int, bias: float = 0.0) -> None:
+        self.tokens.append(token)
+        self.scales.append(1.0)
+        self.biases.append(bias)
+
+    def ban(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            self.add(token, float("-inf"))
+
+    def extend(self, other: "LogitEdits") -> None:
+        self.tokens += other.tokens
+        self.scales += other.scales
+        self.biases += other.biases
+
+
+class Penalties:
+    @staticmethod
+    def needed(params: SamplingParams) -> bool:
+        return bool(
+            params.repetition_penalty != 1
+            or params.presence_penalty
+            or params.frequency_penalty
+            or params.logit_bias
+            or params.bad_words
+            or params.no_repeat_ngram_size
+        )
+
+    def __init__(self, params: SamplingParams, prompt: list[int], bad_spellings: list[list[int]]) -> None:
+        self._params = params
+        self._edits = LogitEdits()
+        self._slots: dict[int, int] = {}
+        self._generated: set[int] = set()
+        # Bad words and repeated n-grams are one rule: after these tokens, not those.
+        self._banned_after: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+        self._context_lengths: set[int] = set()
+
+        for token, bias in (params.logit_bias or {}).items():
+            self._edits.biases[self._slot(token)] = bias
+        if params.repetition_penalty != 1:
+            for token in dict.fromkeys(prompt):
+                self._edits.scales[self._slot(token)] = params.repetition_penalty
+        for spelling in bad_spellings:
+            self._ban_sequence(spelling)
+        if size := params.no_repeat_ngram_size:
+            for end in range(size, len(prompt) + 1):
+                self._ban_sequence(prompt[end - size : end])
+
+    def observe(self, tokens: list[int]) -> None:
+        """Takes in the last of `tokens`, which was just generated."""
+        params, token = self._params, tokens[-1]
+        slot = self._slot(token)
+        self._edits.scales[slot] = params.repetition_penalty
+        self._edits.biases[slot] -= params.frequency_penalty
+        if token not in self._generated:
+            self._generated.add(token)
+            self._edits.biases[slot] -= params.presence_penalty
+        if 0 < params.no_repeat_ngram_size <= len(tokens):
+            self._ban_sequence(tokens[-params.no_repeat_ngram_size :])
+
+    def write(self, tokens: list[int], edits: LogitEdits) -> None:
+        """Appends the edits for the token that follows `tokens`."""
+        edits.extend(self._edits)
+        for length in self._context_lengths:
+            if length <= len(tokens):
+                edits.ban(self._banned_after.get(tuple(tokens[len(tokens) - length :]), ()))
+
+    def _slot(self, token: int) -> int:
+        if token not in self._slots:
+            self._slots[token] = len(self._slots)
+            self._edits.add(token)
+        return self._slots[token]
+
+    def _ban_sequence(self, sequence: list[int]) -> None:
+        self._banned_after[tuple(sequence[:-1])].add(sequence[-1])
+        self._context_lengths.add(len(sequence) - 1)

@@ -1,0 +1,52 @@
+"""Decodes one token at a time, in whole characters, at a constant cost per token."""
+
+from engine.text.tokenizer import Tokenizer
+
+_INCOMPLETE = "\ufffd"
+_MAX_CONTEXT = 8
+_MAX_PENDING = 16
+_MAX_CHARACTER_TOKENS = 4
+
+
+class Detokenizer:
+    """A token's text depends on those before it, so each is decoded after a few of them."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
+        self._decode = tokenizer.decode
+        self._special_ids = tokenizer.special_ids
+        self._pending: list[int] = []
+        self._context: list[int] = []
+        self._context_text = ""
+        tail = [token for token in prompt[-_MAX_CONTEXT:] if token not in self._special_ids]
+        for length in range(1, len(tail) + 1):
+            text = self._decode(tail[-length:])
+            if _INCOMPLETE not in text:
+                self._context, self._context_text = tail[-length:], text
+                break
+
+    def push(self, token: int) -> str:
+        if token in self._special_ids:
+            return ""
+        self._pending.append(token)
+        text = self._pending_text()
+        if not text.endswith(_INCOMPLETE):
+            self._context, self._context_text = self._pending, self._decode(self._pending)
+        elif len(self._pending) < _MAX_PENDING:
+            return ""
+        else:
+            # A long run that never ends on a whole character: only the last can still change.
+            self._context = self._pending[-_MAX_CHARACTER_TOKENS:]
+            self._context_text, text = self._decode(self._context)[:-1], text[:-1]
+        self._pending = []
+        return text
+
+    def flush(self) -> str:
+        """What is left at the end: an incomplete character, as U+FFFD."""
+        return self._pending_text()
+
+    def _pending_text(self) -> str:
+        text = self._decode(self._context + self._pending)
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        # SentencePiece voids a whole run of byte tokens for one bad byte, context included.
+        return self._decode(self._pending)

@@ -1,0 +1,29 @@
+"""A request's generated text. Streams and results are both made of these pieces, so they agree."""
+
+from engine.params import SamplingParams
+from engine.text.detokenizer import Detokenizer
+from engine.text.stop_strings import StopStrings
+from engine.text.tokenizer import Tokenizer
+
+
+class OutputText:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
+        self.tokenizer = tokenizer
+        self.stopped = False
+        self._detokenizer = Detokenizer(tokenizer, prompt)
+        self._keep_stop = params.detokenize_stop_sequence
+        self._stops = StopStrings(params.stop_words, self._keep_stop) if params.stop_words else None
+
+    def push(self, token: int, *, may_stop: bool, is_last: bool, is_stop_token: bool) -> str:
+        """Returns the text that this token releases."""
+        if is_stop_token:
+            text = self._detokenizer.flush() + (self.tokenizer.token_text(token) if self._keep_stop else "")
+        else:
+            text = self._detokenizer.push(token)
+            if is_last:
+                text += self._detokenizer.flush()
+        if self._stops is None:
+            return text
+        text = self._stops.push(text, may_stop)
+        self.stopped = self._stops.found
+        return text + self._stops.held if is_last or is_stop_token else text

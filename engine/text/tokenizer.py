@@ -1,0 +1,74 @@
+"""The checkpoint's own tokenizer, safe to call from several threads."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from engine.errors import InvalidRequestError, describe
+
+
+class Tokenizer:
+    """With `None` for a checkpoint that has no tokenizer, prompts are token ids and all text is empty."""
+
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained
+        self.special_ids: frozenset[int] = frozenset()
+        self.decode: Callable[[list[int]], str] = lambda tokens: ""
+        self._token_texts: dict[int, str] = {}
+        if pretrained is None:
+            return
+        added = [token for token, entry in pretrained.added_tokens_decoder.items() if entry.special]
+        self.special_ids = frozenset([*pretrained.all_special_ids, *added])
+        if pretrained.is_fast:  # its wrapper costs ten times the decoding
+            self.decode = partial(pretrained.backend_tokenizer.decode, skip_special_tokens=False)
+        else:
+            self.decode = partial(pretrained.decode, clean_up_tokenization_spaces=False)
+        # The first call resets saved padding and truncation, which must not race with other calls.
+        self.encode("a")
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Releases the GIL while it works."""
+        tokenizer = self._required()
+        tokens = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        # Text that a chat template made already starts with BOS.
+        doubled = tokens[:2] == [tokenizer.bos_token_id] * 2 and text.startswith(tokenizer.bos_token)
+        return tokens[1:] if doubled and add_special_tokens else tokens
+
+    def with_bos(self, tokens: list[int]) -> list[int]:
+        bos = getattr(self.pretrained, "bos_token_id", None)
+        if bos is None:
+            raise InvalidRequestError("add_BOS", "cannot apply: this model has no BOS token")
+        return tokens if tokens[0] == bos else [bos, *tokens]
+
+    def spellings(self, word: str) -> list[list[int]]:
+        """How the word is tokenized at the start of a text and after a space."""
+        forms = dict.fromkeys([word, " " + word.lstrip()] if word.strip() else [word])
+        return [ids for form in forms if (ids := self.encode(form, add_special_tokens=False))]
+
+    def token_text(self, token: int) -> str:
+        """One token's text, with the leading space that SentencePiece drops at the start of a text."""
+        if token not in self._token_texts:
+            alone, twice = self.decode([token]), self.decode([token, token])
+            self._token_texts[token] = " " + alone if twice == f"{alone} {alone}" else alone
+        return self._token_texts[token]
+
+    def apply_chat_template(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+        tokenizer = self._required()
+        is_list = isinstance(messages, list | tuple) and len(messages) > 0
+        if not is_list or not all(isinstance(item, Mapping) and "role" in item for item in messages):
+            raise InvalidRequestError("messages", "must be a non-empty list of objects with a role")
+        if tokenizer.chat_template is None and "chat_template" not in options:
+            raise InvalidRequestError("messages", "cannot be used: this model has no chat template")
+        options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
+        try:
+            text = tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+            return self.encode(text, add_special_tokens=False)
+        except Exception as error:  # a template can raise anything
+            raise InvalidRequestError(
+                "messages", f"do not fit the chat template: {describe(error)}"
+            ) from error
+
+    def _required(self) -> Any:
+        if self.pretrained is None:
+            raise InvalidRequestError("prompt", "must be token ids: this checkpoint has no tokenizer")
+        return self.pretrained

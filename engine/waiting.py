@@ -1,0 +1,132 @@
+"""Waiting that works from any thread and any event loop.
+
+Anything that waits is written once, as a generator that yields a `Wait` whenever it must pause.
+`run_blocking` drives such a procedure on a thread, and `run_async` drives it on whichever loop
+awaits it. Nothing is bound to a loop for longer than one pause.
+"""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Generator
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Wakeups:
+    """Collects the waiters to wake, so that each event loop is disturbed once per step."""
+
+    def __init__(self) -> None:
+        self._futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+        self._events: list[threading.Event] = []
+
+    def add(self, waiter: "Waiter") -> None:
+        if isinstance(waiter, threading.Event):
+            self._events.append(waiter)
+        else:
+            self._futures.setdefault(waiter.get_loop(), []).append(waiter)
+
+    def send(self) -> None:
+        while self._events:
+            self._events.pop().set()
+        while self._futures:
+            loop, futures = self._futures.popitem()
+            with contextlib.suppress(RuntimeError):  # that loop is closed
+                loop.call_soon_threadsafe(_resolve, *futures)
+
+
+def _resolve(*futures: "asyncio.Future[None]") -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
+
+
+Waiter = threading.Event | asyncio.Future[None]
+
+
+class Signal:
+    """Tells waiters to look again. It takes no lock, as a finalizer may use it at any moment."""
+
+    def __init__(self) -> None:
+        self.waiters: set[Waiter] = set()
+
+    def notify(self, wakeups: Wakeups) -> None:
+        while self.waiters:
+            with contextlib.suppress(KeyError):  # the last waiter has just left
+                wakeups.add(self.waiters.pop())
+
+    def notify_now(self) -> None:
+        wakeups = Wakeups()
+        self.notify(wakeups)
+        wakeups.send()
+
+
+class Wait(NamedTuple):
+    """Pause until the signal is notified or the deadline passes, unless `ready()` holds already."""
+
+    signal: Signal
+    ready: Callable[[], bool]
+    deadline: float | None = None
+
+
+# Yielding None only lets an event loop's other tasks run.
+Procedure = Generator[Wait | None, None, T]
+
+
+def wait_until(signal: Signal, ready: Callable[[], bool], deadline: float | None = None) -> Procedure[bool]:
+    """Returns False if the deadline came first."""
+    while not ready():
+        if deadline is not None and time.monotonic() >= deadline:
+            return False
+        yield Wait(signal, ready, deadline)
+    return True
+
+
+def run_blocking(procedure: Procedure[T]) -> T:
+    with contextlib.closing(procedure):  # on Ctrl-C, this runs the procedure's clean-up
+        while True:
+            try:
+                wait = next(procedure)
+            except StopIteration as stop:
+                return stop.value
+            if wait is not None:
+                _block(wait)
+
+
+def _block(wait: Wait) -> None:
+    event = threading.Event()
+    wait.signal.waiters.add(event)
+    try:
+        if not wait.ready():
+            event.wait(None if wait.deadline is None else wait.deadline - time.monotonic())
+    finally:
+        wait.signal.waiters.discard(event)
+
+
+async def run_async(procedure: Procedure[T]) -> T:
+    with contextlib.closing(procedure):  # on cancellation, this runs the procedure's clean-up
+        while True:
+            try:
+                wait = next(procedure)
+            except StopIteration as stop:
+                return stop.value
+            await (asyncio.sleep(0) if wait is None else _suspend(wait))
+
+
+async def _suspend(wait: Wait) -> None:
+    # A bare future and timer: before Python 3.12, `wait_for` can swallow a cancellation.
+    loop = asyncio.get_running_loop()
+    future = loop.create_future()
+    timer = None
+    wait.signal.waiters.add(future)
+    try:
+        if not wait.ready():
+            if wait.deadline is not None:
+                timer = loop.call_later(wait.deadline - time.monotonic(), _resolve, future)
+            await future
+    finally:
+        wait.signal.waiters.discard(future)
+        if timer is not None:
+            timer.cancel()

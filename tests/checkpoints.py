@@ -1,0 +1,53 @@
+"""Tiny random checkpoints, and transformers as the reference for them."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TINY = {
+    "vocab_size": 515,
+    "hidden_size": 64,
+    "intermediate_size": 104,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+
+
+def save_tiny(folder, family="llama", *, tokenizer=None, dtype=torch.float32, shard_size="1GB", **options):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **{**TINY, "initializer_range": 0.15, **options})
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        # They start as zeros and ones, which would hide a decoder that ignores them.
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias") or "norm" in name:
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    if tokenizer is not None:
+        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    return str(folder)
+
+
+def load_reference(model, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+
+
+@torch.inference_mode()
+def reference_log_probs(reference, tokens):
+    """[position, vocabulary], for the token after each position."""
+    return reference(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+
+
+@torch.inference_mode()
+def reference_greedy(reference, prompt, count, **options):
+    ids = torch.tensor([prompt])
+    out = reference.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options
+    )
+    return out[0, len(prompt) :].tolist()

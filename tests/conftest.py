@@ -1,0 +1,30 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.checkpoints import SMOLLM, save_tiny
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from engine.models.checkpoint import Checkpoint
+
+    Checkpoint(SMOLLM)  # downloads it
+    return SMOLLM
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory, smollm):
+    """A random Llama with SmolLM2's tokenizer and chat template."""
+    folder = tmp_path_factory.mktemp("tiny")
+    return save_tiny(folder, tokenizer=smollm, vocab_size=49152, tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_ids_model(tmp_path_factory):
+    """A random Llama with 515 tokens and no tokenizer: the quickest to load and run."""
+    return save_tiny(tmp_path_factory.mktemp("tiny_ids"))
