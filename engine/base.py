@@ -37,9 +37,7 @@ class InferenceEngine:
         self.tokenizer = model.preparer.tokenizer
         self.max_seq_len = model.preparer.max_seq_len
         self.description = model.backend.description
-        scheduler: Scheduler[Request] = self._scheduler_type(
-            model.pool, config.max_batch_size, config.max_step_tokens
-        )
+        scheduler: Scheduler[Request] = self._scheduler_type(model.pool, config.max_batch_size, config.max_step_tokens)
         self._core = Core(model, scheduler, config.max_queued_requests)
         self._thread = self._core.thread
         self._thread.start()
@@ -66,9 +64,7 @@ class InferenceEngine:
         The work always runs on the engine's own thread and loop, so a loop that is running in the
         caller is never re-entered; it only pauses, as for any blocking call.
         """
-        return run_blocking(
-            generate(self._core, prompts, sampling_params, wait_for_room=True, watch_task=False)
-        )
+        return run_blocking(generate(self._core, prompts, sampling_params, wait_for_room=True, watch_task=False))
 
     async def async_generate(
         self, prompts: Iterable[Prompt], sampling_params: Params = None, *, wait_for_room: bool = True

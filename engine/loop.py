@@ -72,9 +72,7 @@ class EngineThread:
 
     def check_process(self) -> None:
         if self.forked:
-            raise EngineUnavailableError(
-                "an engine cannot be used after fork; build a new one in this process"
-            )
+            raise EngineUnavailableError("an engine cannot be used after fork; build a new one in this process")
 
     def check_usable(self) -> None:
         self.check_process()

@@ -76,9 +76,7 @@ class Preparer:
         wanted, total = request.params.num_tokens_to_generate, request.params.num_tokens_total
         if total is not None:
             if total < length:
-                raise InvalidRequestError(
-                    "num_tokens_total", f"is {total}, below the prompt's {length} tokens"
-                )
+                raise InvalidRequestError("num_tokens_total", f"is {total}, below the prompt's {length} tokens")
             wanted = total - length
         room = self.max_seq_len - length
         if room < (0 if wanted == 0 else 1):

@@ -133,9 +133,7 @@ class Runner:
         positions = []
         if request.scores_prompt and start < request.prompt_length - 1:
             columns, scored = self.context.columns, len(request.prompt_log_probs.chosen)
-            wanted = (
-                columns["return_log_probs"][request.row] and not columns["skip_prompt_log_probs"][request.row]
-            )
+            wanted = columns["return_log_probs"][request.row] and not columns["skip_prompt_log_probs"][request.row]
             if wanted and start <= scored:
                 positions += range(scored, min(end, request.prompt_length - 1))
         if end == len(request.token_ids) and request.max_new_tokens:

@@ -91,6 +91,4 @@ class Stream:
             self._read, self._ended = new.stop, result is not None
         tokens = request.token_ids[request.prompt_length + new.start : request.prompt_length + new.stop]
         log_probs = request.log_probs
-        return StreamOutput(
-            "".join(request.pieces[new]), tokens, log_probs.chosen[new], log_probs.top_ids[new], result
-        )
+        return StreamOutput("".join(request.pieces[new]), tokens, log_probs.chosen[new], log_probs.top_ids[new], result)

@@ -29,9 +29,7 @@ def new_request(prompt: Any, params: Any, request_id: Any = None, arrival: float
 def checked_id(request_id: Any) -> RequestId:
     request_id = request_id.tolist() if hasattr(request_id, "tolist") else request_id
     if not isinstance(request_id, str | int):
-        raise InvalidRequestError(
-            "request_id", f"must be text or an integer, got {type(request_id).__name__}"
-        )
+        raise InvalidRequestError("request_id", f"must be text or an integer, got {type(request_id).__name__}")
     return request_id
 
 
@@ -64,9 +62,7 @@ def generate(
     core.thread.check_may_wait()
     prompts, params = pair_up(prompts, params)
     if not wait_for_room and len(prompts) > core.intake.capacity:
-        raise InvalidRequestError(
-            "prompts", f"has {len(prompts)} entries; the limit is {core.intake.capacity}"
-        )
+        raise InvalidRequestError("prompts", f"has {len(prompts)} entries; the limit is {core.intake.capacity}")
     arrival = time.monotonic()
     group_size = max(GROUP_SIZE, core.runner.scheduler.max_batch_size)
     channels: list[Channel] = []

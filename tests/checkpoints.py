@@ -47,7 +47,5 @@ def reference_log_probs(reference, tokens):
 @torch.inference_mode()
 def reference_greedy(reference, prompt, count, **options):
     ids = torch.tensor([prompt])
-    out = reference.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options
-    )
+    out = reference.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options)
     return out[0, len(prompt) :].tolist()

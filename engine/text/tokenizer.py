@@ -64,9 +64,7 @@ class Tokenizer:
             text = tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
             return self.encode(text, add_special_tokens=False)
         except Exception as error:  # a template can raise anything
-            raise InvalidRequestError(
-                "messages", f"do not fit the chat template: {describe(error)}"
-            ) from error
+            raise InvalidRequestError("messages", f"do not fit the chat template: {describe(error)}") from error
 
     def _required(self) -> Any:
         if self.pretrained is None:

@@ -47,18 +47,14 @@ class Decoder:
             mixed = [self._attend(query[s.rows], cache[index][:, s.slots], window) for s in sequences]
             x = x + _linear(torch.cat(mixed), layer.output)
             normed = self._norm(x, layer.mlp_norm)
-            x = x + _linear(
-                functional.silu(_linear(normed, layer.gate)) * _linear(normed, layer.up), layer.down
-            )
+            x = x + _linear(functional.silu(_linear(normed, layer.gate)) * _linear(normed, layer.up), layer.down)
         return self._norm(x[self._indices(batch.logit_rows)], self._final_norm)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return functional.linear(hidden, self._head)
 
     def _sequences(self, batch: Batch) -> list[_Sequence]:
-        slots = self._indices(batch.blocks)[:, None] * BLOCK_SIZE + torch.arange(
-            BLOCK_SIZE, device=self._device
-        )
+        slots = self._indices(batch.blocks)[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE, device=self._device)
         sequences = []
         for i in range(len(batch.token_starts) - 1):
             rows = slice(batch.token_starts[i], batch.token_starts[i + 1])
@@ -66,12 +62,9 @@ class Decoder:
             sequences.append(_Sequence(rows, own[: batch.positions[rows.stop - 1] + 1]))
         return sequences
 
-    def _project(
-        self, x: torch.Tensor, layer: LayerWeights
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _project(self, x: torch.Tensor, layer: LayerWeights) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         query, key, value = (
-            _linear(x, part).unflatten(1, (-1, self.shape.head_size))
-            for part in (layer.query, layer.key, layer.value)
+            _linear(x, part).unflatten(1, (-1, self.shape.head_size)) for part in (layer.query, layer.key, layer.value)
         )
         if layer.query_norm is not None:
             query = self._norm(query, layer.query_norm)
