@@ -28,16 +28,23 @@ def _reading(what: object) -> Iterator[None]:
         raise ModelLoadError(f"cannot load {what}: {describe(error)}") from error
 
 
+def _read_config(path: Path) -> Any:
+    from transformers import CONFIG_MAPPING  # seconds to import, so not before it is needed
+
+    with _reading(path):
+        settings = json.loads(path.read_bytes())  # from bytes, a byte order mark or UTF-16 is understood
+        if (model_type := settings.get("model_type")) not in CONFIG_MAPPING:
+            raise ModelLoadError(f"cannot load {path}: the model type {model_type!r} is unknown")
+        return CONFIG_MAPPING[model_type].from_dict(settings)
+
+
 class Checkpoint:
     def __init__(self, model: str | os.PathLike[str]) -> None:
-        from transformers import AutoConfig  # seconds to import, so not before it is needed
-
         self.name = os.fspath(model)
         self.folder = self._find_folder()
         if not (self.folder / "config.json").is_file():
             raise ModelLoadError(f"{self.name} is not a Hugging Face checkpoint: it has no config.json")
-        with _reading(self.folder / "config.json"):
-            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        self.config = _read_config(self.folder / "config.json")
         self._file_of = self._index_tensors()
 
     def __contains__(self, name: str) -> bool:
@@ -61,7 +68,7 @@ class Checkpoint:
         if not any((self.folder / name).is_file() for name in _TOKENIZER_FILES):
             return None
         with _reading(f"the tokenizer of {self.name}"):
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
 
     def eos_ids(self, tokenizer: Any) -> tuple[int, ...]:
         """Every id that ends a text, the tokenizer's own first."""

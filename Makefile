@@ -1,0 +1,45 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+
+BIN := .venv/bin
+TORCH := torch==2.13.0
+NATIVE := $(shell find engine/backends/cpu/native -type f)
+
+.PHONY: install serve test lint bench peers scenarios
+
+install: .venv/.installed
+
+serve: install
+	exec $(BIN)/python -m deploy.serve_triton --hf_model_id_path $(MODEL) $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+peers: install
+	$(BIN)/python -m benchmarks.install_peers $(ARGS)
+
+scenarios: install
+	$(BIN)/python -m tests.engine.repeat_scenarios --repeats 200 $(ARGS)
+
+# The default build of torch brings gigabytes of CUDA. Without a GPU, look for the CPU build:
+# first where pip already looks, then through uv, which knows where PyTorch publishes it.
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	{ ! nvidia-smi -L >/dev/null 2>&1 && { $(BIN)/pip install -q '$(TORCH)+cpu' 2>/dev/null || \
+	  { $(BIN)/pip install -q uv && $(BIN)/uv pip install --python $(BIN)/python --torch-backend cpu '$(TORCH)'; }; }; } || \
+	  $(BIN)/pip install '$(TORCH)'
+	touch $@
+
+.venv/.installed: .venv/.torch pyproject.toml $(NATIVE)
+	@echo "Installing the dependencies and compiling the CPU kernels; the first time takes a few minutes."
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@

@@ -1,0 +1,42 @@
+"""Chooses the kernels to run, and checks them before they are trusted."""
+
+import logging
+import os
+
+import numpy as np
+
+from engine.backends.cpu import _native  # type: ignore[attr-defined]
+
+logger = logging.getLogger(__name__)
+
+SETTING = "TIDELOOP_CPU_ISA"
+
+
+def choose_instruction_set() -> str:
+    """The fastest one that this processor runs correctly, unless the setting forces one."""
+    available: list[str] = _native.instruction_sets()
+    if forced := os.environ.get(SETTING):
+        if forced not in available:
+            raise ValueError(f"{SETTING} is {forced!r}, but this processor runs only {', '.join(available)}")
+        if not agrees_with_portable(forced):
+            raise ValueError(f"{SETTING} is {forced!r}, but those kernels give wrong results here")
+        return forced
+    for name in available[: available.index("portable")]:
+        if agrees_with_portable(name):
+            return name
+        logger.warning("THE %s KERNELS GIVE WRONG RESULTS ON THIS PROCESSOR, so slower ones are used", name)
+    return "portable"
+
+
+def agrees_with_portable(name: str) -> bool:
+    # Small integers, which every format but int8 multiplies exactly.
+    random = np.random.default_rng(0)
+    weights = random.integers(-8, 9, (45, 150)).astype(np.float32)
+    inputs = random.integers(-8, 9, (13, 150)).astype(np.float32)
+    for weight_format in _native.Format:
+        products = np.zeros((2, len(inputs), len(weights)), np.float32)
+        for instruction_set, out in zip((name, "portable"), products, strict=True):
+            _native.multiply(_native.Machine(instruction_set, 1), weight_format, (weights, None), inputs, out)
+        if not np.allclose(*products, rtol=0, atol=0.01):
+            return False
+    return True

@@ -1,0 +1,171 @@
+#include "decoder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+
+namespace tideloop {
+
+constexpr int kLogitSlice = 64;     // rows of logits held at once
+constexpr int kAttentionRows = 24;  // queries that share one pass over the keys and values
+
+static void require(bool condition) {
+  if (!condition) throw std::invalid_argument("the batch is inconsistent");
+}
+
+Decoder::Decoder(Machine& machine, const Weights& weights, Format cache_format, int num_blocks)
+    : machine_(machine),
+      weights_(weights),
+      shape_(weights.shape),
+      cache_format_(cache_format),
+      num_blocks_(num_blocks),
+      cache_(num_blocks * block_bytes(shape_, cache_format)),
+      sampler_(machine, shape_.vocab_size),
+      hidden_(shape_.hidden_size),
+      normed_(shape_.hidden_size),
+      qkv_(shape_.qkv_size()),
+      mixed_(shape_.query_size()),
+      gated_(shape_.mlp_size),
+      angles_(shape_.head_size),
+      logits_(shape_.vocab_size) {
+  if (weights.final_norm.empty()) throw std::invalid_argument("the weights are not complete");
+  if (cache_format != Format::float32 && cache_format != Format::float16) {
+    throw std::invalid_argument("the KV cache is float32 or float16");
+  }
+  logits_.reserve(kLogitSlice);
+}
+
+void Decoder::step(const Batch& batch, const SamplingRows& sampling, const Sampled& out) {
+  sampler_.check(sampling, out);
+  require(sampling.target.size() == batch.logit_rows.size());
+  read_batch(batch);
+  embed(batch);
+  plan_attention();
+  for (int index = 0; index < shape_.num_layers; ++index) {
+    const Layer& layer = weights_.layers[index];
+    normalize(layer.attention_norm, 0, rows());
+    layer.qkv.multiply(machine_, normed_, rows(), Epilogue::store, qkv_);
+    cache_keys_and_values(index);
+    // From here on, nothing reads a row that needs no logits.
+    if (index == shape_.num_layers - 1) keep_only(batch.logit_rows);
+    if (rows() == 0) return;
+    attend(index);
+    layer.output.multiply(machine_, mixed_, rows(), Epilogue::add, hidden_);
+    normalize(layer.mlp_norm, 0, rows());
+    layer.gate_up.multiply(machine_, normed_, rows(), Epilogue::gate, gated_);
+    layer.down.multiply(machine_, gated_, rows(), Epilogue::add, hidden_);
+  }
+  for (int first = 0; first < rows(); first += kLogitSlice) {
+    const int count = least(kLogitSlice, rows() - first);
+    normalize(weights_.final_norm, first, count);
+    weights_.head.multiply(machine_, normed_, count, Epilogue::store, logits_);
+    sampler_.sample(logits_, first, count, sampling, out);
+  }
+}
+
+// Checks every index here, so that the kernels need not.
+void Decoder::read_batch(const Batch& batch) {
+  const int count = batch.tokens.size();
+  require(count > 0 && int(batch.positions.size()) == count && batch.token_starts.size() == batch.block_starts.size());
+  require(batch.token_starts.size() > 1 && batch.token_starts.front() == 0 && batch.token_starts.back() == count);
+  require(batch.block_starts.front() == 0 && batch.block_starts.back() == int(batch.blocks.size()));
+  require(std::ranges::is_sorted(batch.token_starts) && std::ranges::is_sorted(batch.block_starts));
+  for (int token : batch.tokens) require(0 <= token && token < shape_.vocab_size);
+  for (int block : batch.blocks) require(0 <= block && block < num_blocks_);
+  for (int previous = -1; int row : batch.logit_rows) require(previous < row && row < count), previous = row;
+  tokens_.clear();
+  for (size_t sequence = 0; sequence + 1 < batch.token_starts.size(); ++sequence) {
+    const int first_block = batch.block_starts[sequence], blocks = batch.block_starts[sequence + 1] - first_block;
+    for (int row = batch.token_starts[sequence]; row < batch.token_starts[sequence + 1]; ++row) {
+      require(batch.positions[row] >= 0 && batch.positions[row] / kBlockTokens < blocks);
+      tokens_.push_back({batch.positions[row], &batch.blocks[first_block]});
+    }
+  }
+}
+
+void Decoder::embed(const Batch& batch) {
+  for (Rows* buffer : {&hidden_, &normed_, &qkv_, &mixed_, &gated_, &angles_}) buffer->reserve(rows());
+  const int half = shape_.head_size / 2;
+  machine_.for_each_row(rows(), [&](int row) {
+    weights_.embedding.read_column(batch.tokens[row], hidden_[row]);
+    for (int i = 0; i < half; ++i) {
+      const float angle = tokens_[row].position * shape_.rope_frequencies[i];
+      angles_[row][i] = std::cos(angle) * shape_.rope_scale;
+      angles_[row][half + i] = std::sin(angle) * shape_.rope_scale;
+    }
+  });
+}
+
+void Decoder::plan_attention() {
+  const int group = shape_.num_heads / shape_.num_kv_heads, longest_run = most(1, kAttentionRows / group);
+  int positions = 0;
+  runs_.clear();
+  for (int row = 0; row < rows(); ++row) {
+    const Token& token = tokens_[row];
+    const bool follows =
+        row > 0 && token.blocks == tokens_[row - 1].blocks && token.position == tokens_[row - 1].position + 1;
+    if (!follows || runs_.back().tokens == longest_run) runs_.push_back({row, 0});
+    ++runs_.back().tokens;
+    positions = most(positions, token.position + 1);
+  }
+  const size_t floats = attention_scratch(longest_run * group, shape_.head_size, round_up(positions, 1024));
+  const size_t bytes = (floats / 32 + 1) * 32 * sizeof(float) * machine_.pool.size();
+  if (bytes > scratch_.size()) scratch_ = Pages(bytes);
+}
+
+void Decoder::keep_only(std::span<const int32_t> kept) {
+  for (size_t row = 0; row < kept.size(); ++row) {
+    if (size_t(kept[row]) == row) continue;
+    tokens_[row] = tokens_[kept[row]];
+    std::copy_n(hidden_[kept[row]], hidden_.width, hidden_[row]);
+    std::copy_n(qkv_[kept[row]], shape_.query_size(), qkv_[row]);
+  }
+  tokens_.resize(kept.size());
+  plan_attention();
+}
+
+void Decoder::normalize(const std::vector<float>& weight, int first_row, int count) {
+  machine_.for_each_row(count, [&](int row) {
+    machine_.kernels.rms_norm(hidden_[first_row + row], weight.data(), shape_.norm_epsilon, hidden_.width,
+                              normed_[row]);
+  });
+}
+
+HeadCache Decoder::head_cache(int layer, int kv_head) const {
+  const size_t offset = (layer * shape_.num_kv_heads + kv_head) * head_bytes(cache_format_, shape_.head_size);
+  return {cache_format_, shape_.head_size, cache_.data() + offset, block_bytes(shape_, cache_format_)};
+}
+
+void Decoder::cache_keys_and_values(int index) {
+  const Kernels& kernels = machine_.kernels;
+  const Layer& layer = weights_.layers[index];
+  const int size = shape_.head_size;
+  machine_.for_each_row(rows(), [&](int row) {
+    for (int head = 0; head < shape_.num_heads + shape_.num_kv_heads; ++head) {
+      float* values = qkv_[row] + head * size;
+      const std::vector<float>& norm = head < shape_.num_heads ? layer.query_norm : layer.key_norm;
+      if (!norm.empty()) kernels.rms_norm(values, norm.data(), shape_.norm_epsilon, size, values);
+      if (layer.rotated) kernels.rotate(values, angles_[row], angles_[row] + size / 2, size);
+    }
+    const auto [position, blocks] = tokens_[row];
+    for (int head = 0; head < shape_.num_kv_heads; ++head) {
+      const float* key = qkv_[row] + shape_.query_size() + head * size;
+      kernels.write_cache(head_cache(index, head), blocks[position / kBlockTokens], position % kBlockTokens, key,
+                          key + shape_.key_size());
+    }
+  });
+}
+
+void Decoder::attend(int index) {
+  const int group = shape_.num_heads / shape_.num_kv_heads, runs = runs_.size();
+  const size_t scratch_bytes = scratch_.size() / machine_.pool.size();
+  machine_.pool.run(shape_.num_kv_heads * runs, [&](int task, int thread) {
+    const int head = task / runs, column = head * group * shape_.head_size;
+    const auto [row, tokens] = runs_[task % runs];
+    machine_.kernels.attend({head_cache(index, head), tokens_[row].blocks, group, weights_.layers[index].window,
+                             tokens_[row].position, tokens, qkv_[row] + column, qkv_.stride, mixed_[row] + column,
+                             mixed_.stride, reinterpret_cast<float*>(scratch_.data() + thread * scratch_bytes)});
+  });
+}
+
+}  // namespace tideloop

@@ -1,0 +1,61 @@
+// One step of the model, from token ids to sampled tokens. It owns the KV cache.
+#pragma once
+
+#include <span>
+
+#include "sampler.h"
+#include "weights.h"
+
+namespace tideloop {
+
+// As Batch in backends/protocol.py.
+struct Batch {
+  std::span<const int32_t> tokens, positions, token_starts, blocks, block_starts, logit_rows;
+};
+
+class Decoder {
+ public:
+  Decoder(Machine& machine, const Weights& weights, Format cache_format, int num_blocks);
+
+  // A block holds all layers, so the pool's memory is touched block by block as it fills.
+  static size_t block_bytes(const Shape& shape, Format cache_format) {
+    return size_t(shape.num_layers) * shape.num_kv_heads * head_bytes(cache_format, shape.head_size);
+  }
+
+  void step(const Batch& batch, const SamplingRows& rows, const Sampled& out);
+
+ private:
+  struct Token {
+    int position;
+    const int32_t* blocks;
+  };
+  // Rows with consecutive positions in one sequence, which attend together.
+  struct Run {
+    int first_row, tokens;
+  };
+
+  int rows() const { return tokens_.size(); }
+  HeadCache head_cache(int layer, int kv_head) const;
+  void read_batch(const Batch& batch);
+  void embed(const Batch& batch);
+  void plan_attention();
+  void keep_only(std::span<const int32_t> kept);
+  void normalize(const std::vector<float>& weight, int first_row, int count);
+  void cache_keys_and_values(int layer);
+  void attend(int layer);
+
+  Machine& machine_;
+  const Weights& weights_;
+  const Shape& shape_;
+  const Format cache_format_;
+  const int num_blocks_;
+  Pages cache_;
+  Sampler sampler_;
+
+  std::vector<Token> tokens_;
+  std::vector<Run> runs_;
+  Rows hidden_, normed_, qkv_, mixed_, gated_, angles_, logits_;
+  Pages scratch_;  // for attention, an equal part for each thread
+};
+
+}  // namespace tideloop

@@ -1,0 +1,36 @@
+#include "dispatch.h"
+
+#include <stdexcept>
+#include <utility>
+
+namespace tideloop {
+
+static std::vector<std::pair<std::string, const Kernels*>> supported() {
+  std::vector<std::pair<std::string, const Kernels*>> sets;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+    sets.emplace_back("avx512", &avx512);
+  }
+  // Every processor with these two has F16C as well.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.emplace_back("avx2", &avx2);
+#endif
+  sets.emplace_back("portable", &portable);
+  sets.emplace_back("avx512_emulated", &avx512_emulated);
+  return sets;
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (auto& [name, kernels] : supported()) names.push_back(name);
+  return names;
+}
+
+const Kernels& kernels_for(const std::string& instruction_set) {
+  for (auto& [name, kernels] : supported()) {
+    if (name == instruction_set) return *kernels;
+  }
+  throw std::invalid_argument("this processor cannot run " + instruction_set);
+}
+
+}  // namespace tideloop

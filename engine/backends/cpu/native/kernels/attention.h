@@ -1,0 +1,98 @@
+// Paged attention. A block's keys and values are read once for all the queries of a job.
+//
+// The softmax is over whole rows, not running, and a masked position adds an exact zero. So a
+// token gets the same bits as a lone decode and inside any prefill chunk.
+#pragma once
+
+#include "../kernels.h"
+#include "rowwise.h"
+#include "tile.h"
+
+namespace tideloop {
+namespace {
+
+template <class T, class Convert>
+INLINE void write_token(const HeadCache& cache, char* head, int slot, const float* key, const float* value,
+                        Convert convert) {
+  T* keys = reinterpret_cast<T*>(head) + slot;
+  T* values = reinterpret_cast<T*>(head + key_bytes(cache.format, cache.head_size)) + slot * kPanel;
+  for (int i = 0; i < cache.head_size; ++i) keys[i * kBlockTokens] = convert(key[i]);
+  for (int start = 0; start < cache.head_size; start += kPanel) {
+    const int count = least(kPanel, cache.head_size - start);
+    for (int i = 0; i < count; ++i) values[start * kBlockTokens + i] = convert(value[start + i]);
+  }
+}
+
+void write_cache(const HeadCache& cache, int block, int slot, const float* key, const float* value) {
+  char* head = cache.base + block * cache.block_bytes;
+  if (cache.format == Format::float32) {
+    write_token<float>(cache, head, slot, key, value, [](float x) { return x; });
+  } else {
+    write_token<uint16_t>(cache, head, slot, key, value, [](float x) { return narrow_float16(x); });
+  }
+}
+
+INLINE int first_visible(int position, int window) { return window ? most(0, position + 1 - window) : 0; }
+
+template <class M>
+void attend_as(const AttentionJob& job) {
+  const HeadCache& cache = job.cache;
+  const int rows = job.tokens * job.group, head_size = cache.head_size, padded = round_up(head_size, kPanel);
+  const int end = job.first_position + job.tokens;
+  const int first_block = first_visible(job.first_position, job.window) / kBlockTokens;
+  const int blocks = ceil_div(end, kBlockTokens) - first_block;
+  const int origin = first_block * kBlockTokens, span = blocks * kBlockTokens;
+  const size_t stride = span + 16;  // so that rows fall into different cache sets
+  const size_t values_offset = key_bytes(cache.format, head_size);
+  float *queries = job.scratch, *mixed = queries + rows * padded, *scores = mixed + rows * padded;
+  float* totals = scores + rows * stride;
+  auto head_in = [&](int block) { return cache.base + job.blocks[first_block + block] * cache.block_bytes; };
+
+  for (int row = 0; row < rows; ++row) {
+    const float* query = job.queries + row / job.group * job.query_stride + row % job.group * head_size;
+    __builtin_memcpy(queries + row * padded, query, head_size * sizeof(float));
+  }
+  for (int block = 0; block < blocks; ++block) {
+    Product product{
+        head_in(block), head_size, reinterpret_cast<char*>(queries), 4 * size_t(padded), scores + block * kBlockTokens,
+        stride,         false};
+    multiply_rows<M>(rows, product, block + 1 < blocks ? head_in(block + 1) : head_in(0) + values_offset);
+  }
+
+  const float scale = 1 / __builtin_sqrtf(head_size);
+  for (int row = 0; row < rows; ++row) {
+    float* line = scores + row * stride;
+    const int position = job.first_position + row / job.group;
+    // Overwritten, not added to: unused slots may hold another request's NaN.
+    for (int i = 0; i < first_visible(position, job.window) - origin; ++i) line[i] = -__builtin_inff();
+    for (int i = position + 1 - origin; i < span; ++i) line[i] = -__builtin_inff();
+    totals[row] = exponentials(line, maximum(line, span), scale, span, line);
+  }
+
+  for (int block = 0; block < blocks; ++block) {
+    const int filled = least(kBlockTokens, end - origin - block * kBlockTokens);
+    for (int column = 0; column < padded; column += kPanel) {
+      const size_t offset = values_offset + column * kBlockTokens * M::kColumnBytes;
+      Product product{head_in(block) + offset,
+                      filled,
+                      reinterpret_cast<char*>(scores + block * kBlockTokens),
+                      4 * stride,
+                      mixed + column,
+                      size_t(padded),
+                      block > 0};
+      multiply_rows<M>(rows, product, head_in(least(block + 1, blocks - 1)) + offset);
+    }
+  }
+  for (int row = 0; row < rows; ++row) {
+    float* out = job.out + row / job.group * job.out_stride + row % job.group * head_size;
+    const float share = 1 / totals[row];
+    for (int i = 0; i < head_size; ++i) out[i] = mixed[row * padded + i] * share;
+  }
+}
+
+void attend(const AttentionJob& job) {
+  job.cache.format == Format::float32 ? attend_as<Float32>(job) : attend_as<Float16>(job);
+}
+
+}  // namespace
+}  // namespace tideloop

@@ -1,0 +1,13 @@
+// Compiled once for each instruction set. Use no standard templates here: see LOCAL in layout.h.
+#include "attention.h"
+#include "matmul.h"
+#include "rowwise.h"
+
+namespace tideloop {
+
+const Kernels KERNELS_NAME = {
+    kTileRows,   kHasBfloat16Dot, encode,     multiply_panel, rms_norm,     rotate,
+    write_cache, attend,          all_finite, maximum,        exponentials,
+};
+
+}  // namespace tideloop

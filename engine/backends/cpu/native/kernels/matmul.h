@@ -1,0 +1,105 @@
+// Rows of activations times one panel of weights.
+#pragma once
+
+#include "../kernels.h"
+#include "tile.h"
+
+namespace tideloop {
+namespace {
+
+// How much of a panel all rows pass over before the next part, so that it stays in cache.
+constexpr int kChunkBytes = 128 * 1024;
+// How far ahead to fetch when the weights are used once, as they stream by.
+constexpr int kStreamingDistance = 2048;
+// An encoded row has, for each group of inputs, a float scale and then the int16 values.
+constexpr int kInputGroupBytes = 4 + 2 * kGroup;
+
+void encode_int16(float* row, int size) {
+  char* out = reinterpret_cast<char*>(row);
+  for (int start = 0; start < size; start += kGroup, out += kInputGroupBytes) {
+    const int count = least(kGroup, round_up(size - start, kPanel));
+    Floats largest{}, poison{};
+    for (int i = 0; i < count; i += kLanes) {
+      Floats values = load(row + start + i);
+      largest = larger(largest, larger(values, -values));
+      poison += values * 0.0f;  // integers cannot carry a NaN, so the scale must
+    }
+    const float limit = largest_lane(largest), factor = limit > 1e-30f ? 32767 / limit : 0;
+    int16_t values[kGroup];
+    for (int i = 0; i < count; ++i) values[i] = int16_t(bits_of(row[start + i] * factor + kRounder));
+    store(out, limit / 32767 + sum_lanes(poison));
+    __builtin_memcpy(out + 4, values, count * sizeof(int16_t));
+  }
+}
+
+void encode_bfloat16(float* row, int size) {
+  for (int start = 0; start < size; start += kPanel) {
+    uint16_t values[kPanel];
+    for (int i = 0; i < kPanel; ++i) values[i] = to_bfloat16(row[start + i]);
+    __builtin_memcpy(row + start / 2, values, sizeof values);
+  }
+}
+
+void encode(Format format, float* row, int size) {
+  format == Format::int8 ? encode_int16(row, size) : encode_bfloat16(row, size);
+}
+
+template <class M>
+void multiply_chunks(const PanelJob& job, float* sums) {
+  constexpr bool kGrouped = __is_same(M, Int8);
+  constexpr int kStepBytes = kPanel * M::kColumnBytes;
+  constexpr int kChunkSteps = kGrouped ? kGroup / M::kInputs : kChunkBytes / kStepBytes;
+  const int steps = ceil_div(job.inputs, M::kInputs);
+  Product product{job.panel, 0, reinterpret_cast<const char*>(job.in), 4 * job.in_stride, sums, kPanel, false};
+  for (int done = 0; done < steps; done += kChunkSteps) {
+    if (kGrouped) product.weights += kScaleBytes, product.in += 4;
+    product.steps = least(kChunkSteps, steps - done);
+    const int bytes = product.steps * kStepBytes;
+    multiply_rows<M>(job.rows, product, product.weights + (job.rows > 3 ? bytes : kStreamingDistance));
+    product.weights += bytes;
+    product.in += product.steps * M::kInputBytes;
+    product.accumulate = true;
+  }
+}
+
+INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-larger(splat(-80.0f), x))); }
+
+void finish_row(const PanelJob& job, float* sums, float* out) {
+  if (job.bias) {
+    for (int i = 0; i < kPanel; i += kLanes) store(sums + i, load(sums + i) + load(job.bias + i));
+  }
+  if (job.epilogue == Epilogue::gate) {
+    for (int i = 0; i < kPanel / 2; i += kLanes) store(out + i, silu(load(sums + i)) * load(sums + kPanel / 2 + i));
+  } else {
+    const bool add = job.epilogue == Epilogue::add;
+    for (int i = 0; i < kPanel; i += kLanes) store(out + i, add ? load(out + i) + load(sums + i) : load(sums + i));
+  }
+}
+
+template <bool Dot>
+void multiply_bfloat16(const PanelJob& job, float* sums) {
+  if constexpr (Dot) multiply_chunks<Bfloat16Dot>(job, sums);
+  if constexpr (!Dot) multiply_chunks<WidenedBfloat16>(job, sums);
+}
+
+void multiply_panel(const PanelJob& job) {
+  alignas(64) float sums[kMaxPanelRows * kPanel];
+  switch (job.format) {
+    case Format::float32:
+      multiply_chunks<Float32>(job, sums);
+      break;
+    case Format::float16:
+      multiply_chunks<Float16>(job, sums);
+      break;
+    case Format::bfloat16:
+      multiply_bfloat16<kHasBfloat16Dot>(job, sums);
+      break;
+    case Format::int8:
+      multiply_chunks<Int8>(job, sums);
+      break;
+  }
+  for (int row = 0; row < job.rows; ++row) finish_row(job, sums + row * kPanel, job.out + row * job.out_stride);
+}
+
+}  // namespace
+}  // namespace tideloop

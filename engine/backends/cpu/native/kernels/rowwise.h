@@ -1,0 +1,55 @@
+// Kernels that work on one row at a time.
+#pragma once
+
+#include "simd.h"
+
+namespace tideloop {
+namespace {
+
+void rms_norm(const float* in, const float* weight, float epsilon, int size, float* out) {
+  Floats squares{};
+  int i = 0;
+  for (; i + kLanes <= size; i += kLanes) squares = multiply_add(load(in + i), load(in + i), squares);
+  float sum = sum_lanes(squares);
+  for (; i < size; ++i) sum += in[i] * in[i];
+  const float scale = 1 / __builtin_sqrtf(sum / size + epsilon);
+  for (i = 0; i < size; ++i) out[i] = in[i] * scale * weight[i];
+}
+
+void rotate(float* __restrict head, const float* cos, const float* sin, int head_size) {
+  const int half = head_size / 2;
+  for (int i = 0; i < half; ++i) {
+    const float first = head[i], second = head[half + i];
+    head[i] = first * cos[i] - second * sin[i];
+    head[half + i] = second * cos[i] + first * sin[i];
+  }
+}
+
+bool all_finite(const float* values, int size) {
+  Words poison{};
+  for (int i = 0; i < size; i += kLanes) poison |= Words(load(values + i) * 0.0f);
+  return sum_lanes(Floats(poison)) == 0;
+}
+
+float maximum(const float* values, int size) {
+  Floats even = load(values), odd = even;
+  for (int i = 0; i < size; i += 2 * kLanes) {
+    even = larger(even, load(values + i));
+    odd = larger(odd, load(values + i + kLanes));
+  }
+  return largest_lane(larger(even, odd));
+}
+
+// A value always lands in the same lane, so zeros added at either end leave the sum as it was.
+float exponentials(const float* in, float shift, float scale, int size, float* out) {
+  Floats sums{};
+  for (int i = 0; i < size; i += kLanes) {
+    Floats values = exponential((load(in + i) - shift) * scale);
+    store(out + i, values);
+    sums += values;
+  }
+  return sum_lanes(sums);
+}
+
+}  // namespace
+}  // namespace tideloop

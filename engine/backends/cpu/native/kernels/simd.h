@@ -1,0 +1,150 @@
+// The vector layer: the compiler's own vector types, plus the few operations that they lack.
+#pragma once
+
+#if defined(USE_AVX2) || defined(USE_AVX512)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "../numbers.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace tideloop {
+namespace {
+
+// kAccumulators: how many vectors a tile may keep in registers.
+#if defined(USE_AVX512) || defined(EMULATE_AVX512)
+constexpr int kLanes = 16, kAccumulators = 24;
+constexpr bool kHasBfloat16Dot = true;
+#elif defined(USE_AVX2)
+constexpr int kLanes = 8, kAccumulators = 12;
+constexpr bool kHasBfloat16Dot = false;
+#else
+constexpr int kLanes = 4, kAccumulators = 12;
+constexpr bool kHasBfloat16Dot = false;
+#endif
+
+typedef float Floats __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
+
+template <class T = Floats>
+INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats low_bfloat16(Words pairs) { return Floats(pairs << 16); }
+INLINE Floats high_bfloat16(Words pairs) { return Floats(pairs & 0xffff0000u); }
+
+// multiply_add: a * b + sum.
+// widen_float16, widen_int8: one vector's worth of numbers from memory. Each lane gets two int8, as int16.
+// dot_int16, dot_bfloat16: adds the products of each lane's two pairs to sum.
+#if defined(USE_AVX512)
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
+INLINE Floats widen_float16(const void* from) { return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from)); }
+INLINE Words widen_int8(const void* from) { return Words(_mm512_cvtepi8_epi16(load<__m256i>(from))); }
+INLINE Ints dot_int16(Words a, Words b, Ints sum) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+INLINE Floats dot_bfloat16(Words a, Words b, Floats sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
+
+#else
+
+// As the instruction does it: the high pair first.
+INLINE Floats dot_bfloat16(Words a, Words b, Floats sum) {
+  return low_bfloat16(a) * low_bfloat16(b) + (high_bfloat16(a) * high_bfloat16(b) + sum);
+}
+
+#if defined(USE_AVX2)
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+INLINE Floats widen_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE Words widen_int8(const void* from) { return Words(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
+INLINE Ints dot_int16(Words a, Words b, Ints sum) {
+  sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(sum));  // or the compiler regroups the additions, and runs out of registers
+  return sum;
+}
+
+#else
+
+#if defined(__aarch64__) && !defined(EMULATE_AVX512)
+INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
+#else
+INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
+#endif
+
+typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+
+INLINE Words widen_halves(const void* from) { return __builtin_convertvector(load<Halves>(from), Words); }
+
+// The vector form of from_float16.
+INLINE Floats widen_float16(const void* from) {
+  Words half = widen_halves(from);
+  Words magnitude = Words(Floats((half & 0x7fff) << 13) * 0x1p112f);
+  Words not_finite = Words(Ints((half & 0x7c00) + 0x400) << 16 >> 31) & 0x7f800000;
+  return Floats(magnitude | not_finite | (half & 0x8000) << 16);
+}
+
+INLINE Words widen_int8(const void* from) {
+  Words pairs = widen_halves(from);
+  return (Words(Ints(pairs << 24) >> 24) & 0xffff) | Words(Ints(pairs << 16) >> 24) << 16;
+}
+
+INLINE Ints dot_int16(Words a, Words b, Ints sum) {
+  return sum + (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+}
+
+#endif
+#endif
+
+INLINE uint16_t narrow_float16(float value) {
+#if defined(USE_AVX2) || defined(USE_AVX512)
+  return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
+#else
+  return to_float16(value);
+#endif
+}
+
+INLINE float sum_lanes(Floats values) {
+  float sum = 0;
+  UNROLLED for (int i = 0; i < kLanes; ++i) sum += values[i];
+  return sum;
+}
+
+INLINE float largest_lane(Floats values) {
+  float largest = values[0];
+  UNROLLED for (int i = 1; i < kLanes; ++i) largest = values[i] > largest ? values[i] : largest;
+  return largest;
+}
+
+// Adding this leaves a small float's nearest integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// For x up to 80. Exactly 0 below -80, so masked scores vanish and no subnormal appears. Keeps NaN.
+INLINE Floats exponential(Floats x) {
+  Floats shifted = multiply_add(x, splat(1.44269504f), splat(kRounder));
+  Floats power = shifted - kRounder;
+  Floats rest = multiply_add(power, splat(2.12194440e-4f), multiply_add(power, splat(-0.693359375f), x));
+  constexpr float kTaylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  Floats series = splat(1.0f / 720);
+  UNROLLED for (float coefficient : kTaylor) series = multiply_add(series, rest, splat(coefficient));
+  Floats result = series * Floats((Words(shifted) + 127) << 23);
+  return Floats(Ints(result) & ~(x < -80.0f));
+}
+
+}  // namespace
+}  // namespace tideloop

@@ -1,0 +1,158 @@
+// The register tile behind every product: a few rows of inputs times part of a panel.
+//
+// Each output has one accumulator, which takes its products in the order of the inputs. So neither
+// the tile's shape nor a pause to store and reload it changes a bit of the result.
+#pragma once
+
+#include "simd.h"
+
+namespace tideloop {
+namespace {
+
+// A multiplier reads one step of a panel, in kParts parts, and the inputs that go with it.
+struct Float32 {
+  using Operand = Floats;
+  using Sum = Floats;
+  static constexpr int kInputs = 1, kParts = 1, kColumnBytes = 4, kInputBytes = 4;
+  static INLINE Floats weights(const char* from, int) { return load(from); }
+  static INLINE Floats input(const char* from, int part) { return splat(load<float>(from + 4 * part)); }
+  static INLINE Floats add(Floats input, Floats weights, Floats sum) { return multiply_add(input, weights, sum); }
+};
+
+struct Float16 : Float32 {
+  static constexpr int kColumnBytes = 2;
+  static INLINE Floats weights(const char* from, int) { return widen_float16(from); }
+};
+
+struct WidenedBfloat16 : Float32 {
+  static constexpr int kInputs = 2, kParts = 2, kInputBytes = 8;
+  static INLINE Floats weights(const char* from, int part) {
+    return part == 0 ? low_bfloat16(load<Words>(from)) : high_bfloat16(load<Words>(from));
+  }
+};
+
+struct Bfloat16Dot {
+  using Operand = Words;
+  using Sum = Floats;
+  static constexpr int kInputs = 2, kParts = 1, kColumnBytes = 4, kInputBytes = 4;
+  static INLINE Words weights(const char* from, int) { return load<Words>(from); }
+  static INLINE Words input(const char* from, int) { return Words{} + load<uint32_t>(from); }
+  static INLINE Floats add(Words input, Words weights, Floats sum) { return dot_bfloat16(input, weights, sum); }
+};
+
+// int8 weights times int16 inputs. One tile covers one group, whose sums cannot overflow.
+struct Int8 : Bfloat16Dot {
+  using Sum = Ints;
+  static constexpr int kColumnBytes = 2;
+  static INLINE Words weights(const char* from, int) { return widen_int8(from); }
+  static INLINE Ints add(Words input, Words weights, Ints sum) { return dot_int16(input, weights, sum); }
+};
+
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kTileRows = kAccumulators / 2;
+
+// As wide as the registers allow: few rows need the width to hide the latency of an addition.
+constexpr int tile_vectors(int rows) {
+  int vectors = kPanelVectors;
+  while (rows * vectors > kAccumulators) vectors /= 2;
+  return vectors;
+}
+
+// Pulls in the memory that comes next, a little at each step, so that loads overlap arithmetic.
+struct Prefetcher {
+  uintptr_t next;
+  size_t stride;
+};
+
+struct Product {
+  const char* weights;
+  int steps;
+  const char* in;
+  size_t in_stride;  // in bytes
+  float* out;
+  size_t out_stride;
+  bool accumulate;
+};
+
+template <class M, int Rows, int Vectors>
+INLINE void multiply_step(const char* weights, const char* in, size_t stride, typename M::Sum (&sums)[Rows][Vectors]) {
+  constexpr int kVectorBytes = kLanes * M::kColumnBytes;
+  UNROLLED for (int part = 0; part < M::kParts; ++part) {
+    // The smaller side stays in registers while the other passes by.
+    if constexpr (Rows < Vectors) {
+      typename M::Operand inputs[Rows];
+      UNROLLED for (int r = 0; r < Rows; ++r) inputs[r] = M::input(in + r * stride, part);
+      UNROLLED for (int v = 0; v < Vectors; ++v) {
+        auto column = M::weights(weights + v * kVectorBytes, part);
+        UNROLLED for (int r = 0; r < Rows; ++r) sums[r][v] = M::add(inputs[r], column, sums[r][v]);
+      }
+    } else {
+      typename M::Operand columns[Vectors];
+      UNROLLED for (int v = 0; v < Vectors; ++v) columns[v] = M::weights(weights + v * kVectorBytes, part);
+      UNROLLED for (int r = 0; r < Rows; ++r) {
+        auto input = M::input(in + r * stride, part);
+        UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = M::add(input, columns[v], sums[r][v]);
+      }
+    }
+    if constexpr (M::kParts > 1) asm("" : "+r"(weights));  // reload, rather than spill what was loaded
+  }
+}
+
+template <class M, int Rows>
+void multiply_tile(const Product& product, Prefetcher& prefetcher) {
+  constexpr int kVectors = tile_vectors(Rows);
+  constexpr bool kScaled = __is_same(typename M::Sum, Ints);
+  const Product p = product;
+  auto [ahead, ahead_stride] = prefetcher;
+  for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+    typename M::Sum sums[Rows][kVectors];
+    UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v) {
+      const float* out = p.out + r * p.out_stride + column + v * kLanes;
+      sums[r][v] = !kScaled && p.accumulate ? load<typename M::Sum>(out) : typename M::Sum{};
+    }
+    const char *weights = p.weights + column * M::kColumnBytes, *in = p.in;
+    for (const char* end = in + p.steps * M::kInputBytes; in != end; in += M::kInputBytes) {
+      UNROLLED for (int line = 0; line < kVectors * kLanes * M::kColumnBytes; line += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, 2);
+      }
+      multiply_step<M>(weights, in, p.in_stride, sums);
+      weights += kPanel * M::kColumnBytes;
+      ahead += ahead_stride;
+    }
+    UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v) {
+      float* out = p.out + r * p.out_stride + column + v * kLanes;
+      if constexpr (kScaled) {  // a group's scales lie just before its numbers, in both operands
+        Floats scale =
+            load(p.weights - kScaleBytes + 4 * (column + v * kLanes)) * load<float>(p.in + r * p.in_stride - 4);
+        store(out,
+              multiply_add(__builtin_convertvector(sums[r][v], Floats), scale, p.accumulate ? load(out) : Floats{}));
+      } else {
+        store(out, sums[r][v]);
+      }
+    }
+  }
+  prefetcher.next = ahead;
+}
+
+template <class M, int Rows = kTileRows>
+INLINE void multiply_some_rows(int rows, const Product& product, Prefetcher& prefetcher) {
+  if (rows == Rows) return multiply_tile<M, Rows>(product, prefetcher);
+  if constexpr (Rows > 1) multiply_some_rows<M, Rows - 1>(rows, product, prefetcher);
+}
+
+// Any number of rows, in tiles of nearly equal height. Meanwhile it fetches as many bytes at `upcoming`.
+template <class M>
+void multiply_rows(int rows, Product product, const void* upcoming) {
+  const int tiles = ceil_div(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
+  const int passes = tiles * (kPanelVectors / tile_vectors(height));
+  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(upcoming), size_t(ceil_div(kPanel * M::kColumnBytes, passes))};
+  for (int tile = 0; tile < tiles; ++tile) {
+    const int count = height + (tile < taller);
+    multiply_some_rows<M>(count, product, prefetcher);
+    product.in += count * product.in_stride;
+    product.out += count * product.out_stride;
+  }
+}
+
+}  // namespace
+}  // namespace tideloop

@@ -1,0 +1,25 @@
+// The kernels and threads that all computation runs on.
+#pragma once
+
+#include "dispatch.h"
+#include "thread_pool.h"
+
+namespace tideloop {
+
+struct Machine {
+  Machine(const std::string& instruction_set, int threads) : kernels(kernels_for(instruction_set)), pool(threads) {}
+
+  // For light work on each row: a few rows are not worth waking a worker.
+  template <class Task>
+  void for_each_row(int rows, const Task& task) {
+    constexpr int kRowsPerTask = 8;
+    pool.run(ceil_div(rows, kRowsPerTask), [&](int index, int) {
+      for (int row = index * kRowsPerTask; row < least(rows, (index + 1) * kRowsPerTask); ++row) task(row);
+    });
+  }
+
+  const Kernels& kernels;
+  ThreadPool pool;
+};
+
+}  // namespace tideloop

@@ -1,0 +1,78 @@
+"""Runs a build of the extension over odd shapes, with NumPy alone: `python exercise.py FOLDER`."""
+
+import sys
+from itertools import product
+from types import SimpleNamespace
+
+import numpy as np
+
+sys.path.insert(0, sys.argv[1])
+import _native
+
+random = np.random.default_rng(0)
+VOCAB, HIDDEN, MLP, HEADS, KV_HEADS, HEAD = 131, 135, 77, 6, 2, 38
+
+
+def linear(outputs, inputs):
+    return 0.1 * random.standard_normal((outputs, inputs), np.float32), random.standard_normal(outputs, np.float32)
+
+
+def build(machine, weight_format):
+    shape = _native.Shape(VOCAB, HIDDEN, MLP, 2, HEADS, KV_HEADS, HEAD, 1e-5, [0.1] * (HEAD // 2), 1.0)
+    weights = _native.Weights(machine, shape, weight_format)
+    queries, keys = HEADS * HEAD, KV_HEADS * HEAD
+    sizes = [(queries, HIDDEN), (keys, HIDDEN), (keys, HIDDEN), (HIDDEN, queries), *[(MLP, HIDDEN)] * 2, (HIDDEN, MLP)]
+    for window in (0, 45):
+        norms = [[1.0] * size for size in (HIDDEN, HIDDEN, HEAD, HEAD)]
+        weights.add_layer(window, True, *norms, *(linear(*size) for size in sizes))
+    weights.finish(linear(VOCAB, HIDDEN), linear(VOCAB, HIDDEN), [1.0] * HIDDEN)
+    cache_format = weight_format if weight_format == _native.Format.float32 else _native.Format.float16
+    return _native.Decoder(machine, weights, cache_format, 8)
+
+
+def step(decoder, start, counts):
+    """Two sequences, with every other block each, and logits for every token."""
+    total = sum(counts)
+    batch = SimpleNamespace(
+        tokens=random.integers(VOCAB, size=total, dtype=np.int32),
+        positions=np.concatenate([np.arange(s, s + n, dtype=np.int32) for s, n in zip(start, counts, strict=True)]),
+        token_starts=np.int32([0, counts[0], total]),
+        blocks=np.int32([7, 5, 3, 1, 0, 2, 4, 6]),
+        block_starts=np.int32([0, 4, 8]),
+        logit_rows=np.arange(total, dtype=np.int32),
+    )
+    rows = SimpleNamespace(
+        target=np.int32(random.choice([-1, -1, VOCAB - 1], total)),
+        temperature=np.float32(random.choice([0, 0.8], total)),
+        top_k=np.int32(random.choice([0, 5], total)),
+        top_p=np.float32(random.choice([0, 0.9], total)),
+        min_p=np.float32(random.choice([0, 0.1], total)),
+        draw=random.random(total),
+        wants_log_prob=np.ones(total, bool),
+        top_n=np.int32(random.choice([0, 3, VOCAB], total)),
+        edit_starts=np.arange(total + 1, dtype=np.int32),
+        edit_tokens=np.full(total, VOCAB - 1, np.int32),
+        edit_scales=np.full(total, 1.2, np.float32),
+        edit_biases=np.ones(total, np.float32),
+    )
+    out = SimpleNamespace(
+        tokens=np.zeros(total, np.int32),
+        log_probs=np.zeros(total, np.float32),
+        top_tokens=np.zeros((total, VOCAB), np.int32),
+        top_log_probs=np.zeros((total, VOCAB), np.float32),
+    )
+    decoder.step(batch, rows, out)
+    assert (out.tokens >= 0).all() and (out.log_probs < 0).all()
+
+
+for name, weight_format in product(_native.instruction_sets(), _native.Format):
+    machine = _native.Machine(name, 3)
+    for rows, outputs, size in [(1, 1, 1), (3, 33, 127), (7, 65, 257), (13, 31, 2101), (201, 33, 35)]:
+        inputs, out = np.ones((rows, size), np.float32), np.zeros((rows, outputs), np.float32)
+        _native.multiply(machine, weight_format, linear(outputs, size), inputs, out)
+        assert np.isfinite(out).all()
+    decoder, start = build(machine, weight_format), np.zeros(2, int)
+    for counts in [(1, 2), (70, 29), (1, 1), (1, 1), (55, 3)]:
+        step(decoder, start, counts)
+        start += counts
+print("exercised")

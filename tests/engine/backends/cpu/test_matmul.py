@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import torch
+
+from engine.backends.cpu import _native
+from engine.backends.cpu import instruction_set as selection
+
+FORMATS = [each.name for each in _native.Format]
+# (rows, outputs, inputs): odd everywhere, and past each tile, panel, group, chunk and row block.
+SIZES = [(1, 1, 1), (2, 31, 3), (3, 33, 127), (5, 64, 129), (7, 65, 257), (13, 97, 64), (25, 40, 2101), (401, 33, 35)]
+
+
+def multiply(instruction_set, weight_format, weights, inputs, bias=None, threads=2):
+    out = np.zeros((len(inputs), len(weights)), np.float32)
+    machine = _native.Machine(instruction_set, threads)
+    _native.multiply(machine, _native.Format[weight_format], (weights, bias), np.ascontiguousarray(inputs), out)
+    return out
+
+
+def random(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def rounded(values, dtype):
+    return torch.from_numpy(values).to(getattr(torch, dtype)).float().numpy()
+
+
+def quantized(weights):
+    groups = np.split(weights, range(128, weights.shape[1], 128), axis=1)
+    limits = [np.abs(group).max(1, keepdims=True) for group in groups]
+    return np.hstack([np.rint(g * (np.float32(127) / m)) * (m / 127) for g, m in zip(groups, limits, strict=True)])
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_products_equal_numpy_on_the_stored_weights(instruction_set, weight_format):
+    for rows, outputs, size in SIZES:
+        weights, inputs, bias = random(1, outputs, size), random(2, rows, size), random(3, outputs)
+        stored = quantized(weights) if weight_format == "int8" else rounded(weights, weight_format)
+        rounds_inputs = weight_format == "bfloat16" and instruction_set.startswith("avx512")
+        expected = (rounded(inputs, "bfloat16") if rounds_inputs else inputs).astype(np.float64) @ stored.T + bias
+        tolerance = (3e-4 if weight_format == "int8" else 1e-5) * size**0.5
+        actual = multiply(instruction_set, weight_format, weights, inputs, bias)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(instruction_set, weight_format):
+    weights, inputs = random(1, 70, 2101), random(2, 200, 2101)
+    whole = multiply(instruction_set, weight_format, weights, inputs, threads=1)
+    for rows in [*range(1, 15), 31, 97]:
+        part = multiply(instruction_set, weight_format, weights, inputs[-rows:], threads=1 + rows % 4)
+        assert part.tobytes() == whole[-rows:].tobytes()
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_bad_input_spoils_its_own_row_only(instruction_set, weight_format, poison):
+    inputs = random(2, 4, 200)
+    inputs[2, 150] = poison
+    finite = np.isfinite(multiply(instruction_set, weight_format, random(1, 40, 200), inputs))
+    assert finite.any(1).tolist() == finite.all(1).tolist() == [True, True, False, True]
+
+
+def test_int8_sums_cannot_overflow(instruction_set):
+    ones = np.ones((1, 4096), np.float32)
+    assert multiply(instruction_set, "int8", -ones, ones).item() == pytest.approx(-4096)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_weights_round_as_torch_rounds_them(instruction_set, dtype):
+    exact = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    exact = exact[np.isfinite(exact)]
+    values = np.concatenate([exact, (exact[1:] + exact[:-1]) / 2, exact * 1.0003, [7e4, -np.inf, np.nan]])
+    values = values.astype(np.float32)
+    stored = multiply(instruction_set, dtype, values[:, None].copy(), np.ones((1, 1), np.float32))[0]
+    np.testing.assert_array_equal(stored, rounded(values, dtype))
+
+
+def test_the_fastest_correct_path_is_the_default(monkeypatch, caplog):
+    monkeypatch.delenv(selection.SETTING, raising=False)
+    assert selection.choose_instruction_set() == _native.instruction_sets()[0]
+
+    def faulty(machine, weight_format, linear, inputs, out):
+        out += next(calls)
+
+    calls = iter(range(1000))
+    monkeypatch.setattr(_native, "multiply", faulty)
+    assert selection.choose_instruction_set() == "portable"
+    assert ("WRONG RESULTS" in caplog.text) == (_native.instruction_sets()[0] != "portable")
+
+
+def test_a_path_that_cannot_run_is_refused(monkeypatch):
+    monkeypatch.setenv(selection.SETTING, "sve")
+    with pytest.raises(ValueError, match=r"TIDELOOP_CPU_ISA is 'sve'.*portable"):
+        selection.choose_instruction_set()
