@@ -84,14 +84,15 @@ class InferenceEngine:
         self._thread.check_usable()
         channel = Channel(new_request(prompt, sampling_params, request_id), streams=True)
         channel.watch_reader(current_task())
+        stream = Stream(self, self._core, channel)  # first, so that Ctrl-C cannot leave a request with no owner
         submit(self._core, [channel])
-        return Stream(self, self._core, channel)
+        return stream
 
     def abort(self, request_id: RequestId) -> None:
         """Returns at once. An unknown or finished id is ignored."""
         self._thread.check_process()
         if (channel := self._core.intake.get(checked_id(request_id))) is not None:
-            self._thread.post(self._core.abort, channel)
+            self._core.post_abort(channel)
 
     def run_on_engine_thread(self, function: Callable[[], T]) -> T:
         """Calls `function` between two steps, which is when `context` holds still."""

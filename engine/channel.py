@@ -3,7 +3,6 @@
 import asyncio
 import math
 import threading
-import weakref
 from collections.abc import Callable
 
 from engine.errors import EngineError, RequestTimeoutError
@@ -34,23 +33,32 @@ class Channel:
         self.streams = streams
         self.automatic = automatic  # False if only step calls may drive it
         self.published = 0
+        self.abort_wanted = False
         self.result: InferenceRequest | None = None
         self.report: Callable[[InferenceRequest], None] | None = None
         self.on_finish: Callable[[InferenceRequest], None] | None = None
         self.timer: asyncio.TimerHandle | None = None
         self.changed = Signal()
-        self._reader: weakref.ref[asyncio.Task[object]] | None = None
+        self._reader: list[asyncio.Task[object]] = []  # at most one
         self._finishing = threading.Lock()
 
     def watch_reader(self, task: "asyncio.Task[object] | None") -> None:
-        self._reader = None if task is None else weakref.ref(task)
+        self._reader = [] if task is None else [task]
 
     def is_abandoned(self) -> bool:
         """Whether the task that last read it was cancelled, or was left behind in a closed loop."""
-        task = self._reader() if self._reader is not None else None
-        if task is None:
+        reader = self._reader
+        if not reader:
             return False
-        return task.cancelled() if task.done() else task.get_loop().is_closed()
+        if not reader[0].done():
+            return reader[0].get_loop().is_closed()
+        # Held until now, or a cancelled task could vanish unseen. No longer, as it may hold the stream.
+        return reader.pop().cancelled()
+
+    @property
+    def is_ending(self) -> bool:
+        """Over as far as its caller knows, though the engine may still be in its last step."""
+        return self.abort_wanted or self.result is not None
 
     def publish(self, wakeups: Wakeups) -> None:
         count = self.request.num_generated
@@ -67,6 +75,7 @@ class Channel:
             if self.report is not None:
                 self.report(result)  # before any reader can see that it has finished
             self.result = result
+        self._reader = []
         if self.on_finish is not None:
             self.on_finish(result)
         self.changed.notify(wakeups)

@@ -11,7 +11,7 @@ FLOAT32_MAX = 3.4028234e38
 
 
 def _plain(name: str, value: Any) -> Any:
-    if not hasattr(value, "item"):
+    if not hasattr(value, "item") or not isinstance(getattr(value, "shape", None), tuple):
         return value
     if math.prod(value.shape) != 1:
         raise InvalidRequestError(name, f"must be one value, got shape {tuple(value.shape)}")
@@ -35,7 +35,7 @@ def as_float(name: str, value: Any, low: float, high: float) -> float:
     value = _plain(name, value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
         raise InvalidRequestError(name, f"must be a number from {low:g} to {high:g}, got {_show(value)}")
-    return float(value)
+    return float(value) if value >= -FLOAT32_MAX else -math.inf  # an int can be too large for `float`
 
 
 def as_bool(name: str, value: Any) -> bool:

@@ -21,7 +21,7 @@ INLINE_PREPARATION = 2000
 
 
 class Core:
-    """Every method runs on the engine thread. It never refers to the engine, so that can be collected."""
+    """All but `post_abort` runs on the engine thread. It never refers to the engine, so that can be collected."""
 
     def __init__(self, model: LoadedModel, scheduler: Scheduler[Request], max_queued_requests: int) -> None:
         self.runner = Runner(model, scheduler)
@@ -37,6 +37,7 @@ class Core:
         self._held: dict[Channel, None] = {}  # until the engine wakes
         self._after_preparation: list[Reply[None]] = []
         self._step_is_posted = False
+        self._last_step_end = 0.0
         self._wakeups = Wakeups()
 
     def accept(self, channels: list[Channel]) -> None:
@@ -54,6 +55,12 @@ class Core:
             self._prepare(channels)
         self._settle()
 
+    def post_abort(self, *channels: Channel) -> None:
+        """From any thread, finalizers included. The ids are free for reuse at once."""
+        self.thread.post(self.abort, *channels)
+        for channel in channels:
+            channel.abort_wanted = True
+
     def abort(self, *channels: Channel) -> None:
         for channel in channels:
             self._finish(channel, "abort")
@@ -66,6 +73,11 @@ class Core:
             if channel.request in self._scheduled:
                 self._automatic.add(channel)
         self._settle()
+
+    def drive_unless_stepped(self, channel: Channel, since: float) -> None:
+        """Judged here, between steps, so that one long step is not mistaken for none."""
+        if self._last_step_end < since:
+            self.drive(channel)
 
     def add_drivers(self, count: int) -> None:
         self.drivers += count
@@ -85,6 +97,7 @@ class Core:
                 self._finish(channel, "abort")
             elif channel.streams:
                 channel.publish(self._wakeups)
+        self._last_step_end = time.monotonic()
         self._settle()
 
     def go_to_sleep(self, level: int, reply: Reply[None]) -> None:
@@ -150,9 +163,9 @@ class Core:
     def _finish(self, channel: Channel, reason: FinishReason, exception: EngineError | None = None) -> None:
         if channel not in self.intake:
             return
-        self.intake.remove(channel)
         if self._scheduled.pop(channel.request, None) is not None:
             self.runner.remove(channel.request, tainted=isinstance(exception, StepError))
+        self.intake.discard(channel)  # only now: after a crash, the intake is the list of whom to tell
         self._preparing.discard(channel)
         self._automatic.discard(channel)
         self._held.pop(channel, None)
@@ -186,7 +199,7 @@ class Core:
         """Tells the callers first and trusts no other state, as a crash may have left it half changed."""
         failure = self.thread.failure if self.thread.crashed else None
         for channel in self.intake.all():
-            self.intake.remove(channel)
+            self.intake.discard(channel)
             channel.finish("error" if failure else "abort", failure, self._wakeups)
         self.intake.room_changed.notify(self._wakeups)
         self.thread.changed.notify(self._wakeups)

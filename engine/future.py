@@ -1,13 +1,14 @@
 """The handle on a request that waits for step calls."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import math
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
-from engine.channel import Channel
+from engine.channel import Channel, current_task
 from engine.core import Core
 from engine.request import Request
 from engine.result import InferenceRequest
@@ -15,6 +16,8 @@ from engine.waiting import Procedure, run_async, run_blocking
 
 # A request that is waited for while nobody steps for this long runs by itself.
 PATIENCE = 1.0
+
+Callback = Callable[[Any], object]
 
 
 class SteppedChannel(Channel):
@@ -26,12 +29,9 @@ class SteppedChannel(Channel):
 
     def wait(self, past: float = math.inf, until: float = math.inf) -> Procedure[bool]:
         while not self.automatic and (check_at := time.monotonic() + PATIENCE) < until:
-            steps = self.core.runner.steps
             if (yield from super().wait(past, check_at)):
                 return True
-            if self.core.runner.steps == steps:
-                self.core.thread.post(self.core.drive, self)
-                break
+            self.core.thread.post(self.core.drive_unless_stepped, self, check_at - PATIENCE)
         return (yield from super().wait(past, until))
 
 
@@ -41,10 +41,32 @@ class RequestFuture(concurrent.futures.Future[InferenceRequest]):
     def __init__(self, channel: SteppedChannel) -> None:
         super().__init__()
         self._channel = channel
+        self._loop_callbacks: list[tuple[Callback, asyncio.AbstractEventLoop]] = []
+        super().add_done_callback(RequestFuture._announce)
 
     def cancel(self) -> bool:
-        self._channel.core.thread.post(self._channel.core.abort, self._channel)
-        return super().cancel()
+        cancelled = super().cancel()
+        self._channel.core.post_abort(self._channel)
+        return cancelled
+
+    def add_done_callback(self, fn: Callback) -> None:
+        """Added inside an event loop, it runs on that loop, as `asyncio.wait` needs."""
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            super().add_done_callback(fn)
+            return
+        self._loop_callbacks.append((fn, loop))
+        if self.done():
+            self._call_back_loops()
+
+    def remove_done_callback(self, fn: Callback) -> int:
+        """Removes callbacks that were added inside an event loop, and counts them."""
+        entries = [entry for entry in self._loop_callbacks[:] if entry[0] == fn]
+        for entry in entries:
+            with contextlib.suppress(ValueError):  # it has just been called
+                self._loop_callbacks.remove(entry)
+        return len(entries)
 
     def result(self, timeout: float | None = None) -> InferenceRequest:
         return run_blocking(self._wait(math.inf if timeout is None else time.monotonic() + timeout))
@@ -54,11 +76,31 @@ class RequestFuture(concurrent.futures.Future[InferenceRequest]):
         self.result(timeout)
 
     def __await__(self) -> Generator[Any, None, InferenceRequest]:
-        return run_async(self._wait(math.inf)).__await__()
+        return self._await().__await__()
 
     def settle(self, result: InferenceRequest) -> None:
         with contextlib.suppress(concurrent.futures.InvalidStateError):
             self.set_result(result)
+
+    def _announce(self: Any) -> None:
+        if self.cancelled():
+            self.set_running_or_notify_cancel()  # an executor's duty; `concurrent.futures.wait` needs it
+        self._call_back_loops()
+
+    def _call_back_loops(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                callback, loop = self._loop_callbacks.pop(0)
+                with contextlib.suppress(RuntimeError):  # that loop is closed
+                    loop.call_soon_threadsafe(callback, self)
+
+    async def _await(self) -> InferenceRequest:
+        if not self.done():
+            self._channel.watch_reader(current_task())
+        try:
+            return await run_async(self._wait(math.inf))
+        except concurrent.futures.CancelledError:
+            raise asyncio.CancelledError from None
 
     def _wait(self, until: float) -> Procedure[InferenceRequest]:
         if not self.done():

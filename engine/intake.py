@@ -16,14 +16,15 @@ class Intake:
         self.capacity = capacity
         self.room_changed = Signal()
         self._num_running = num_running
-        self._channels: dict[RequestId, Channel] = {}
+        self._channels: dict[Channel, None] = {}
+        self._by_id: dict[RequestId, Channel] = {}
         self._lock = threading.RLock()  # re-entrant, as a signal handler may submit too
 
     def __len__(self) -> int:
         return len(self._channels)
 
     def __contains__(self, channel: Channel) -> bool:
-        return self._channels.get(channel.request.id) is channel
+        return channel in self._channels
 
     @property
     def num_waiting(self) -> int:
@@ -34,11 +35,11 @@ class Intake:
         return self.capacity - self.num_waiting
 
     def get(self, request_id: RequestId) -> Channel | None:
-        return self._channels.get(request_id)
+        return self._by_id.get(request_id)
 
     def all(self) -> list[Channel]:
         with self._lock:
-            return list(self._channels.values())
+            return list(self._channels)
 
     def add(self, channels: list[Channel]) -> None:
         """Adds all of them or none."""
@@ -46,10 +47,13 @@ class Intake:
             if len(channels) > self.room:
                 raise QueueFullError(f"the queue is full ({self.capacity} requests); try again later")
             for channel in channels:
-                if channel.request.id in self._channels:
+                if (holder := self.get(channel.request.id)) is not None and not holder.is_ending:
                     raise InvalidRequestError("request_id", f"{channel.request.id!r} is already in use")
-            self._channels.update((channel.request.id, channel) for channel in channels)
+            self._channels.update(dict.fromkeys(channels))
+            self._by_id.update({channel.request.id: channel for channel in channels})
 
-    def remove(self, channel: Channel) -> None:
+    def discard(self, channel: Channel) -> None:
         with self._lock:
-            del self._channels[channel.request.id]
+            self._channels.pop(channel, None)
+            if self.get(channel.request.id) is channel:
+                del self._by_id[channel.request.id]

@@ -49,7 +49,7 @@ class EngineThread:
         self.changed = Signal()
         # Not `new_event_loop`: the application's loop policy is none of our business.
         self.loop = asyncio.SelectorEventLoop()
-        self.loop.slow_callback_duration = float("inf")  # steps are slow callbacks by design
+        self.loop.set_debug(False)  # under `-X dev`, it would report every step as a slow callback
         self._on_exit: Callable[[], None] | None = on_exit
         self._pid = os.getpid()
         self._chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -128,7 +128,7 @@ class EngineThread:
 
     def stop_and_join(self) -> None:
         self.stop()
-        if not self.forked and not self.is_current:
+        if not self.forked and threading.current_thread() not in (self._thread, self._helper):
             self._thread.join(EXIT_TIMEOUT)
 
     def _crash(self, cause: BaseException) -> None:

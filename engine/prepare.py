@@ -18,10 +18,10 @@ MAX_CHARACTERS_PER_TOKEN = 32
 
 def preparation_cost(request: Request) -> int:
     """Roughly, in microseconds."""
-    size = len(request.prompt) if isinstance(request.prompt, str | list | tuple) else 4096
+    size = len(request.prompt) if isinstance(request.prompt, str | list | tuple) else 2**20
     params = request.params
-    by_id = not isinstance(request.prompt, str) and params.no_repeat_ngram_size == 0
-    extras = 100 * len(params.bad_words or ()) + len(params.logit_bias or ())
+    by_id = not isinstance(request.prompt, str) and not Penalties.needed(params)
+    extras = 100 * len(params.bad_words or ()) + len(params.logit_bias or ()) + len(params.stop_words or ())
     return 20 + (size // 16 if by_id else size) + extras
 
 
@@ -37,6 +37,7 @@ class Preparer:
         tokens = self._tokens(request.prompt)
         if params.add_BOS:
             tokens = self.tokenizer.with_bos(tokens)
+            self._check_ids("add_BOS", tokens[:1])
         request.max_new_tokens = self._max_new_tokens(request, len(tokens))
         self._check_ids("stop_token_ids", params.stop_token_ids)
         self._check_ids("logit_bias", list(params.logit_bias or ()))
@@ -44,10 +45,14 @@ class Preparer:
             request.metadata["termination_id"] = self.eos_ids[0] if self.eos_ids else -1
         elif params.termination_id >= 0:
             self._check_ids("termination_id", [params.termination_id])
+        for name in ("stop_words", "bad_words"):
+            if getattr(params, name) and self.tokenizer.pretrained is None:
+                raise InvalidRequestError(name, "cannot apply: this checkpoint has no tokenizer")
         request.text = OutputText(self.tokenizer, tokens, params)
         if Penalties.needed(params):
             spellings = [ids for word in params.bad_words or () for ids in self.tokenizer.spellings(word)]
-            request.penalties = Penalties(params, tokens, spellings)
+            # A tokenizer can have tokens that the model lacks, and so can never choose.
+            request.penalties = Penalties(params, tokens, [ids for ids in spellings if ids[-1] < self.vocab_size])
         request.token_ids = tokens
         request.prompt_length = len(tokens)
 
@@ -55,15 +60,13 @@ class Preparer:
         if isinstance(prompt, str):
             text = as_text("prompt", prompt, MAX_CHARACTERS_PER_TOKEN * self.max_seq_len)
             prompt = self.tokenizer.encode(text)
-        elif hasattr(prompt, "tolist"):
-            prompt = prompt.tolist()
         if not isinstance(prompt, list | tuple | range):
             raise InvalidRequestError("prompt", f"must be text or token ids, got {type(prompt).__name__}")
         if not prompt:
             raise InvalidRequestError("prompt", "must not be empty")
         if len(prompt) > self.max_seq_len:
             raise self._too_long(len(prompt))
-        if not all(issubclass(kind, int | np.integer) for kind in set(map(type, prompt))):
+        if not all(issubclass(kind, int | np.integer) and kind is not bool for kind in set(map(type, prompt))):
             raise InvalidRequestError("prompt", "must be text or a flat list of integer token ids")
         self._check_ids("prompt", prompt)
         return list(map(int, prompt))

@@ -20,11 +20,18 @@ class LogProbs:
     top_texts: list[dict[str, float]] = field(default_factory=list)
 
 
+def _own_copy(prompt: Any) -> Any:
+    """The prompt is read later, on another thread, and by then the caller may have reused theirs."""
+    if hasattr(prompt, "tolist"):
+        return prompt.tolist()
+    return list(prompt) if isinstance(prompt, list) else prompt
+
+
 class Request(TokenSequence):
     def __init__(self, request_id: RequestId, prompt: Any, params: SamplingParams, arrival: float) -> None:
         super().__init__([], params.priority)
         self.id = request_id
-        self.prompt = list(prompt) if isinstance(prompt, list) else prompt  # the caller may reuse theirs
+        self.prompt = _own_copy(prompt)
         self.params = params
         self.arrival = arrival
         self.deadline = None if params.timeout is None else arrival + params.timeout

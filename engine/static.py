@@ -13,7 +13,7 @@ from engine.params import SamplingParams
 from engine.result import InferenceRequest
 from engine.scheduler import StaticScheduler
 from engine.stepping import SteppableEngine
-from engine.submit import new_request, pair_up
+from engine.submit import checked_params, new_request, pair_up
 from engine.waiting import run_blocking
 
 
@@ -74,4 +74,4 @@ def _prompt_of(request: InferenceRequest) -> Prompt:
 
 
 def _with_bos(params: Any, add_bos: bool) -> Any:
-    return dataclasses.replace(params or SamplingParams(), add_BOS=True) if add_bos else params
+    return dataclasses.replace(checked_params(params), add_BOS=True) if add_bos else params

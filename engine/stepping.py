@@ -31,6 +31,7 @@ class SteppableEngine(InferenceEngine):
         super().__init__(model, config)
         self._memory = config.max_queued_requests + config.max_batch_size
         self._added: OrderedDict[RequestId, SteppedChannel] = OrderedDict()
+        self._unfinished: set[Request] = set()
         self._unreported: deque[InferenceRequest] = deque(maxlen=self._memory)
 
     def step_modern(self) -> StepResult:
@@ -52,7 +53,8 @@ class SteppableEngine(InferenceEngine):
     def has_unfinished_requests(self) -> bool:
         """Also true while a finished request is still to be reported, so a step loop misses none."""
         self._thread.check_process()
-        return len(self._core.intake) > 0 or bool(self._unreported)
+        # In the order in which a finishing request passes through them, so it is always seen in one.
+        return bool(len(self._core.intake) or self._unfinished or self._unreported)
 
     async def run_engine_async(self) -> list[InferenceRequest]:
         """Runs the requests added so far to their end, and reports them."""
@@ -60,11 +62,13 @@ class SteppableEngine(InferenceEngine):
 
     def get_request(self, request_id: RequestId) -> InferenceRequest:
         """The result, or what the request has so far."""
+        self._thread.check_process()
         channel = self._core.intake.get(checked_id(request_id)) or self._find_added(request_id)
         return channel.result or channel.request.snapshot()
 
     def get_stream_generator(self, request_id: RequestId) -> Stream:
         """The outputs of an added request, from its first token."""
+        self._thread.check_process()
         return Stream(self, self._core, self._find_added(request_id))
 
     def reset(self) -> None:
@@ -78,16 +82,23 @@ class SteppableEngine(InferenceEngine):
 
     def _add(self, request: Request) -> RequestFuture:
         self._thread.check_usable()
-        core, unreported = self._core, self._unreported
+        core, unfinished, unreported = self._core, self._unfinished, self._unreported
         channel = SteppedChannel(core, request)
         future = RequestFuture(channel)
 
         def report(result: InferenceRequest) -> None:
             if not core.drivers:  # under `run_engine`, nobody collects reports
                 unreported.append(result)
+            unfinished.discard(request)
 
         channel.report, channel.on_finish = report, future.settle
-        submit(core, [channel])
+        try:
+            unfinished.add(request)
+            submit(core, [channel])
+        except BaseException:
+            unfinished.discard(request)
+            core.post_abort(channel)
+            raise
         self._added.pop(request.id, None)
         self._added[request.id] = channel
         if len(self._added) > self._memory:
@@ -121,13 +132,13 @@ class SteppableEngine(InferenceEngine):
         self._thread.check_usable()
         self._thread.check_may_wait()
         channels = [channel for channel in self._core.intake.all() if isinstance(channel, SteppedChannel)]
-        yield from self._thread.ask(self._core.when_prepared)  # so that they start as one batch
-        self._thread.post(self._core.drive, *channels)
         try:
+            yield from self._thread.ask(self._core.when_prepared)  # so that they start as one batch
+            self._thread.post(self._core.drive, *channels)
             for channel in channels:
                 yield from channel.wait()
         except BaseException:
-            self._thread.post(self._core.abort, *channels)
+            self._core.post_abort(*channels)
             raise
         return sorted(self._take_unreported(), key=self._arrival)
 

@@ -30,7 +30,7 @@ class Stream:
     def close(self) -> None:
         """Aborts the request. What it produced can still be read."""
         if self._channel.result is None:
-            self._core.thread.post(self._core.abort, self._channel)
+            self._core.post_abort(self._channel)
 
     async def aclose(self) -> None:
         self.close()

@@ -18,12 +18,16 @@ GROUP_SIZE = 256
 
 
 def new_request(prompt: Any, params: Any, request_id: Any = None, arrival: float | None = None) -> Request:
+    request_id = uuid.uuid4().hex if request_id is None else checked_id(request_id)
+    return Request(request_id, prompt, checked_params(params), arrival or time.monotonic())
+
+
+def checked_params(params: Any) -> SamplingParams:
     if params is None:
-        params = SamplingParams()
+        return SamplingParams()
     if not isinstance(params, SamplingParams):
         raise InvalidRequestError("sampling_params", f"must be SamplingParams, got {type(params).__name__}")
-    request_id = uuid.uuid4().hex if request_id is None else checked_id(request_id)
-    return Request(request_id, prompt, params, arrival or time.monotonic())
+    return params
 
 
 def checked_id(request_id: Any) -> RequestId:
@@ -39,6 +43,7 @@ def submit(core: Core, channels: list[Channel]) -> None:
     core.thread.post(core.accept, channels)
     if (failure := core.thread.failure) is not None:  # the engine ended, and may have missed these
         for channel in channels:
+            core.intake.discard(channel)
             channel.finish_now("error", failure)
 
 
@@ -85,7 +90,7 @@ def generate(
         return results
     finally:
         if len(results) < len(channels):
-            core.thread.post(core.abort, *channels[len(results) :])
+            core.post_abort(*channels[len(results) :])
 
 
 def _feed(core: Core, channels: list[Channel]) -> Procedure[None]:

@@ -9,10 +9,13 @@ import asyncio
 import contextlib
 import threading
 import time
+from _thread import LockType
 from collections.abc import Callable, Generator
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
+
+LONGEST_PAUSE = 86400.0  # a lock refuses a huge timeout
 
 
 class Wakeups:
@@ -20,17 +23,17 @@ class Wakeups:
 
     def __init__(self) -> None:
         self._futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
-        self._events: list[threading.Event] = []
+        self._locks: list[LockType] = []
 
     def add(self, waiter: "Waiter") -> None:
-        if isinstance(waiter, threading.Event):
-            self._events.append(waiter)
+        if isinstance(waiter, LockType):
+            self._locks.append(waiter)
         else:
             self._futures.setdefault(waiter.get_loop(), []).append(waiter)
 
     def send(self) -> None:
-        while self._events:
-            self._events.pop().set()
+        while self._locks:
+            self._locks.pop().release()
         while self._futures:
             loop, futures = self._futures.popitem()
             with contextlib.suppress(RuntimeError):  # that loop is closed
@@ -43,7 +46,7 @@ def _resolve(*futures: "asyncio.Future[None]") -> None:
             future.set_result(None)
 
 
-Waiter = threading.Event | asyncio.Future[None]
+Waiter = LockType | asyncio.Future[None]
 
 
 class Signal:
@@ -96,13 +99,16 @@ def run_blocking(procedure: Procedure[T]) -> T:
 
 
 def _block(wait: Wait) -> None:
-    event = threading.Event()
-    wait.signal.waiters.add(event)
+    # Not an Event: Ctrl-C can leave its inner lock held, and the engine thread would hang on waking it.
+    lock = threading.Lock()
+    lock.acquire()
+    wait.signal.waiters.add(lock)
     try:
         if not wait.ready():
-            event.wait(None if wait.deadline is None else wait.deadline - time.monotonic())
+            left = LONGEST_PAUSE if wait.deadline is None else wait.deadline - time.monotonic()
+            lock.acquire(timeout=min(max(0.0, left), LONGEST_PAUSE))
     finally:
-        wait.signal.waiters.discard(event)
+        wait.signal.waiters.discard(lock)
 
 
 async def run_async(procedure: Procedure[T]) -> T:

@@ -3,7 +3,6 @@
 from engine.text.tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"
-_MAX_CONTEXT = 8
 _MAX_PENDING = 16
 _MAX_CHARACTER_TOKENS = 4
 
@@ -13,19 +12,16 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
         self._decode = tokenizer.decode
-        self._special_ids = tokenizer.special_ids
+        self._has_text = tokenizer.has_text
         self._pending: list[int] = []
         self._context: list[int] = []
         self._context_text = ""
-        tail = [token for token in prompt[-_MAX_CONTEXT:] if token not in self._special_ids]
-        for length in range(1, len(tail) + 1):
-            text = self._decode(tail[-length:])
-            if _INCOMPLETE not in text:
-                self._context, self._context_text = tail[-length:], text
-                break
+        # SentencePiece drops the space that starts a text. After a prompt with any text, it must stay.
+        if any(map(self._has_text, prompt)):
+            self._context, self._context_text = tokenizer.plain_word, self._decode(tokenizer.plain_word)
 
     def push(self, token: int) -> str:
-        if token in self._special_ids:
+        if not self._has_text(token):
             return ""
         self._pending.append(token)
         text = self._pending_text()

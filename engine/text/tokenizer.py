@@ -13,18 +13,21 @@ class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
         self.pretrained = pretrained
         self.special_ids: frozenset[int] = frozenset()
+        self.size = 0  # a model's vocabulary is often padded beyond this
+        self.plain_word: list[int] = []
         self.decode: Callable[[list[int]], str] = lambda tokens: ""
         self._token_texts: dict[int, str] = {}
         if pretrained is None:
             return
         added = [token for token, entry in pretrained.added_tokens_decoder.items() if entry.special]
         self.special_ids = frozenset([*pretrained.all_special_ids, *added])
+        self.size = max(pretrained.get_vocab().values()) + 1
         if pretrained.is_fast:  # its wrapper costs ten times the decoding
             self.decode = partial(pretrained.backend_tokenizer.decode, skip_special_tokens=False)
         else:
             self.decode = partial(pretrained.decode, clean_up_tokenization_spaces=False)
         # The first call resets saved padding and truncation, which must not race with other calls.
-        self.encode("a")
+        self.plain_word = self.encode("a", add_special_tokens=False)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Releases the GIL while it works."""
@@ -45,8 +48,14 @@ class Tokenizer:
         forms = dict.fromkeys([word, " " + word.lstrip()] if word.strip() else [word])
         return [ids for form in forms if (ids := self.encode(form, add_special_tokens=False))]
 
+    def has_text(self, token: int) -> bool:
+        """Whether the token shows in generated text."""
+        return token < self.size and token not in self.special_ids
+
     def token_text(self, token: int) -> str:
         """One token's text, with the leading space that SentencePiece drops at the start of a text."""
+        if token >= self.size:
+            return ""
         if token not in self._token_texts:
             alone, twice = self.decode([token]), self.decode([token, token])
             self._token_texts[token] = " " + alone if twice == f"{alone} {alone}" else alone
