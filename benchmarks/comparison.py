@@ -12,7 +12,6 @@ from benchmarks.workloads import Workload
 
 LOAD_TIMEOUT_SECONDS = 600  # vLLM compiles the model
 SLOWEST_SHARE_OF_LIMIT = 0.05
-WARM_UP_SHORTENED_BY = 16
 
 
 class Comparison:
@@ -66,19 +65,15 @@ class Comparison:
         timeout = self._timeout or 60 + best_seconds / SLOWEST_SHARE_OF_LIMIT
         try:
             if round_index == 0:
-                warm_up = workload.shortened(WARM_UP_SHORTENED_BY).requests(self._token_ids, "warm-up")
-                worker.run(warm_up, workload.sampled, timeout)
-            measurement = worker.run(
-                workload.requests(self._token_ids, str(round_index)), workload.sampled, timeout
-            )
+                for index, warm_up in enumerate(workload.warm_ups()):
+                    worker.run(warm_up.requests(self._token_ids, f"warm-up {index}"), workload.sampled, timeout)
+            measurement = worker.run(workload.requests(self._token_ids, str(round_index)), workload.sampled, timeout)
         except EngineFailure as error:
             self._workers.pop(engine).close()
             self._drop(engine, f"{workload.name}, round {round_index + 1}: {error}")
             return
         self._series[engine][workload.name].rounds.append(measurement)
-        self._record(
-            engine, f"{workload.name}, round {round_index + 1}: {measurement.tokens_per_second:.1f} tokens/s"
-        )
+        self._record(engine, f"{workload.name}, round {round_index + 1}: {measurement.tokens_per_second:.1f} tokens/s")
 
     def _drop(self, engine: str, reason: str) -> None:
         for entry in self._series[engine].values():

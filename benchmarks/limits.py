@@ -5,9 +5,7 @@ from benchmarks.models import ModelShape
 from benchmarks.workloads import MAX_CONCURRENT_REQUESTS, Workload
 
 
-def limit_tokens_per_second(
-    workload: Workload, shape: ModelShape, machine: MachineLimits, bits: int
-) -> float:
+def limit_tokens_per_second(workload: Workload, shape: ModelShape, machine: MachineLimits, bits: int) -> float:
     """The speed of an engine that does only the unavoidable arithmetic and reads, each at full rate.
 
         time = prefill arithmetic + max(decode arithmetic, decode reads)

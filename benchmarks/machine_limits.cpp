@@ -65,7 +65,8 @@ double best_seconds(int threads, int trials, Work work) {
 // One stream rarely keeps enough cache misses in flight, and which count is best varies by CPU.
 template <int kStreams>
 double read_rate(int threads, const char* buffer) {
-  const size_t stream_bytes = kBufferBytes / threads / kStreams / 4096 * 4096 - 320;  // spread over cache sets
+  // Not a whole number of pages, so that the streams fall into different cache sets.
+  const size_t stream_bytes = kBufferBytes / threads / kStreams / 4096 * 4096 - 320;
   const double seconds = best_seconds(threads, 5, [&](int thread) {
     const char* start = buffer + thread * kStreams * stream_bytes;
     for (size_t offset = 0; offset < stream_bytes; offset += 64) {
@@ -86,7 +87,8 @@ double read_bandwidth(int threads) {
   madvise(buffer, kBufferBytes, MADV_HUGEPAGE);
   std::memset(buffer, 1, kBufferBytes);
   const double best = std::max({read_rate<1>(threads, buffer), read_rate<2>(threads, buffer),
-                                read_rate<4>(threads, buffer), read_rate<8>(threads, buffer)});
+                                read_rate<4>(threads, buffer), read_rate<8>(threads, buffer),
+                                read_rate<16>(threads, buffer)});
   std::free(buffer);
   return best;
 }

@@ -88,9 +88,7 @@ def _engine_table(results: Results, model: str) -> str:
     for engine in ENGINES:
         if own := [series for series in results.series if (series.model, series.engine) == (model, engine)]:
             latest = max(own, key=lambda series: series.run)
-            failures = dict.fromkeys(
-                f"**Dropped** after {series.failure}" for series in own if series.failure
-            )
+            failures = dict.fromkeys(f"**Dropped** after {series.failure}" for series in own if series.failure)
             notes = "; ".join(filter(None, [latest.description, *failures])).replace("|", "/")
             rows.append([engine, f"{latest.load_seconds:.1f}" if latest.load_seconds else ABSENT, notes])
     return table(("Engine", "Launch to ready, s", "Configuration"), rows)

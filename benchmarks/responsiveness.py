@@ -42,9 +42,7 @@ async def through_streams(engine: DynamicInferenceEngine, requests: list[Request
     return await asyncio.gather(*map(count_tokens, requests))
 
 
-async def tick_lateness(
-    caller: Caller, engine: DynamicInferenceEngine, requests: list[Request]
-) -> list[float]:
+async def tick_lateness(caller: Caller, engine: DynamicInferenceEngine, requests: list[Request]) -> list[float]:
     """By how many milliseconds each tick overslept while `caller` ran on the same loop."""
     work = asyncio.ensure_future(caller(engine, requests))
     lateness = []
@@ -58,9 +56,7 @@ async def tick_lateness(
 
 def first_token_ms(engine: DynamicInferenceEngine, token_ids: list[int]) -> tuple[float, float]:
     """Medians for a prompt with a new prefix, and for a second prompt that shares that prefix."""
-    pieces = Workload(
-        "prefix", (Lengths(PREFIX_TOKENS, 1), Lengths(SUFFIX_TOKENS, 1), Lengths(SUFFIX_TOKENS, 1))
-    )
+    pieces = Workload("prefix", (Lengths(PREFIX_TOKENS, 1), Lengths(SUFFIX_TOKENS, 1), Lengths(SUFFIX_TOKENS, 1)))
     cold: list[float] = []
     cached: list[float] = []
     for round_index in range(PREFIX_ROUNDS):
@@ -87,15 +83,11 @@ def main() -> None:
             p50, p99, worst = np.percentile(lateness, [50, 99, 100])
             measured = f"p99 {p99:.1f} ms (p50 {p50:.1f}, worst {worst:.1f}, {len(lateness)} ticks)"
             status = "met" if p99 <= LATENESS_TARGET_MS else "missed"
-            rows.append(
-                [f"ticker lateness during mixed, {name}", f"≤ {LATENESS_TARGET_MS} ms", measured, status]
-            )
+            rows.append([f"ticker lateness during mixed, {name}", f"≤ {LATENESS_TARGET_MS} ms", measured, status])
         cold, cached = first_token_ms(engine, token_ids)
     measured = f"{cold / cached:.1f}x ({cold:,.0f} ms to {cached:,.0f} ms)"
     status = "met" if cold / cached >= PREFIX_SPEEDUP_TARGET else "missed"
-    rows.append(
-        [f"first token, {PREFIX_TOKENS:,} tokens cached", f"{PREFIX_SPEEDUP_TARGET}x", measured, status]
-    )
+    rows.append([f"first token, {PREFIX_TOKENS:,} tokens cached", f"{PREFIX_SPEEDUP_TARGET}x", measured, status])
     print(table(("Target", "Needed", "Measured", "Result"), rows))
 
 

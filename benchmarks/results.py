@@ -98,9 +98,7 @@ class Results:
         series = {(s.model, s.workload, s.engine): s for s in self.series}
         series |= {(s.model, s.workload, s.engine): s for s in later.series if s.rounds or s.failure}
         limits = self.limits.best_with(later.limits)
-        return Results(
-            self.hardware, limits, self.shortened_by, self.shapes | later.shapes, [*series.values()]
-        )
+        return Results(self.hardware, limits, self.shortened_by, self.shapes | later.shapes, [*series.values()])
 
     def save(self, path: Path) -> None:
         unfinished = path.with_suffix(".partial")
@@ -115,7 +113,5 @@ class Results:
             limits=MachineLimits(**saved["limits"]),
             shortened_by=saved["shortened_by"],
             shapes={model: ModelShape(**shape) for model, shape in saved["shapes"].items()},
-            series=[
-                Series(**s | {"rounds": [Measurement(**m) for m in s["rounds"]]}) for s in saved["series"]
-            ],
+            series=[Series(**s | {"rounds": [Measurement(**m) for m in s["rounds"]]}) for s in saved["series"]],
         )

@@ -63,9 +63,7 @@ def _against_peers(results: Results, model: str) -> Iterator[Verdict | None]:
         measured = results.measured(model, workload)
         yield compare(f"{workload} ÷ transformers", measured.get(OURS), measured.get(TRANSFORMERS), needed)
     single = results.measured(model, "single")
-    yield compare(
-        "single, int8 ÷ llama.cpp Q8_0", single.get(OURS_INT8), single.get(LLAMACPP_Q8), INT8_OVER_Q8
-    )
+    yield compare("single, int8 ÷ llama.cpp Q8_0", single.get(OURS_INT8), single.get(LLAMACPP_Q8), INT8_OVER_Q8)
 
 
 def _against_ourselves(results: Results, model: str) -> Iterator[Verdict | None]:
@@ -77,9 +75,7 @@ def _against_ourselves(results: Results, model: str) -> Iterator[Verdict | None]
         yield _ratio(name, mixed[OURS_THROUGH_TRITON], mixed[OURS], TRITON_OVER_IN_PROCESS)
 
 
-def _ratio(
-    name: str, ours: Series, other: Series, needed: float, remark: str = "", at_limit: bool = False
-) -> Verdict:
+def _ratio(name: str, ours: Series, other: Series, needed: float, remark: str = "", at_limit: bool = False) -> Verdict:
     ratio = ours.speed / other.speed
     measured = f"{ratio:.2f}x{remark}" + ("" if ours.run == other.run else " (separate runs)")
     if ratio >= needed:
@@ -103,6 +99,4 @@ def _footprint(results: Results, model: str) -> Iterator[Verdict]:
 
 
 def _at_most(name: str, value: float, allowed: float, unit: str) -> Verdict:
-    return Verdict(
-        name, f"≤ {allowed:,.0f} {unit}", f"{value:,.0f} {unit}", "met" if value <= allowed else "missed"
-    )
+    return Verdict(name, f"≤ {allowed:,.0f} {unit}", f"{value:,.0f} {unit}", "met" if value <= allowed else "missed")

@@ -92,6 +92,4 @@ def check_completions(requests: list[Request], completions: list[Completion], sa
         if completion.length != wanted:
             raise EngineFailure(f"request {index} got {completion.length} tokens instead of {wanted}")
         if sampled and completion.log_prob_count != wanted:
-            raise EngineFailure(
-                f"request {index} got {completion.log_prob_count} log-probs instead of {wanted}"
-            )
+            raise EngineFailure(f"request {index} got {completion.log_prob_count} log-probs instead of {wanted}")

@@ -35,6 +35,10 @@ class Workload:
         lengths = (Lengths(max(2, prompt // factor), max(2, out // factor)) for prompt, out in self.lengths)
         return replace(self, lengths=tuple(lengths))
 
+    def warm_ups(self) -> tuple["Workload", "Workload"]:
+        """Cheap runs with this load's batch size and prefill size, for engines that compile per shape."""
+        return self.shortened(16), replace(self, lengths=(Lengths(min(self.lengths[0].prompt, 256), 2),))
+
     def requests(self, token_ids: Sequence[int], round_name: str) -> list[Request]:
         """Random prompts that differ between rounds and between workloads, so that no cache helps."""
         generator = random.Random(f"{self.name}/{round_name}")

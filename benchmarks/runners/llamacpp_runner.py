@@ -37,9 +37,7 @@ class LlamaCppRunner(Runner):
         llama.llama_sampler_chain_add(self._sampler, llama.llama_sampler_init_top_p(TOP_P, 1))
         llama.llama_sampler_chain_add(self._sampler, llama.llama_sampler_init_dist(0))
         self._context = None
-        self.description = (
-            f"llama-cpp-python {llama.__version__} built for this CPU, {weight_format}, flash attention"
-        )
+        self.description = f"llama-cpp-python {llama.__version__} built for this CPU, {weight_format}, flash attention"
 
     def prepare(self, requests: list[Request]) -> None:
         if self._context:
@@ -96,9 +94,7 @@ class LlamaCppRunner(Runner):
         return logit_rows
 
     def _choose_token(self, row: int, sampled: bool, completion: Completion) -> int:
-        logits = np.ctypeslib.as_array(
-            llama.llama_get_logits_ith(self._context, row), (self._vocabulary_size,)
-        )
+        logits = np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, row), (self._vocabulary_size,))
         if not sampled:
             return int(logits.argmax())  # faster than llama.cpp's greedy sampler, which copies the row
         token = llama.llama_sampler_sample(self._sampler, self._context, row)

@@ -26,9 +26,7 @@ class OpenVinoRunner(Runner):
         scheduler.cache_size = 1  # GB; a cache that grows on demand is copied each time it does
         self._pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU")
         self._request_ids = itertools.count()
-        self.description = (
-            f"OpenVINO GenAI {genai.__version__.split('-')[0]}, {weight_format}, continuous batching"
-        )
+        self.description = f"OpenVINO GenAI {genai.__version__.split('-')[0]}, {weight_format}, continuous batching"
 
     def generate(self, requests: list[Request], sampled: bool) -> list[Completion]:
         completions = [Completion() for _ in requests]

@@ -47,8 +47,7 @@ class TideloopRunner(Runner):
         if error := next((result.error for result in results if result.error), None):
             raise RuntimeError(f"a request failed: {error}")
         return [
-            Completion(len(r.generated_tokens), len(r.generated_log_probs or ()), list(r.token_times))
-            for r in results
+            Completion(len(r.generated_tokens), len(r.generated_log_probs or ()), list(r.token_times)) for r in results
         ]
 
     def close(self) -> None:

@@ -54,9 +54,7 @@ class TransformersRunner(Runner):
         completions: dict[int, Completion] = {}
         for start in range(0, len(order), MAX_CONCURRENT_REQUESTS):
             batch = order[start : start + MAX_CONCURRENT_REQUESTS]
-            completions.update(
-                zip(batch, self._run_batch([requests[i] for i in batch], sampled), strict=True)
-            )
+            completions.update(zip(batch, self._run_batch([requests[i] for i in batch], sampled), strict=True))
         return [completions[index] for index in range(len(requests))]
 
     @torch.inference_mode()
@@ -76,8 +74,7 @@ class TransformersRunner(Runner):
         )
         tokens = output.sequences[:, width:]
         log_probs = [
-            logits.log_softmax(-1).gather(1, tokens[:, step, None])
-            for step, logits in enumerate(output.logits or ())
+            logits.log_softmax(-1).gather(1, tokens[:, step, None]) for step, logits in enumerate(output.logits or ())
         ]
         return [
             Completion(len(row[:wanted]), len(log_probs[:wanted]), clock.times[:wanted])

@@ -43,9 +43,7 @@ def write_countable_checkpoint(source: Path, folder: Path) -> None:
 
 def _free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)
-        ]
+        return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
 
 
 def _tensor(name: str, value: bytes | int, dtype: type) -> triton.InferInput:

@@ -57,9 +57,7 @@ def test_memory_allows_for_the_weights_and_the_kv_in_use(megabytes: int, status:
 def test_a_later_run_replaces_a_series_and_the_ratio_says_so() -> None:
     first = batch_results({"tideloop": [10, 10], "openvino": [100]})
     combined = first.updated_with(batch_results({"tideloop": [160], "openvino": []}, run="second"))
-    assert (
-        verdict(combined, "batch ÷ best peer").measured == "1.60x openvino, 60% of the limit (separate runs)"
-    )
+    assert verdict(combined, "batch ÷ best peer").measured == "1.60x openvino, 60% of the limit (separate runs)"
     with pytest.raises(ValueError, match="different hardware"):
         first.updated_with(replace(first, hardware="another CPU"))
 

@@ -38,9 +38,7 @@ def test_shapes_count_every_weight_but_the_norms(shape: ModelShape, parameters: 
     ],
 )
 def test_limits_agree_with_independent_estimates(machine: MachineLimits, expected: dict[str, int]) -> None:
-    limits = {
-        name: limit_tokens_per_second(WORKLOADS[name], SMOL_135M, machine, bits=16) for name in expected
-    }
+    limits = {name: limit_tokens_per_second(WORKLOADS[name], SMOL_135M, machine, bits=16) for name in expected}
     assert limits == pytest.approx(expected, rel=0.04)
 
 
