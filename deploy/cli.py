@@ -1,0 +1,34 @@
+"""What the command-line tools share: each failure is one line and a non-zero status."""
+
+import argparse
+import math
+import sys
+from typing import NoReturn
+
+_MAX_SECONDS = 10_000_000
+
+
+class ArgumentParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        fail(f"{message} (see --help)", status=2)
+
+
+def fail(message: str, status: int = 1) -> NoReturn:
+    print("error:", *message.split(), file=sys.stderr)
+    sys.exit(status)
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
+    return int(text)
+
+
+def positive_seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= _MAX_SECONDS:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most {_MAX_SECONDS} seconds, got {text!r}")
+    return seconds

@@ -1,0 +1,143 @@
+"""The model that Triton's Python backend loads: it forwards requests and never waits for a reply.
+
+Replies go through each request's response sender. The model is not declared decoupled, so unary
+clients accept it.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as backend
+
+from . import channel
+
+_EXIT_DEADLINE_S = 5
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        parameters = json.loads(args["model_config"])["parameters"]
+        self._max_in_flight = int(parameters["max_requests_in_flight"]["string_value"])
+        self._triton_pid = os.getppid()
+        self._request_ids = itertools.count()
+        self._senders: dict[int, Any] = {}
+        self._connected = True
+        self._senders_lock = threading.Lock()
+        self._write_lock = threading.Lock()
+
+        self._socket = socket.socket(socket.AF_UNIX)
+        with channel.short_address(Path(parameters["socket"]["string_value"])) as address:
+            self._socket.connect(address)
+        self._reply_thread = threading.Thread(target=self._relay_replies, daemon=True)
+        self._reply_thread.start()
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+            sender = request.get_response_sender()
+            request_id = next(self._request_ids)
+            if refusal := self._admit(request_id, sender):
+                _finish(sender, _error_response("UNAVAILABLE", refusal))
+            else:
+                self._write(channel.REQUEST, request_id, inputs)
+
+    def finalize(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._reply_thread.join()
+
+    def _admit(self, request_id: int, sender: Any) -> str | None:
+        """Records the request as in flight, or returns why it is refused."""
+        with self._senders_lock:
+            if not self._connected:
+                return "the server is shutting down"
+            if len(self._senders) >= self._max_in_flight:
+                return f"the server is at its limit of {self._max_in_flight} requests in flight; retry later"
+            self._senders[request_id] = sender
+        return None
+
+    def _write(self, *message: Any) -> None:
+        # The reply thread sees a broken socket too, and fails whatever is in flight.
+        with self._write_lock, contextlib.suppress(OSError):
+            self._socket.sendall(channel.encode(*message))
+
+    def _read_messages(self) -> Iterator[tuple[Any, ...]]:
+        with contextlib.suppress(OSError), self._socket.makefile("rb") as stream:
+            while len(header := stream.read(channel.LENGTH.size)) == channel.LENGTH.size:
+                (length,) = channel.LENGTH.unpack(header)
+                if len(body := stream.read(length)) < length:
+                    return
+                yield channel.decode(body)
+
+    def _relay_replies(self) -> None:
+        # Triton frees a sender with its final response, and using it afterwards crashes the server.
+        # So once a request is admitted, only this thread touches its sender.
+        try:
+            for message in self._read_messages():
+                match message:
+                    case (channel.REPLY, request_id, outputs):
+                        self._answer(request_id, _tensor_response(outputs))
+                    case (channel.ERROR, request_id, code, text):
+                        self._answer(request_id, _error_response(code, text))
+                    case (channel.FIND_CANCELLED,):
+                        self._write(channel.CANCELLED, self._finish_cancelled())
+        finally:
+            self._shut_down()
+
+    def _answer(self, request_id: int, response: Any) -> None:
+        with self._senders_lock:
+            sender = self._senders.pop(request_id, None)
+        # None when the reply crossed with the news that the request was cancelled.
+        if sender is not None:
+            _finish(sender, response)
+
+    def _finish_cancelled(self) -> list[int]:
+        with self._senders_lock:
+            in_flight = list(self._senders.items())
+        cancelled = [request_id for request_id, sender in in_flight if sender.is_cancelled()]
+        for request_id in cancelled:
+            self._answer(request_id, _error_response("CANCELLED", "the client cancelled the request"))
+        return cancelled
+
+    def _shut_down(self) -> None:
+        with self._senders_lock:
+            self._connected = False
+            in_flight = list(self._senders)
+        try:
+            for request_id in in_flight:
+                self._answer(request_id, _error_response("UNAVAILABLE", "the server is shutting down"))
+        finally:
+            # The socket also closes when our launcher is killed outright; Triton must not outlive it.
+            if os.getppid() == self._triton_pid:
+                os.kill(self._triton_pid, signal.SIGTERM)
+            # Nor must this process, which hangs if Triton exits while unloading it. The alarm is fatal.
+            signal.alarm(_EXIT_DEADLINE_S)
+
+
+def _finish(sender: Any, response: Any) -> None:
+    try:
+        sender.send(response, flags=backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    except backend.TritonModelException as error:
+        backend.Logger.log_error(f"could not send a reply: {error}")
+
+
+def _tensor_response(outputs: dict[str, np.ndarray]) -> Any:
+    try:
+        return backend.InferenceResponse([backend.Tensor(name, array) for name, array in outputs.items()])
+    except Exception as error:  # Outputs that Triton cannot carry must cost only their own request.
+        return _error_response("INTERNAL", f"the model's outputs are not valid tensors: {error}")
+
+
+def _error_response(code: str, message: str) -> Any:
+    # Triton takes a C string of valid UTF-8, and a message may quote the client's own text.
+    printable = message.replace("\0", "\\0").encode(errors="backslashreplace").decode()
+    return backend.InferenceResponse(error=backend.TritonError(printable, getattr(backend.TritonError, code)))

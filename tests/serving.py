@@ -1,0 +1,202 @@
+"""Real Triton clients and launcher processes for the serving tests."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import tritonclient.grpc
+import tritonclient.http
+from tritonclient.utils import np_to_triton_dtype
+
+from deploy import DeployPyTriton
+from engine import InferenceEngine
+from triton_models import LLMDeployable
+
+REPOSITORY = Path(__file__).parent.parent
+# Only a hang should reach this, however busy the machine is.
+PATIENCE_S = 120
+PROTOCOLS = ("http", "grpc")
+
+
+@dataclass(frozen=True)
+class Ports:
+    http: int
+    grpc: int
+    metrics: int
+
+    @classmethod
+    def free(cls) -> "Ports":
+        with contextlib.ExitStack() as stack:
+            listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+            return cls(*(listener.getsockname()[1] for listener in listeners))
+
+    @property
+    def flags(self) -> list[str]:
+        return [f"--triton_port={self.http}", f"--grpc_port={self.grpc}", f"--metrics_port={self.metrics}"]
+
+
+def wait_until(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def request_tensors(prompts: Sequence[str | bytes], **parameters: Any) -> dict[str, np.ndarray]:
+    """Tensors as NeMo's clients send them. A parameter is one value, or a list with one per prompt."""
+    encoded = [[prompt.encode() if isinstance(prompt, str) else prompt] for prompt in prompts]
+    tensors = {"prompts": np.array(encoded, dtype=object)}
+    for name, value in parameters.items():
+        column = np.array(value if isinstance(value, list) else [value] * len(prompts))
+        column = column.astype(np.float32) if column.dtype == np.float64 else column
+        tensors[name] = column.reshape(len(prompts), -1)
+    return tensors
+
+
+@dataclass(frozen=True)
+class Call:
+    """A gRPC call in flight."""
+
+    texts: Future[list[str]]
+    cancel: Callable[[], object]
+
+    def result(self) -> list[str]:
+        return self.texts.result(PATIENCE_S)
+
+
+class Client:
+    """Asks one model for text, through `tritonclient`."""
+
+    def __init__(self, ports: Ports, model_name: str = "llm") -> None:
+        self.ports = ports
+        self.model_name = model_name
+        self.grpc = tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{ports.grpc}")
+
+    def http(self) -> tritonclient.http.InferenceServerClient:
+        return tritonclient.http.InferenceServerClient(f"127.0.0.1:{self.ports.http}", network_timeout=PATIENCE_S)
+
+    def ask(self, prompts: Sequence[str | bytes], protocol: str = "grpc", **parameters: Any) -> list[str]:
+        if protocol == "grpc":
+            return self.start(prompts, **parameters).result()
+        with self.http() as client:
+            return _texts(client.infer(self.model_name, _inputs(tritonclient.http, prompts, parameters)))
+
+    def start(self, prompts: Sequence[str | bytes], **parameters: Any) -> Call:
+        texts: Future[list[str]] = Future()
+
+        def finish(result: Any, error: Exception | None) -> None:
+            if error is None:
+                texts.set_result(_texts(result))
+            else:
+                texts.set_exception(error)
+
+        call = self.grpc.async_infer(self.model_name, _inputs(tritonclient.grpc, prompts, parameters), finish)
+        return Call(texts, call.cancel)
+
+
+def _inputs(protocol: Any, prompts: Sequence[str | bytes], parameters: dict[str, Any]) -> list[Any]:
+    return [
+        protocol.InferInput(name, tensor.shape, np_to_triton_dtype(tensor.dtype)).set_data_from_numpy(tensor)
+        for name, tensor in request_tensors(prompts, **parameters).items()
+    ]
+
+
+def _texts(result: Any) -> list[str]:
+    return [row[0].decode() for row in result.as_numpy("sentences")]
+
+
+def run_module(module: str, *flags: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [sys.executable, "-m", module, *flags],
+        cwd=REPOSITORY,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_S,
+    )
+
+
+def error_line(finished: subprocess.CompletedProcess[str]) -> str:
+    """The message of a command that must have failed with exactly one line."""
+    assert finished.returncode != 0
+    (line,) = finished.stderr.splitlines()
+    assert line.startswith("error: ")
+    return line
+
+
+class Launcher:
+    """`python -m deploy.serve_triton`, in a process group of its own as under a shell."""
+
+    def __init__(self, model: str, *flags: str) -> None:
+        self.ports = Ports.free()
+        self.output = ""
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "deploy.serve_triton", "-hp", model, *self.ports.flags, *flags],
+            cwd=REPOSITORY,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+
+    def read_until(self, text: str) -> None:
+        assert self.process.stdout is not None
+        while text not in self.output:
+            line = self.process.stdout.readline()
+            assert line, f"the launcher ended without printing {text!r}:\n{self.output}"
+            self.output += line
+
+    def wait_until_ready(self) -> None:
+        self.read_until("Ctrl-C stops the server.")
+
+    def descendants(self) -> list[psutil.Process]:
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def wait(self) -> int:
+        assert self.process.stdout is not None
+        status = self.process.wait(PATIENCE_S)
+        self.output += self.process.stdout.read()
+        return status
+
+
+@contextlib.contextmanager
+def launch(model: str, *flags: str) -> Iterator[Launcher]:
+    launcher = Launcher(model, *flags)
+    with launcher.process:
+        try:
+            yield launcher
+        finally:
+            launcher.process.terminate()
+            try:
+                launcher.process.wait(PATIENCE_S)
+            finally:
+                launcher.process.kill()
+
+
+def is_gone(process: psutil.Process) -> bool:
+    try:
+        # An orphan stays a zombie in a container whose first process reaps nothing.
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextlib.contextmanager
+def serve(engine: InferenceEngine, **options: Any) -> Iterator[Client]:
+    """Serves an engine of this process as the launcher would, so a test can watch both ends."""
+    ports = Ports.free()
+    server = DeployPyTriton("llm", model=LLMDeployable(engine, **options), http_port=ports.http, grpc_port=ports.grpc)
+    server.deploy()
+    try:
+        server.run()
+        yield Client(ports)
+    finally:
+        server.stop()

@@ -1,0 +1,18 @@
+"""Triton tensors to engine requests and back."""
+
+from triton_models.deployable import ITritonDeployable, NonBlockingDeployable, NonBlockingModel
+from triton_models.errors import ErrorCode, TritonError
+from triton_models.llm import LLMDeployable
+from triton_models.pytriton_internals import fix_libpython_for_stock_triton
+
+# On import, because `with Triton():` may start its server before any deployable is built.
+fix_libpython_for_stock_triton()
+
+__all__ = [
+    "ErrorCode",
+    "ITritonDeployable",
+    "LLMDeployable",
+    "NonBlockingDeployable",
+    "NonBlockingModel",
+    "TritonError",
+]

@@ -1,0 +1,55 @@
+"""What a server needs from the thing that it serves."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from pytriton.model_config import Tensor
+
+Tensors = dict[str, np.ndarray]
+
+
+class ITritonDeployable(ABC):
+    """NeMo's contract: the three things that `pytriton.triton.Triton.bind` takes."""
+
+    @property
+    @abstractmethod
+    def get_triton_input(self) -> tuple[Tensor, ...]:
+        """The inputs to declare."""
+
+    @property
+    @abstractmethod
+    def get_triton_output(self) -> tuple[Tensor, ...]:
+        """The outputs to declare."""
+
+    @abstractmethod
+    def triton_infer_fn(self, **inputs: np.ndarray) -> Tensors:
+        """Answers a batch. Decorate it with PyTriton's `@batch`."""
+
+
+@dataclass(frozen=True)
+class NonBlockingModel:
+    """One Triton model whose requests are all awaited at the same time.
+
+    `infer` gets one request's tensors. It raises `TritonError` to fail that request, and is
+    cancelled when the client cancels.
+    """
+
+    name: str
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    infer: Callable[[Tensors], Awaitable[Tensors]]
+
+
+class NonBlockingDeployable(ITritonDeployable):
+    """A deployable that can start on a request while others are still running."""
+
+    @abstractmethod
+    def non_blocking_models(self, name: str) -> Sequence[NonBlockingModel]:
+        """The Triton models that a server called `name` offers."""
+
+    @property
+    @abstractmethod
+    def failure(self) -> BaseException | None:
+        """Why no more requests can be served, or None while they can."""
