@@ -46,7 +46,15 @@ INLINE void store(void* to, T value) {
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats low_bfloat16(Words pairs) { return Floats(pairs << 16); }
-INLINE Floats high_bfloat16(Words pairs) { return Floats(pairs & 0xffff0000u); }
+INLINE Floats high_bfloat16(Words pairs) {
+#if defined(USE_AVX2)
+  static constexpr Words kMask = Words{} + 0xffff0000u;
+  asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(kMask));  // from memory: a tile has no register for it
+  return Floats(pairs);
+#else
+  return Floats(pairs & 0xffff0000u);
+#endif
+}
 
 // multiply_add: a * b + sum.
 // widen_float16, widen_int8: one vector's worth of numbers from memory. Each lane gets two int8, as int16.
@@ -74,8 +82,7 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd
 INLINE Floats widen_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 INLINE Words widen_int8(const void* from) { return Words(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
 INLINE Ints dot_int16(Words a, Words b, Ints sum) {
-  sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-  asm("" : "+x"(sum));  // or the compiler regroups the additions, and runs out of registers
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(__m256i(a), __m256i(b))));  // see accumulate
   return sum;
 }
 
@@ -110,6 +117,16 @@ INLINE Ints dot_int16(Words a, Words b, Ints sum) {
 
 #endif
 #endif
+
+// multiply_add, always in place. Left to choose, the compiler spills an AVX2 tile's accumulators.
+INLINE Floats accumulate(Floats a, Floats b, Floats sum) {
+#if defined(USE_AVX2)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return multiply_add(a, b, sum);
+#endif
+}
 
 INLINE uint16_t narrow_float16(float value) {
 #if defined(USE_AVX2) || defined(USE_AVX512)

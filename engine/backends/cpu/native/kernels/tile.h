@@ -16,7 +16,7 @@ struct Float32 {
   static constexpr int kInputs = 1, kParts = 1, kColumnBytes = 4, kInputBytes = 4;
   static INLINE Floats weights(const char* from, int) { return load(from); }
   static INLINE Floats input(const char* from, int part) { return splat(load<float>(from + 4 * part)); }
-  static INLINE Floats add(Floats input, Floats weights, Floats sum) { return multiply_add(input, weights, sum); }
+  static INLINE Floats add(Floats input, Floats weights, Floats sum) { return accumulate(input, weights, sum); }
 };
 
 struct Float16 : Float32 {
@@ -75,7 +75,7 @@ struct Product {
 };
 
 template <class M, int Rows, int Vectors>
-INLINE void multiply_step(const char* weights, const char* in, size_t stride, typename M::Sum (&sums)[Rows][Vectors]) {
+INLINE void multiply_step(const char*& weights, const char* in, size_t stride, typename M::Sum (&sums)[Rows][Vectors]) {
   constexpr int kVectorBytes = kLanes * M::kColumnBytes;
   UNROLLED for (int part = 0; part < M::kParts; ++part) {
     // The smaller side stays in registers while the other passes by.
@@ -94,12 +94,12 @@ INLINE void multiply_step(const char* weights, const char* in, size_t stride, ty
         UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = M::add(input, columns[v], sums[r][v]);
       }
     }
-    if constexpr (M::kParts > 1) asm("" : "+r"(weights));  // reload, rather than spill what was loaded
+    if constexpr (M::kParts > 1) asm volatile("" : "+r"(weights));  // reload, rather than spill what was loaded
   }
 }
 
 template <class M, int Rows>
-void multiply_tile(const Product& product, Prefetcher& prefetcher) {
+__attribute__((noinline)) void multiply_tile(const Product& product, Prefetcher& prefetcher) {
   constexpr int kVectors = tile_vectors(Rows);
   constexpr bool kScaled = __is_same(typename M::Sum, Ints);
   const Product p = product;
