@@ -84,9 +84,12 @@ class InferenceEngine:
         self._thread.check_usable()
         channel = Channel(new_request(prompt, sampling_params, request_id), streams=True)
         channel.watch_reader(current_task())
-        stream = Stream(self, self._core, channel)  # first, so that Ctrl-C cannot leave a request with no owner
-        submit(self._core, [channel])
-        return stream
+        try:
+            submit(self._core, [channel])
+            return Stream(self, self._core, channel)
+        except KeyboardInterrupt:
+            self._core.post_abort(channel)
+            raise
 
     def abort(self, request_id: RequestId) -> None:
         """Returns at once. An unknown or finished id is ignored."""

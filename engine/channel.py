@@ -76,9 +76,9 @@ class Channel:
                 self.report(result)  # before any reader can see that it has finished
             self.result = result
         self._reader = []
-        if self.on_finish is not None:
-            self.on_finish(result)
         self.changed.notify(wakeups)
+        if self.on_finish is not None:  # last, as it runs the caller's callbacks
+            self.on_finish(result)
 
     def finish_now(self, reason: FinishReason, exception: EngineError | None) -> None:
         wakeups = Wakeups()

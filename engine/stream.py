@@ -57,8 +57,13 @@ class Stream:
         return self
 
     def __next__(self) -> StreamOutput:
-        self._channel.watch_reader(None)
-        if (output := run_blocking(self._next())) is None:
+        try:
+            self._channel.watch_reader(None)
+            output = run_blocking(self._next())
+        except KeyboardInterrupt:  # wherever it lands: its traceback keeps the stream from being dropped
+            self.close()
+            raise
+        if output is None:
             raise StopIteration
         return output
 
@@ -73,7 +78,7 @@ class Stream:
         while not self._ended:
             try:
                 yield from self._channel.wait(past=self._read)
-            except BaseException:  # cancelled, or Ctrl-C
+            except BaseException:  # cancelled
                 self.close()
                 raise
             if (output := self._take()) is not None:

@@ -16,6 +16,8 @@ from typing import NamedTuple, TypeVar
 T = TypeVar("T")
 
 LONGEST_PAUSE = 86400.0  # a lock refuses a huge timeout
+# A signal that lands on another thread, or just before the pause, does not end it. Ctrl-C must not be lost.
+LONGEST_MAIN_THREAD_PAUSE = 0.2
 
 
 class Wakeups:
@@ -105,8 +107,11 @@ def _block(wait: Wait) -> None:
     wait.signal.waiters.add(lock)
     try:
         if not wait.ready():
-            left = LONGEST_PAUSE if wait.deadline is None else wait.deadline - time.monotonic()
-            lock.acquire(timeout=min(max(0.0, left), LONGEST_PAUSE))
+            on_main_thread = threading.get_ident() == threading.main_thread().ident
+            pause = LONGEST_MAIN_THREAD_PAUSE if on_main_thread else LONGEST_PAUSE
+            if wait.deadline is not None:
+                pause = min(pause, max(0.0, wait.deadline - time.monotonic()))
+            lock.acquire(timeout=pause)
     finally:
         wait.signal.waiters.discard(lock)
 

@@ -1,8 +1,9 @@
 """Repeats the event-loop scenarios on both engines: `python -m tests.engine.repeat_scenarios --repeats 200`.
 
-Imports take seconds, so this process does them once and forks. Each repeat builds its own engine.
-Each repeat of a scenario about exit has its own child, which leaves through the interpreter's real exit,
-under `-X dev`. A child passes if it ends in time, with status 0 and no complaint on stderr.
+Imports take seconds, so this process does them once and forks. A repeat runs the scenario on a new
+engine of each kind, in alternating order. Each repeat of a scenario about exit has its own child, which
+leaves through the interpreter's real exit, under `-X dev`. A child passes if it ends in time, with
+status 0 and no complaint on stderr.
 """
 
 import argparse
@@ -26,11 +27,12 @@ from tests.engine.scenarios import ABOUT_EXIT, IN_PROCESS
 from tests.engine.support import ENGINES, OPTIONS, PATIENCE, complaints, save_long
 
 
-def run_child(scenario, build, repeats):
+def run_child(scenario, model, repeats):
     faulthandler.register(signal.SIGALRM, chain=True)  # a hang shows its stacks, then dies
-    for _ in range(repeats):
-        signal.alarm(PATIENCE)
-        scenario(build)
+    for repeat in repeats:
+        for engine_type in list(ENGINES.values())[:: -1 if repeat % 2 else 1]:
+            signal.alarm(PATIENCE)
+            scenario(partial(engine_type.from_pretrained, model, **OPTIONS))
     sys.exit(0)
 
 
@@ -43,14 +45,14 @@ def start_child(log, *job):
     return run_child(*job)
 
 
-def count_failures(scenario, build, repeats, folder, parallel):
+def count_failures(scenario, model, repeats, folder, parallel):
     children = repeats if scenario in ABOUT_EXIT else min(parallel, repeats)
-    jobs = [len(range(child, repeats, children)) for child in range(children)]
+    jobs = [range(child, repeats, children) for child in range(children)]
     logs, failures = {}, 0
     while jobs or logs:
         if jobs and len(logs) < parallel:
             log = f"{folder}/{len(jobs)}.log"
-            logs[start_child(log, scenario, build, jobs.pop())] = log
+            logs[start_child(log, scenario, model, jobs.pop())] = log
             continue
         pid, status = os.wait()
         with open(logs.pop(pid)) as file:
@@ -80,12 +82,11 @@ def main():
 
     failures = 0
     for name in arguments.only:
-        for kind, engine_type in ENGINES.items():
-            build, start = partial(engine_type.from_pretrained, model, **OPTIONS), time.monotonic()
-            failed = count_failures(scenarios[name], build, arguments.repeats, folder, arguments.parallel)
-            verdict = "FAILED" if failed else "passed"
-            print(f"{name} [{kind}]: {verdict}, {arguments.repeats} repeats, {time.monotonic() - start:.1f} s")
-            failures += failed
+        start = time.monotonic()
+        failed = count_failures(scenarios[name], model, arguments.repeats, folder, arguments.parallel)
+        verdict = "FAILED" if failed else "passed"
+        print(f"{name}: {verdict}, {arguments.repeats} repeats on each engine, {time.monotonic() - start:.1f} s")
+        failures += failed
     shutil.rmtree(folder)
     sys.exit(1 if failures else 0)
 

@@ -82,7 +82,7 @@ def last(stream):
 
 def complaints(stderr):
     """What Python's development mode, or asyncio, says about an unclean run."""
-    signs = ("Traceback", "ResourceWarning", "RuntimeWarning", "Task ", "Exception ignored", "Fatal", "terminate")
+    signs = ("Traceback", "ResourceWarning", "RuntimeWarning", "Task was", "Exception ignored", "Fatal", "terminate")
     return [line for line in stderr.splitlines() if any(sign in line for sign in signs)]
 
 

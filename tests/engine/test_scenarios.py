@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from tests.engine.scenarios import ABOUT_EXIT, IN_PROCESS
-from tests.engine.support import ENGINES, run_python
+from tests.engine.support import run_python
 
 
 @pytest.mark.parametrize("scenario", IN_PROCESS)
@@ -14,7 +14,7 @@ def test_scenario(scenario, kind, build):
 def test_scenarios_about_exit_leave_no_trace():
     names = [scenario.__name__ for scenario in ABOUT_EXIT]
     output = run_python("-m", "tests.engine.repeat_scenarios", "--repeats", 2, "--only", *names)
-    assert output.count("passed") == len(names) * len(ENGINES)
+    assert output.count("passed") == len(names)
 
 
 PROCESS_LIFE = """
@@ -29,20 +29,25 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job sta
 
 def interrupt(engine):
     eventually(lambda: engine.stats().running)
-    os.kill(os.getpid(), signal.SIGINT)
+    signal.raise_signal(signal.SIGINT)  # on this thread, so it breaks no wait of the main one
+
+async def generate_with_a_ticker(engine):
+    task = asyncio.create_task(engine.async_generate([PROMPT], endless()))
+    while not task.done():
+        await asyncio.sleep(0.01)  # asyncio itself sees the signal only when it wakes
 
 for engine in engines:
     for call in (
         lambda: engine.generate([PROMPT] * 20, endless()),
         lambda: list(engine.stream(PROMPT, endless())),
-        lambda: asyncio.run(engine.async_generate([PROMPT], endless())),
+        lambda: asyncio.run(generate_with_a_ticker(engine)),
     ):
         try:
             threading.Thread(target=interrupt, args=[engine]).start()
             call()
         except KeyboardInterrupt:
-            assert_idle(engine)
             print("interrupted", flush=True)
+        assert_idle(engine)
 
 engine = engines[0]
 stream, future = engine.stream(PROMPT, endless(), "a"), engine.add_request("b", PROMPT, endless())
