@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from engine.coerce import as_int
+from engine.coerce import as_float, as_int
 
 _CHOICES = {
     "dtype": ("auto", "float32", "bfloat16", "float16"),
-    "backend": ("auto", "cpu", "torch"),
+    "backend": ("auto", "cpu", "cuda", "torch"),
     "quantization": (None, "int8"),
 }
 _RANGES = {
@@ -35,6 +35,7 @@ class EngineConfig:
     max_seq_len: int | None = None
     kv_cache_bytes: int | None = None
     prefix_cache_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9
     max_queued_requests: int = 16384
     max_step_tokens: int = 512
     num_threads: int | None = None
@@ -49,3 +50,5 @@ class EngineConfig:
         for name, (low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not getattr(EngineConfig, name):
                 object.__setattr__(self, name, as_int(name, value, low, high))
+        utilization = as_float("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
+        object.__setattr__(self, "gpu_memory_utilization", utilization)

@@ -4,9 +4,11 @@ import logging
 import os
 from dataclasses import dataclass
 
-from engine.backends.protocol import BLOCK_SIZE, Backend
-from engine.backends.select import select_backend
+from engine.backends.protocol import BLOCK_SIZE, Backend, GpuBackend
+from engine.backends.select import select_backend, step_limits
+from engine.backends.trial import cache_budget
 from engine.config import EngineConfig
+from engine.errors import ModelLoadError
 from engine.kv_cache import BlockPool
 from engine.models.checkpoint import Checkpoint
 from engine.models.weights import DecoderWeights
@@ -37,13 +39,29 @@ def load_model(model: str | os.PathLike[str], config: EngineConfig) -> LoadedMod
     pretrained = checkpoint.load_tokenizer()
     backend.load_weights()
 
-    pool = _size_pool(backend, config, max_seq_len)
+    if isinstance(backend, GpuBackend) and backend.device.is_gpu and config.kv_cache_bytes is None:
+        pool = _size_gpu_pool(backend, config, weights)
+    else:
+        pool = _size_pool(backend, config, max_seq_len)
     if (capacity := pool.num_blocks * BLOCK_SIZE) < max_seq_len:
         logger.warning("The KV cache holds %d tokens, so requests are limited to that length", capacity)
         max_seq_len = capacity
     backend.allocate_cache(pool.num_blocks)
     preparer = Preparer(Tokenizer(pretrained), shape.vocab_size, max_seq_len, checkpoint.eos_ids(pretrained))
     return LoadedModel(backend, pool, preparer)
+
+
+def _size_gpu_pool(backend: GpuBackend, config: EngineConfig, weights: DecoderWeights) -> BlockPool:
+    """GPU memory is taken all at once, so idle blocks cost nothing, and any of them may cache a prefix."""
+    utilization = config.gpu_memory_utilization
+    budget = cache_budget(backend, step_limits(weights, config), weights.architecture.vocab_size, utilization)
+    if budget < backend.block_bytes:
+        raise ModelLoadError(
+            f"no GPU memory is left for the KV cache: {(backend.block_bytes - budget) / 2**20:.0f} MiB are missing "
+            f"at gpu_memory_utilization={utilization}; raise that, or lower max_step_tokens or max_batch_size"
+        )
+    prefix_bytes = budget if config.prefix_cache_bytes is None else config.prefix_cache_bytes
+    return BlockPool(budget // backend.block_bytes, BLOCK_SIZE, -(-prefix_bytes // backend.block_bytes))
 
 
 def _size_pool(backend: Backend, config: EngineConfig, max_seq_len: int) -> BlockPool:

@@ -2,26 +2,23 @@
 
 import logging
 import time
-from array import array
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from engine.backends.protocol import Batch
+from engine.backends.protocol import FROM_HOST, Forward, OverlappedBackend
+from engine.backends.torch.device import DeviceLostError
 from engine.context import InferenceContext
 from engine.errors import EngineError, StepError, describe
 from engine.loading import LoadedModel
 from engine.request import LogProbs, Request
 from engine.result import FinishReason
-from engine.sampling.draws import uniform_draw
-from engine.sampling.penalties import LogitEdits
 from engine.sampling.rows import FAILED, SAMPLE, Sampled, SamplingRows
-from engine.scheduler import Scheduler
+from engine.scheduler import Plan, Scheduler
+from engine.work import Chunks, Work, WorkBuilder
 
 logger = logging.getLogger(__name__)
-
-Chunks = list[tuple[Request, int]]
 
 
 class Outcome(NamedTuple):
@@ -32,15 +29,21 @@ class Outcome(NamedTuple):
     exception: EngineError | None = None
 
 
-@dataclass
-class _Work:
-    batch: Batch
-    rows: SamplingRows
-    row_starts: list[int]  # chunk i has the sampling rows from row_starts[i] to row_starts[i + 1]
+def _goes_on(request: Request) -> bool:
+    return request.num_generated + 1 < request.max_new_tokens
 
 
-def _int32(values: "list[int] | array[int]") -> np.ndarray:
-    return np.array(values, np.int32)
+def _forward(work: Work, previous: Work | None) -> Forward:
+    """A request that the previous step samples a token for goes on from that token."""
+    sources = np.full_like(work.batch.tokens, FROM_HOST)
+    if previous is not None:
+        sampled_in = {
+            request: row
+            for row, (request, position) in enumerate(zip(previous.row_owners, previous.row_positions, strict=True))
+            if position + 1 == len(request.token_ids)
+        }
+        sources[work.batch.token_starts[:-1]] = [sampled_in.get(request, FROM_HOST) for request, _ in work.chunks]
+    return Forward(work.batch, sources)
 
 
 class Runner:
@@ -50,117 +53,86 @@ class Runner:
         self.context = InferenceContext(scheduler.max_batch_size)
         self.steps = 0
         self._tokenizer = model.preparer.tokenizer
-        self._eos_ids = model.preparer.eos_ids
-        self._vocab_size = model.preparer.vocab_size
+        self._builder = WorkBuilder(self.context, model.preparer.eos_ids, model.preparer.vocab_size)
+        self._overlapped = self.backend if isinstance(self.backend, OverlappedBackend) else None
+        self._launched: Work | None = None  # its forward pass is queued, and its sampling is not
 
     def step(self) -> list[Outcome]:
-        chunks = self._plan()
+        if self._overlapped is not None:
+            return self._overlapped_step(self._overlapped)
+        chunks = self._apply(self.scheduler.plan())
         if not chunks:
             return []
         self.steps += 1
-        work = self._build(chunks)
+        work = self._builder.work(chunks, {})
+        rows = self._builder.rows(work)
         try:
-            sampled = self.backend.step(work.batch, work.rows)
+            sampled = self.backend.step(work.batch, rows)
         except Exception as cause:
-            logger.exception("A step failed, and its %d requests with it", len(chunks))
-            error = StepError(f"the model failed: {describe(cause)}")
-            return [Outcome(request, "error", error) for request, _ in chunks]
-        return self._record(chunks, work, sampled)
+            return self._fail((request for request, _ in chunks), cause)
+        return self._record(work, rows, sampled)
 
     def remove(self, request: Request, *, tainted: bool) -> None:
+        """Its blocks are free at once, even in flight: the device runs their next user's step after this one."""
         self.scheduler.remove(request, tainted=tainted)
         if request.row >= 0:
             self.context.remove(request)
+        if not self.scheduler.running:
+            self._launched = None
 
-    def _plan(self) -> Chunks:
-        plan = self.scheduler.plan()
+    def _overlapped_step(self, backend: OverlappedBackend) -> list[Outcome]:
+        """Samples this step and launches the next one's forward pass, which runs while the host does the rest.
+
+        Sampling is never launched ahead, so penalties and writes to the context apply as without overlap.
+        """
+        work, self._launched = self._launched, None
+        first = None
+        if work is None:
+            chunks = self._apply(self.scheduler.plan())
+            if not chunks:
+                return []
+            work = self._builder.work(chunks, {})
+            first = _forward(work, None)
+        self.steps += 1
+        rows = self._builder.rows(work)
+        in_flight = dict(work.chunks)
+        chunks = self._apply(self.scheduler.plan_ahead(in_flight, _goes_on))
+        following = self._builder.work(chunks, in_flight) if chunks else None
+        forward = None if following is None else _forward(following, work)
+        try:
+            if first is not None:
+                backend.launch(None, first)
+            backend.launch(rows, forward)
+            sampled = backend.collect()
+        except Exception as cause:
+            return self._fail(self.scheduler.running, cause)  # each is in one of the two steps
+        self._launched = following
+        return self._record(work, rows, sampled)
+
+    def _apply(self, plan: Plan[Request]) -> Chunks:
         for request in plan.preempted:
             self.context.remove(request)
         for request in plan.admitted:
             self.context.add(request)
         return plan.chunks
 
-    def _build(self, chunks: Chunks) -> _Work:
-        tokens: list[int] = []
-        positions: list[int] = []
-        blocks = array("i")
-        token_starts, block_starts, row_starts, edit_starts = [0], [0], [0], [0]
-        logit_rows: list[int] = []
-        targets: list[int] = []
-        owners: list[Request] = []
-        draws: list[float] = []
-        edits = LogitEdits()
-        for request, count in chunks:
-            start, end = request.computed, request.computed + count
-            offset = len(tokens) - start
-            tokens += request.token_ids[start:end]
-            positions += range(start, end)
-            blocks += request.blocks
-            for position in self._positions_with_logits(request, start, end):
-                is_last = position + 1 == len(request.token_ids)
-                if is_last:
-                    self._write_edits(request, edits)
-                logit_rows.append(offset + position)
-                targets.append(SAMPLE if is_last else request.token_ids[position + 1])
-                owners.append(request)
-                draws.append(uniform_draw(request.seed, position))
-                edit_starts.append(len(edits.tokens))
-            token_starts.append(len(tokens))
-            block_starts.append(len(blocks))
-            row_starts.append(len(logit_rows))
+    @staticmethod
+    def _fail(requests: Iterable[Request], cause: Exception) -> list[Outcome]:
+        if isinstance(cause, DeviceLostError):
+            raise cause  # which ends the engine
+        error = StepError(f"the model failed: {describe(cause)}")
+        outcomes = [Outcome(request, "error", error) for request in requests]
+        logger.error("A step failed, and its %d requests with it", len(outcomes), exc_info=cause)
+        return outcomes
 
-        columns = self.context.columns
-        context_rows = np.array([request.row for request in owners], np.intp)
-        rows = SamplingRows(
-            target=_int32(targets),
-            temperature=columns["temperature"][context_rows],
-            top_k=columns["top_k"][context_rows],
-            top_p=columns["top_p"][context_rows],
-            min_p=np.array([request.params.min_p for request in owners], np.float32),
-            draw=np.array(draws, np.float64),
-            wants_log_prob=columns["return_log_probs"][context_rows],
-            top_n=columns["top_n_logprobs"][context_rows],
-            edit_starts=_int32(edit_starts),
-            edit_tokens=_int32(edits.tokens),
-            edit_scales=np.array(edits.scales, np.float32),
-            edit_biases=np.array(edits.biases, np.float32),
-        )
-        batch = Batch(*map(_int32, (tokens, positions, token_starts, blocks, block_starts, logit_rows)))
-        return _Work(batch, rows, row_starts)
-
-    def _positions_with_logits(self, request: Request, start: int, end: int) -> list[int]:
-        """Prompt positions not yet scored, if that was asked for, and the one that yields a new token."""
-        positions = []
-        if request.scores_prompt and start < request.prompt_length - 1:
-            columns, scored = self.context.columns, len(request.prompt_log_probs.chosen)
-            wanted = columns["return_log_probs"][request.row] and not columns["skip_prompt_log_probs"][request.row]
-            if wanted and start <= scored:
-                positions += range(scored, min(end, request.prompt_length - 1))
-        if end == len(request.token_ids) and request.max_new_tokens:
-            positions.append(end - 1)
-        return positions
-
-    def _write_edits(self, request: Request, edits: LogitEdits) -> None:
-        if request.penalties is not None:
-            request.penalties.write(request.token_ids, edits)
-        if request.num_generated < request.params.min_tokens:
-            edits.ban(self._stop_tokens(request))
-
-    def _stop_tokens(self, request: Request) -> tuple[int, ...]:
-        """The model's first EOS id stands for all of them."""
-        termination_id = self.context.columns["termination_id"].item(request.row)
-        if self._eos_ids and termination_id == self._eos_ids[0]:
-            ids = self._eos_ids
-        else:
-            ids = (termination_id,) if 0 <= termination_id < self._vocab_size else ()
-        return (*ids, *request.params.stop_token_ids) if request.params.stop_token_ids else ids
-
-    def _record(self, chunks: Chunks, work: _Work, sampled: Sampled) -> list[Outcome]:
+    def _record(self, work: Work, rows: SamplingRows, sampled: Sampled) -> list[Outcome]:
         now = time.monotonic()
-        tokens, targets = sampled.tokens.tolist(), work.rows.target.tolist()
-        wants_log_prob = work.rows.wants_log_prob.tolist()
+        tokens, targets = sampled.tokens.tolist(), rows.target.tolist()
+        wants_log_prob = rows.wants_log_prob.tolist()
         outcomes = []
-        for (request, count), first, last in zip(chunks, work.row_starts, work.row_starts[1:], strict=False):
+        for (request, count), first, last in zip(work.chunks, work.row_starts, work.row_starts[1:], strict=False):
+            if request.row < 0:  # it ended while this step was in flight
+                continue
             if FAILED in tokens[first:last]:
                 error = StepError("no token can be chosen: the logits are not finite, or all are banned")
                 outcomes.append(Outcome(request, "error", error))
@@ -169,9 +141,10 @@ class Runner:
             reason: FinishReason | None = None
             for row in range(first, last):
                 is_new = targets[row] == SAMPLE
-                if wants_log_prob[row]:
+                # A write to the context can turn scoring on behind a chunk that was launched without it.
+                if wants_log_prob[row] and (is_new or work.row_positions[row] == len(request.prompt_log_probs.chosen)):
                     log_probs = request.log_probs if is_new else request.prompt_log_probs
-                    self._record_log_probs(log_probs, sampled, row, work.rows.top_n.item(row))
+                    self._record_log_probs(log_probs, sampled, row, rows.top_n.item(row))
                 if is_new:
                     reason = self._record_token(request, tokens[row], now)
             if not request.max_new_tokens and request.computed == request.prompt_length:
@@ -196,7 +169,7 @@ class Runner:
     def _record_token(self, request: Request, token: int, now: float) -> FinishReason | None:
         assert request.text is not None
         count = request.num_generated + 1
-        is_stop_token = token in self._stop_tokens(request)
+        is_stop_token = token in self._builder.stop_tokens(request)
         is_last = count == request.max_new_tokens
         request.token_ids.append(token)
         request.token_times.append(now)

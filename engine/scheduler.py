@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -78,12 +79,29 @@ class Scheduler(Generic[S]):
                 index += 1
             else:
                 plan.preempted.append(self._preempt_newest())
-        while budget and not plan.preempted and len(self.running) < self.max_batch_size:
-            newcomer = self._admit_next()
-            if newcomer is None:
-                break
-            plan.admitted.append(newcomer)
-            budget -= self._add_chunk(plan, newcomer, budget)
+        if not plan.preempted:
+            self._admit(plan, budget)
+        return plan
+
+    def plan_ahead(self, in_flight: Mapping[S, int], goes_on: Callable[[S], bool]) -> Plan[S]:
+        """The step after the one whose chunks are `in_flight`, assuming that no sequence stops early.
+
+        `goes_on` says whether a sequence wants another token after the one that is being sampled. The plan is
+        empty if blocks run out: a sequence in flight cannot be preempted, so that is left to the next `plan`.
+        """
+        plan: Plan[S] = Plan()
+        budget = self.max_step_tokens
+        for sequence in self.running:
+            count = min(len(sequence.token_ids) - sequence.computed - in_flight[sequence], budget)
+            if not count:
+                if not goes_on(sequence):
+                    continue
+                if not self._grow(sequence, extra_tokens=1):
+                    return Plan()
+                count = 1
+            plan.chunks.append((sequence, count))
+            budget -= count
+        self._admit(plan, budget)
         return plan
 
     def advance(self, sequence: S, count: int) -> None:
@@ -93,6 +111,14 @@ class Scheduler(Generic[S]):
         sequence.computed += count
         for index in range(first, sequence.computed // size):
             self.pool.publish(sequence.blocks[index], self._key(sequence, index))
+
+    def _admit(self, plan: Plan[S], budget: int) -> None:
+        while budget and len(self.running) < self.max_batch_size:
+            newcomer = self._admit_next()
+            if newcomer is None:
+                break
+            plan.admitted.append(newcomer)
+            budget -= self._add_chunk(plan, newcomer, budget)
 
     def _admit_next(self) -> S | None:
         if self._promised:
@@ -140,8 +166,8 @@ class Scheduler(Generic[S]):
             keys.append(block_key(keys[-1] if keys else b"", tokens))
         return keys[index]
 
-    def _grow(self, sequence: S) -> bool:
-        while len(sequence.blocks) * self.pool.block_size < len(sequence.token_ids):
+    def _grow(self, sequence: S, extra_tokens: int = 0) -> bool:
+        while len(sequence.blocks) * self.pool.block_size < len(sequence.token_ids) + extra_tokens:
             if not self.pool.num_free:
                 return False
             sequence.blocks.append(self.pool.allocate())

@@ -1,13 +1,15 @@
 """What the engine needs from a backend."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.backends.torch.device import Device
 from engine.sampling.rows import Sampled, SamplingRows
 
 BLOCK_SIZE = 32  # tokens per KV block
+FROM_HOST = -1  # as a token's source: the batch has the token itself
 
 
 class Batch(NamedTuple):
@@ -40,3 +42,36 @@ class Backend(Protocol):
 
     def step(self, batch: Batch, rows: SamplingRows) -> Sampled:
         """Runs the model and samples. Logits are made in slices, so any number of rows fits."""
+
+
+class StepLimits(NamedTuple):
+    """The most that one step can hold."""
+
+    tokens: int
+    sequences: int
+    seq_len: int
+
+
+@runtime_checkable
+class GpuBackend(Backend, Protocol):
+    """Optional. On a GPU, such a backend gets a KV cache of the size that a trial step leaves free."""
+
+    device: Device
+
+
+class Forward(NamedTuple):
+    """A batch that may go on from tokens that the host has not seen yet."""
+
+    batch: Batch
+    sources: NDArray[np.int32]  # per token: the row that it is being sampled in, or FROM_HOST
+
+
+@runtime_checkable
+class OverlappedBackend(Backend, Protocol):
+    """Optional. Such a backend works on its own while the engine records one step and plans another."""
+
+    def launch(self, rows: SamplingRows | None, forward: Forward | None) -> None:
+        """Queues the sampling of the last forward pass, then the next forward pass, and returns at once."""
+
+    def collect(self) -> Sampled:
+        """Waits for the sampling, but not for the forward pass behind it."""

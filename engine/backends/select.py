@@ -1,10 +1,13 @@
 """Chooses the fastest backend that can run here. An implementation is imported only once chosen."""
 
+import gc
 import logging
+import traceback
 
 import torch
 
-from engine.backends.protocol import Backend
+from engine.backends.protocol import Backend, StepLimits
+from engine.backends.torch.device import Device, DeviceLostError
 from engine.config import EngineConfig
 from engine.errors import ModelLoadError, describe
 from engine.models.weights import DecoderWeights
@@ -18,7 +21,8 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
     if dtype == "auto":
         dtype = str(weights.embedding().dtype).removeprefix("torch.")
     fallback_reason = None
-    if device.type == "cpu" and config.backend != "torch":
+    prefers_cuda = _prefers_cuda(device, config)
+    if device.type == "cpu" and config.backend != "torch" and not prefers_cuda:
         try:
             from engine.backends.cpu.backend import CpuBackend
         except ImportError as error:
@@ -32,6 +36,19 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
         raise ValueError(f"backend 'cpu' cannot run on device {device}")
     if config.quantization:
         raise ValueError(f"quantization {config.quantization!r} needs the cpu backend")
+    if prefers_cuda:
+        try:
+            return _start_cuda(weights, device, dtype, step_limits(weights, config))
+        except (ModelLoadError, DeviceLostError, MemoryError):
+            raise  # the torch backend would fare no better
+        except Exception as error:
+            fallback_reason = f"the cuda backend failed its first-start check ({describe(error)})"
+            if config.backend == "cuda":
+                raise ModelLoadError(fallback_reason) from error
+            # As text: a log record that kept the traceback would keep the weights on the GPU.
+            details = traceback.format_exc()
+            logger.warning("FALLING BACK TO THE TORCH BACKEND, several times slower: %s\n%s", fallback_reason, details)
+        gc.collect()
 
     from engine.backends.torch.backend import TorchBackend
 
@@ -39,6 +56,29 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
     if fallback_reason:
         backend.description += f", which is slow, because {fallback_reason}"
     return backend
+
+
+def step_limits(weights: DecoderWeights, config: EngineConfig) -> StepLimits:
+    return StepLimits(
+        tokens=max(config.max_step_tokens, config.max_batch_size),
+        sequences=config.max_batch_size,
+        seq_len=config.max_seq_len or weights.architecture.max_positions,
+    )
+
+
+def _prefers_cuda(device: torch.device, config: EngineConfig) -> bool:
+    return config.backend == "cuda" or (config.backend == "auto" and device.type == "cuda")
+
+
+def _start_cuda(weights: DecoderWeights, device: torch.device, dtype: str, limits: StepLimits) -> Backend:
+    import triton
+
+    if device.type != "cuda" and not triton.knobs.runtime.interpret:
+        raise ModelLoadError("backend 'cuda' needs a GPU, or TRITON_INTERPRET=1 to test its kernels on the CPU")
+
+    from engine.backends.cuda.first_start import start_checked
+
+    return start_checked(weights, Device(device), dtype, limits)
 
 
 def _device(config: EngineConfig) -> torch.device:

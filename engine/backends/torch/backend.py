@@ -2,9 +2,9 @@
 
 import torch
 
-from engine import host
 from engine.backends.protocol import BLOCK_SIZE, Batch
 from engine.backends.torch.decoder import Decoder
+from engine.backends.torch.device import Device
 from engine.models.weights import DecoderWeights
 from engine.sampling.reference import sample
 from engine.sampling.rows import Sampled, SamplingRows
@@ -17,7 +17,7 @@ class TorchBackend:
 
     def __init__(self, weights: DecoderWeights, device: torch.device, dtype: str) -> None:
         self._weights = weights
-        self._device = device
+        self.device = Device(device)
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._decoder: Decoder | None = None
         self._cache: torch.Tensor | None = None
@@ -29,33 +29,32 @@ class TorchBackend:
         )
 
     def load_weights(self) -> None:
-        self._decoder = Decoder(self._weights, self._device, self._dtype)
+        with self.device.in_use():
+            self._decoder = Decoder(self._weights, self.device.where, self._dtype)
 
     def release_weights(self) -> None:
         self._decoder = None
-        self._return_memory()
+        self.device.return_memory()
 
     def free_memory(self) -> int:
-        return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else host.free_memory()
+        return self.device.free_memory()
 
     def allocate_cache(self, num_blocks: int) -> None:
         shape = self._weights.architecture
         size = (shape.num_layers, 2, num_blocks * BLOCK_SIZE, shape.num_kv_heads, shape.head_size)
-        self._cache = torch.empty(size, dtype=self._dtype, device=self._device)
+        with self.device.in_use():
+            self._cache = torch.empty(size, dtype=self._dtype, device=self.device.where)
 
     def release_cache(self) -> None:
         self._cache = None
-        self._return_memory()
+        self.device.return_memory()
 
     @torch.inference_mode()
     def step(self, batch: Batch, rows: SamplingRows) -> Sampled:
         assert self._decoder is not None and self._cache is not None
-        hidden = self._decoder.forward(batch, self._cache)
         out = Sampled.empty(rows, self._decoder.shape.vocab_size)
-        for start in range(0, len(hidden), LOGIT_SLICE):
-            sample(self._decoder.logits(hidden[start : start + LOGIT_SLICE]), rows, start, out)
+        with self.device.in_use():
+            hidden = self._decoder.forward(batch, self._cache)
+            for start in range(0, len(hidden), LOGIT_SLICE):
+                sample(self._decoder.logits(hidden[start : start + LOGIT_SLICE]), rows, start, out)
         return out
-
-    def _return_memory(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()

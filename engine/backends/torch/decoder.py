@@ -94,7 +94,8 @@ class Decoder:
         return torch.tensor(values, dtype=torch.long, device=self._device)
 
     def _place(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self._device, self._dtype, copy=True)  # a copy, as the file may change
+        # A file's tensors are copied, as it may change. Those already on the GPU are shared.
+        return tensor.to(self._device, self._dtype, copy=tensor.is_cpu)
 
     def _place_layer(self, layer: LayerWeights) -> LayerWeights:
         for field in fields(layer):

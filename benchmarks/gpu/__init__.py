@@ -1,0 +1,1 @@
+"""The GPU benchmark, on random weights. It needs no network, PyTriton or compiled extension."""

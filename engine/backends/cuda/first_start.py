@@ -1,0 +1,98 @@
+"""Checks the kernels and graphs against the torch backend, on this GPU and this model, before they serve."""
+
+import numpy as np
+import torch
+
+from engine.backends.cuda.backend import CudaBackend
+from engine.backends.cuda.sampler import Sampler
+from engine.backends.cuda.transfer import Mirror
+from engine.backends.protocol import BLOCK_SIZE, FROM_HOST, Batch, Forward, StepLimits
+from engine.backends.torch.decoder import Decoder
+from engine.backends.torch.device import Device
+from engine.backends.trial import trial_batch, trial_rows
+from engine.errors import EngineError
+from engine.models.weights import DecoderWeights
+from engine.sampling import reference
+from engine.sampling.rows import Sampled
+
+# The distance from the reference's logits over their own spread, averaged over rows. Unrelated logits give 1.4.
+TOLERANCES = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.2}
+_PROMPTS = (BLOCK_SIZE + 3, 5, 1)
+_TABLES = [[3, 1], [0], [2]]
+_BLOCKS = 4
+_SAMPLED_ROWS = 5
+
+
+class MismatchError(EngineError):
+    """The kernels ran, and gave a wrong answer."""
+
+
+def start_checked(weights: DecoderWeights, device: Device, dtype: str, limits: StepLimits) -> CudaBackend:
+    """A backend with its weights loaded. It has room for the check, however tight the limits are."""
+    room = StepLimits(max(limits.tokens, sum(_PROMPTS)), limits.sequences, max(limits.seq_len, 2 * BLOCK_SIZE))
+    backend = CudaBackend(weights, device, dtype, room)
+    try:
+        backend.load_weights()
+        backend.allocate_cache(_BLOCKS)
+        with device.in_use():
+            _check_decoder(backend, min(len(_PROMPTS), limits.sequences))
+            _check_sampler(device, weights.architecture.vocab_size, getattr(torch, dtype))
+    except BaseException:
+        backend.release_weights()
+        raise
+    finally:
+        backend.release_cache()
+    return backend
+
+
+def _check_decoder(backend: CudaBackend, sequences: int) -> None:
+    assert backend.decoder is not None
+    weights, where = backend.decoder.weights, backend.device.where
+    shape, dtype = weights.architecture, weights.embedding().dtype
+    twin = Decoder(weights, where, dtype)
+    cache_shape = (shape.num_layers, 2, _BLOCKS * BLOCK_SIZE, shape.num_kv_heads, shape.head_size)
+    cache = torch.zeros(cache_shape, dtype=dtype, device=where)
+    lengths = _PROMPTS[:sequences]
+    steps = (
+        ("prefill", [range(length) for length in lengths], False),
+        ("decode", [range(length, length + 1) for length in lengths], False),
+        ("decode as a CUDA graph", [range(length + 1, length + 2) for length in lengths], True),
+    )
+    for name, spans, backend.use_graphs in steps:
+        batch = trial_batch(spans, _TABLES[:sequences], shape.vocab_size)
+        error = _distance(_logits(backend, batch), twin.logits(twin.forward(batch, cache)))
+        if not error <= TOLERANCES[dtype]:
+            raise MismatchError(
+                f"{name} differs from the torch backend by {error:.3g}, where {TOLERANCES[dtype]} is allowed"
+            )
+
+
+def _logits(backend: CudaBackend, batch: Batch) -> torch.Tensor:
+    backend.launch(None, Forward(batch, np.full_like(batch.tokens, FROM_HOST)))
+    return backend.logits(slice(len(batch.tokens)))
+
+
+def _distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Rows that overflow in the reference too are the model's fault, not the kernels'."""
+    usable = expected.isfinite().all(1)
+    actual, expected = actual[usable].float(), expected[usable].float()
+    errors = (actual - expected).std(1) / expected.std(1).clamp(min=1e-6)
+    return errors.mean().item() if len(errors) else 0.0
+
+
+def _check_sampler(device: Device, vocab_size: int, dtype: torch.dtype) -> None:
+    logits = (4 * torch.randn(_SAMPLED_ROWS, vocab_size, generator=torch.Generator().manual_seed(0))).to(dtype)
+    on_device = logits.to(device.where)
+    sampler, inputs = Sampler(device, vocab_size, _SAMPLED_ROWS), Mirror(device, 4096)
+    for edited in (False, True):
+        rows = trial_rows(_SAMPLED_ROWS, edited=edited)
+        expected = Sampled.empty(rows, vocab_size)
+        reference.sample(logits, rows, 0, expected)
+        sampler.launch(rows, inputs.upload(sampler.arrays(rows)), on_device.__getitem__)
+        actual = sampler.collect()
+        if not (
+            np.array_equal(actual.tokens, expected.tokens)
+            and np.allclose(actual.log_probs, expected.log_probs, atol=1e-3)
+            and np.allclose(actual.top_log_probs, expected.top_log_probs, atol=1e-3)
+        ):
+            raise MismatchError("sampling differs from the torch backend")

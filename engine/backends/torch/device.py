@@ -1,0 +1,53 @@
+"""The device that a backend's tensors live on: its memory, and what its errors mean."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from engine import host
+from engine.errors import EngineError, describe
+
+
+class DeviceLostError(EngineError):
+    """The GPU refuses all further work from this process."""
+
+
+class Device:
+    def __init__(self, where: torch.device) -> None:
+        self.is_gpu = where.type == "cuda"
+        # Each thread has a current GPU of its own, so "cuda" is pinned down once.
+        needs_index = self.is_gpu and where.index is None
+        self.where = torch.device("cuda", torch.cuda.current_device()) if needs_index else where
+        self.return_memory()
+        self.free_at_start = self.free_memory()
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.where)[0] if self.is_gpu else host.free_memory()
+
+    def return_memory(self) -> None:
+        """Hands the driver what torch has cached. Never raises, as it also runs after the GPU is lost."""
+        if self.is_gpu:
+            with contextlib.suppress(RuntimeError), torch.cuda.device(self.where):
+                self.synchronize()
+                torch.cuda.empty_cache()
+
+    def synchronize(self) -> None:
+        if self.is_gpu:
+            torch.cuda.current_stream(self.where).synchronize()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Makes this the thread's GPU, and tells an error that passes from one that is final."""
+        try:
+            with torch.cuda.device(self.where) if self.is_gpu else contextlib.nullcontext():
+                yield
+        except torch.OutOfMemoryError as error:
+            advice = "lower gpu_memory_utilization, kv_cache_bytes or max_step_tokens"
+            raise MemoryError(f"{self.where} is out of memory; {advice} ({describe(error)})") from error
+        except Exception as error:
+            try:
+                self.synchronize()  # after a fatal error, every CUDA call repeats it
+            except RuntimeError:
+                raise DeviceLostError(f"{self.where} failed for good: {describe(error)}") from error
+            raise
