@@ -2,13 +2,21 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 
-BIN := .venv/bin
+VENV ?= .venv
+# 1 takes the CUDA build of torch, and 0 the CPU build.
+CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1 || echo 0)
+
+BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 NATIVE := $(shell find engine/backends/cpu/native -type f)
 
-.PHONY: install serve test lint bench peers scenarios
+.PHONY: install runtime serve test lint bench peers scenarios
 
-install: .venv/.installed
+install: $(VENV)/.installed
+
+# The product alone, copied into $(VENV), which then needs no checkout. The images are built this way.
+runtime: $(VENV)/.torch
+	$(BIN)/pip install -q .
 
 serve: install
 	exec $(BIN)/python -m deploy.serve_triton --hf_model_id_path $(MODEL) $(ARGS)
@@ -32,14 +40,16 @@ scenarios: install
 
 # The default build of torch brings gigabytes of CUDA. Without a GPU, look for the CPU build:
 # first where pip already looks, then through uv, which knows where PyTorch publishes it.
-.venv/.torch:
-	$(PYTHON) -m venv .venv
-	{ ! nvidia-smi -L >/dev/null 2>&1 && { $(BIN)/pip install -q '$(TORCH)+cpu' 2>/dev/null || \
-	  { $(BIN)/pip install -q uv && $(BIN)/uv pip install --python $(BIN)/python --torch-backend cpu '$(TORCH)'; }; }; } || \
+$(VENV)/.torch:
+	@echo "Creating $(VENV) and installing torch ..."
+	@$(PYTHON) -m venv $(VENV)
+	@[ $(CUDA) = 0 ] && $(BIN)/pip install -q '$(TORCH)+cpu' 2>/dev/null || \
+	  { [ $(CUDA) = 0 ] && $(BIN)/pip install -q uv && \
+	    $(BIN)/uv pip install --python $(BIN)/python --torch-backend cpu '$(TORCH)' && $(BIN)/pip uninstall -qy uv; } || \
 	  $(BIN)/pip install '$(TORCH)'
-	touch $@
+	@touch $@
 
-.venv/.installed: .venv/.torch pyproject.toml $(NATIVE)
-	@echo "Installing the dependencies and compiling the CPU kernels; the first time takes a few minutes."
-	$(BIN)/pip install -q -e '.[dev]'
-	touch $@
+$(VENV)/.installed: $(VENV)/.torch pyproject.toml $(NATIVE)
+	@echo "Installing the dependencies and compiling the CPU kernels; the first time takes a few minutes ..."
+	@$(BIN)/pip install -q -e '.[dev]'
+	@touch $@

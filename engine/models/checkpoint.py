@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 from safetensors import safe_open
 
 from engine.errors import ModelLoadError, describe
@@ -16,6 +17,13 @@ from engine.errors import ModelLoadError, describe
 _INDEX = "model.safetensors.index.json"
 _DOWNLOADS = ["*.json", "model*.safetensors", "*.model", "merges.txt", "vocab.txt", "*.jinja"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+class _PatientBar(tqdm):
+    """Appears only after a second, so a model that is already downloaded loads in silence."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 1})
 
 
 @contextmanager
@@ -86,7 +94,7 @@ class Checkpoint:
         if path.exists() or self.name.startswith(("/", ".", "~")):
             raise ModelLoadError(f"{self.name} is not a folder")
         with _reading(f"{self.name!r} as a folder or from the Hugging Face hub"):
-            return Path(snapshot_download(self.name, allow_patterns=_DOWNLOADS))
+            return Path(snapshot_download(self.name, allow_patterns=_DOWNLOADS, tqdm_class=_PatientBar))
 
     def _index_tensors(self) -> dict[str, Path]:
         files = ["model.safetensors"]
