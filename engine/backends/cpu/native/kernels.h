@@ -6,6 +6,7 @@
 namespace tideloop {
 
 constexpr int kMaxPanelRows = 192;
+constexpr int kStreams = 3;
 
 enum class Epilogue {
   store,
@@ -13,12 +14,15 @@ enum class Epilogue {
   gate,  // silu(first 16 columns) * last 16 columns
 };
 
-// Up to kMaxPanelRows rows times one panel.
+LOCAL int output_columns(Epilogue epilogue) { return epilogue == Epilogue::gate ? kPanel / 2 : kPanel; }
+
+// Up to kMaxPanelRows rows times one panel, or one row times kStreams panels.
 struct PanelJob {
   Format format;
   Epilogue epilogue;
   const char* panel;
-  const float* bias;  // 32 values, or null
+  const float* bias;  // from the panel's first column, or null
+  int spacing;        // in panels, from one of the kStreams to the next; 0 for one panel
   int inputs;
   int rows;
   const float* in;  // as `encode` left it, for formats that need that

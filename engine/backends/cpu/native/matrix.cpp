@@ -97,13 +97,17 @@ void Matrix::multiply(Machine& machine, const Rows& in, int rows, Epilogue epilo
   }
   const int limit = std::clamp(kRowBlockBytes / (inputs_ * (encoded ? 2 : 4)), kMinRowBlock, kMaxPanelRows);
   const int block_rows = round_up(ceil_div(rows, ceil_div(rows, limit)), kernels.tile_rows);
-  const int panels = ceil_div(outputs_, kPanel), columns = epilogue == Epilogue::gate ? kPanel / 2 : kPanel;
+  const int panels = ceil_div(outputs_, kPanel), threads = machine.pool.size();
+  // A lone row takes panel i with panels i + spacing and so on, for an equal number of i on each thread.
+  const int spacing = rows == 1 ? panels / kStreams / threads * threads : 0;
+  const int tasks = panels - (kStreams - 1) * spacing;
   const size_t bytes = panel_bytes(format_, inputs_);
-  machine.pool.run(ceil_div(rows, block_rows) * panels, [&](int task, int) {
-    const int panel = task % panels, first = task / panels * block_rows;
+  machine.pool.run(ceil_div(rows, block_rows) * tasks, [&](int task, int) {
+    const int index = task % tasks, first = task / tasks * block_rows;
+    const int panel = index < spacing ? index : index + (kStreams - 1) * spacing;
     kernels.multiply_panel({format_, epilogue, data_ + panel * bytes, bias_.empty() ? nullptr : &bias_[panel * kPanel],
-                            inputs_, least(block_rows, rows - first), in[first], in.stride,
-                            out[first] + panel * columns, out.stride});
+                            index < spacing ? spacing : 0, inputs_, least(block_rows, rows - first), in[first],
+                            in.stride, out[first] + panel * output_columns(epilogue), out.stride});
   });
 }
 

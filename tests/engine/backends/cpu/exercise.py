@@ -67,7 +67,7 @@ def step(decoder, start, counts):
 
 for name, weight_format in product(_native.instruction_sets(), _native.Format):
     machine = _native.Machine(name, 3)
-    for rows, outputs, size in [(1, 1, 1), (3, 33, 127), (7, 65, 257), (13, 31, 2101), (201, 33, 35)]:
+    for rows, outputs, size in [(1, 1, 1), (1, 300, 131), (3, 33, 127), (7, 65, 257), (13, 31, 2101), (201, 33, 35)]:
         inputs, out = np.ones((rows, size), np.float32), np.zeros((rows, outputs), np.float32)
         _native.multiply(machine, weight_format, linear(outputs, size), inputs, out)
         assert np.isfinite(out).all()

@@ -8,6 +8,7 @@ from engine.backends.cpu import instruction_set as selection
 FORMATS = [each.name for each in _native.Format]
 # (rows, outputs, inputs): odd everywhere, and past each tile, panel, group, chunk and row block.
 SIZES = [(1, 1, 1), (2, 31, 3), (3, 33, 127), (5, 64, 129), (7, 65, 257), (13, 97, 64), (25, 40, 2101), (401, 33, 35)]
+SIZES += [(1, 203, 257), (1, 500, 2101)]  # a lone row reads several panels at once
 
 
 def multiply(instruction_set, weight_format, weights, inputs, bias=None, threads=2):
@@ -45,7 +46,7 @@ def test_products_equal_numpy_on_the_stored_weights(instruction_set, weight_form
 
 @pytest.mark.parametrize("weight_format", FORMATS)
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(instruction_set, weight_format):
-    weights, inputs = random(1, 70, 2101), random(2, 200, 2101)
+    weights, inputs = random(1, 230, 2101), random(2, 200, 2101)
     whole = multiply(instruction_set, weight_format, weights, inputs, threads=1)
     for rows in [*range(1, 15), 31, 97]:
         part = multiply(instruction_set, weight_format, weights, inputs[-rows:], threads=1 + rows % 4)

@@ -10,7 +10,7 @@ namespace {
 // How much of a panel all rows pass over before the next part, so that it stays in cache.
 constexpr int kChunkBytes = 128 * 1024;
 // How far ahead to fetch when the weights are used once, as they stream by.
-constexpr int kStreamingDistance = 2048;
+constexpr int kStreamingDistance = 1024;
 // An encoded row has, for each group of inputs, a float scale and then the int16 values.
 constexpr int kInputGroupBytes = 4 + 2 * kGroup;
 
@@ -46,16 +46,20 @@ void encode(Format format, float* row, int size) {
 
 template <class M>
 void multiply_chunks(const PanelJob& job, float* sums) {
-  constexpr bool kGrouped = __is_same(M, Int8);
   constexpr int kStepBytes = kPanel * M::kColumnBytes;
-  constexpr int kChunkSteps = kGrouped ? kGroup / M::kInputs : kChunkBytes / kStepBytes;
+  constexpr int kChunkSteps = M::kScaled ? kGroup / M::kInputs : kChunkBytes / kStepBytes;
   const int steps = ceil_div(job.inputs, M::kInputs);
   Product product{job.panel, 0, reinterpret_cast<const char*>(job.in), 4 * job.in_stride, sums, kPanel, false};
   for (int done = 0; done < steps; done += kChunkSteps) {
-    if (kGrouped) product.weights += kScaleBytes, product.in += 4;
+    if (M::kScaled) product.weights += kScaleBytes, product.in += 4;
     product.steps = least(kChunkSteps, steps - done);
     const int bytes = product.steps * kStepBytes;
-    multiply_rows<M>(job.rows, product, product.weights + (job.rows > 3 ? bytes : kStreamingDistance));
+    const char* upcoming = product.weights + (job.rows > 3 ? bytes : kStreamingDistance);
+    if (job.spacing) {
+      multiply_streams<M>(product, job.spacing * panel_bytes(job.format, job.inputs), upcoming);
+    } else {
+      multiply_rows<M>(job.rows, product, upcoming);
+    }
     product.weights += bytes;
     product.in += product.steps * M::kInputBytes;
     product.accumulate = true;
@@ -64,9 +68,10 @@ void multiply_chunks(const PanelJob& job, float* sums) {
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-larger(splat(-80.0f), x))); }
 
-void finish_row(const PanelJob& job, float* sums, float* out) {
+void finish_row(const PanelJob& job, int panel, int row, float* sums) {
+  float* out = job.out + row * job.out_stride + panel * output_columns(job.epilogue);
   if (job.bias) {
-    for (int i = 0; i < kPanel; i += kLanes) store(sums + i, load(sums + i) + load(job.bias + i));
+    for (int i = 0; i < kPanel; i += kLanes) store(sums + i, load(sums + i) + load(job.bias + panel * kPanel + i));
   }
   if (job.epilogue == Epilogue::gate) {
     for (int i = 0; i < kPanel / 2; i += kLanes) store(out + i, silu(load(sums + i)) * load(sums + kPanel / 2 + i));
@@ -98,7 +103,8 @@ void multiply_panel(const PanelJob& job) {
       multiply_chunks<Int8>(job, sums);
       break;
   }
-  for (int row = 0; row < job.rows; ++row) finish_row(job, sums + row * kPanel, job.out + row * job.out_stride);
+  for (int row = 0; row < job.rows; ++row) finish_row(job, 0, row, sums + row * kPanel);
+  for (int i = 1; job.spacing && i < kStreams; ++i) finish_row(job, i * job.spacing, 0, sums + i * kPanel);
 }
 
 }  // namespace

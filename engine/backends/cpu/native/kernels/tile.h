@@ -4,6 +4,7 @@
 // the tile's shape nor a pause to store and reload it changes a bit of the result.
 #pragma once
 
+#include "../kernels.h"
 #include "simd.h"
 
 namespace tideloop {
@@ -14,6 +15,7 @@ struct Float32 {
   using Operand = Floats;
   using Sum = Floats;
   static constexpr int kInputs = 1, kParts = 1, kColumnBytes = 4, kInputBytes = 4;
+  static constexpr bool kScaled = false;
   static INLINE Floats weights(const char* from, int) { return load(from); }
   static INLINE Floats input(const char* from, int part) { return splat(load<float>(from + 4 * part)); }
   static INLINE Floats add(Floats input, Floats weights, Floats sum) { return accumulate(input, weights, sum); }
@@ -35,6 +37,7 @@ struct Bfloat16Dot {
   using Operand = Words;
   using Sum = Floats;
   static constexpr int kInputs = 2, kParts = 1, kColumnBytes = 4, kInputBytes = 4;
+  static constexpr bool kScaled = false;
   static INLINE Words weights(const char* from, int) { return load<Words>(from); }
   static INLINE Words input(const char* from, int) { return Words{} + load<uint32_t>(from); }
   static INLINE Floats add(Words input, Words weights, Floats sum) { return dot_bfloat16(input, weights, sum); }
@@ -44,6 +47,7 @@ struct Bfloat16Dot {
 struct Int8 : Bfloat16Dot {
   using Sum = Ints;
   static constexpr int kColumnBytes = 2;
+  static constexpr bool kScaled = true;
   static INLINE Words weights(const char* from, int) { return widen_int8(from); }
   static INLINE Ints add(Words input, Words weights, Ints sum) { return dot_int16(input, weights, sum); }
 };
@@ -75,7 +79,8 @@ struct Product {
 };
 
 template <class M, int Rows, int Vectors>
-INLINE void multiply_step(const char*& weights, const char* in, size_t stride, typename M::Sum (&sums)[Rows][Vectors]) {
+INLINE void multiply_step(const char*& weights, size_t offset, const char* in, size_t stride,
+                          typename M::Sum (&sums)[Rows][Vectors]) {
   constexpr int kVectorBytes = kLanes * M::kColumnBytes;
   UNROLLED for (int part = 0; part < M::kParts; ++part) {
     // The smaller side stays in registers while the other passes by.
@@ -83,12 +88,12 @@ INLINE void multiply_step(const char*& weights, const char* in, size_t stride, t
       typename M::Operand inputs[Rows];
       UNROLLED for (int r = 0; r < Rows; ++r) inputs[r] = M::input(in + r * stride, part);
       UNROLLED for (int v = 0; v < Vectors; ++v) {
-        auto column = M::weights(weights + v * kVectorBytes, part);
+        auto column = M::weights(weights + offset + v * kVectorBytes, part);
         UNROLLED for (int r = 0; r < Rows; ++r) sums[r][v] = M::add(inputs[r], column, sums[r][v]);
       }
     } else {
       typename M::Operand columns[Vectors];
-      UNROLLED for (int v = 0; v < Vectors; ++v) columns[v] = M::weights(weights + v * kVectorBytes, part);
+      UNROLLED for (int v = 0; v < Vectors; ++v) columns[v] = M::weights(weights + offset + v * kVectorBytes, part);
       UNROLLED for (int r = 0; r < Rows; ++r) {
         auto input = M::input(in + r * stride, part);
         UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = M::add(input, columns[v], sums[r][v]);
@@ -98,37 +103,49 @@ INLINE void multiply_step(const char*& weights, const char* in, size_t stride, t
   }
 }
 
-template <class M, int Rows>
-__attribute__((noinline)) void multiply_tile(const Product& product, Prefetcher& prefetcher) {
-  constexpr int kVectors = tile_vectors(Rows);
-  constexpr bool kScaled = __is_same(typename M::Sum, Ints);
+template <class M, int Rows, int Vectors>
+INLINE void store_sums(const Product& p, int column, typename M::Sum (&sums)[Rows][Vectors]) {
+  UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < Vectors; ++v) {
+    float* out = p.out + r * p.out_stride + column + v * kLanes;
+    if constexpr (M::kScaled) {  // a group's scales lie just before its numbers, in both operands
+      Floats scale =
+          load(p.weights - kScaleBytes + 4 * (column + v * kLanes)) * load<float>(p.in + r * p.in_stride - 4);
+      Floats sum = __builtin_convertvector(sums[r][v], Floats);
+      store(out, multiply_add(sum, scale, p.accumulate ? load(out) : Floats{}));
+    } else {
+      store(out, sums[r][v]);
+    }
+  }
+}
+
+// With several panels, `apart` bytes from each other, each one's rows of output follow the last one's.
+template <class M, int Rows, int Panels = 1>
+__attribute__((noinline)) void multiply_tile(const Product& product, Prefetcher& prefetcher, size_t apart = 0) {
+  constexpr int kVectors = tile_vectors(Rows * Panels);
   const Product p = product;
   auto [ahead, ahead_stride] = prefetcher;
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
-    typename M::Sum sums[Rows][kVectors];
-    UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v) {
-      const float* out = p.out + r * p.out_stride + column + v * kLanes;
-      sums[r][v] = !kScaled && p.accumulate ? load<typename M::Sum>(out) : typename M::Sum{};
+    typename M::Sum sums[Panels][Rows][kVectors];
+    UNROLLED for (int row = 0; row < Panels * Rows; ++row) UNROLLED for (int v = 0; v < kVectors; ++v) {
+      const float* out = p.out + row * p.out_stride + column + v * kLanes;
+      sums[row / Rows][row % Rows][v] = !M::kScaled && p.accumulate ? load<typename M::Sum>(out) : typename M::Sum{};
     }
     const char *weights = p.weights + column * M::kColumnBytes, *in = p.in;
     for (const char* end = in + p.steps * M::kInputBytes; in != end; in += M::kInputBytes) {
-      UNROLLED for (int line = 0; line < kVectors * kLanes * M::kColumnBytes; line += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, 2);
+      UNROLLED for (int panel = 0; panel < Panels; ++panel) {
+        UNROLLED for (int line = 0; line < kVectors * kLanes * M::kColumnBytes; line += 64) {
+          __builtin_prefetch(reinterpret_cast<const void*>(ahead + panel * apart + line), 0, 2);
+        }
+        multiply_step<M>(weights, panel * apart, in, p.in_stride, sums[panel]);
       }
-      multiply_step<M>(weights, in, p.in_stride, sums);
       weights += kPanel * M::kColumnBytes;
       ahead += ahead_stride;
     }
-    UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v) {
-      float* out = p.out + r * p.out_stride + column + v * kLanes;
-      if constexpr (kScaled) {  // a group's scales lie just before its numbers, in both operands
-        Floats scale =
-            load(p.weights - kScaleBytes + 4 * (column + v * kLanes)) * load<float>(p.in + r * p.in_stride - 4);
-        store(out,
-              multiply_add(__builtin_convertvector(sums[r][v], Floats), scale, p.accumulate ? load(out) : Floats{}));
-      } else {
-        store(out, sums[r][v]);
-      }
+    UNROLLED for (int panel = 0; panel < Panels; ++panel) {
+      Product own = p;
+      own.weights += panel * apart;
+      own.out += panel * Rows * p.out_stride;
+      store_sums<M>(own, column, sums[panel]);
     }
   }
   prefetcher.next = ahead;
@@ -152,6 +169,14 @@ void multiply_rows(int rows, Product product, const void* upcoming) {
     product.in += count * product.in_stride;
     product.out += count * product.out_stride;
   }
+}
+
+// One row times kStreams panels. A lone row is bound by memory, which is faster for several streams than for one.
+template <class M>
+void multiply_streams(const Product& product, size_t apart, const void* upcoming) {
+  constexpr int kPasses = kPanelVectors / tile_vectors(kStreams);
+  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(upcoming), kPanel * M::kColumnBytes / kPasses};
+  multiply_tile<M, 1, kStreams>(product, prefetcher, apart);
 }
 
 }  // namespace
