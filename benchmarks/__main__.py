@@ -4,13 +4,14 @@ import argparse
 import signal
 import sys
 import time
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from benchmarks.comparison import Comparison
-from benchmarks.engines import ENGINES, OURS, TRANSFORMERS
+from benchmarks.engines import ENGINES, OURS, TRANSFORMERS, Engine
 from benchmarks.machine import describe_hardware, measure_limits
 from benchmarks.models import MODELS
 from benchmarks.plot import save_plot
@@ -27,26 +28,39 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def chosen_engine(text: str) -> Engine:
+    name, _, only = text.partition(":")
+    if name not in ENGINES:
+        raise argparse.ArgumentTypeError(f"must be among {', '.join(ENGINES)}")
+    engine = ENGINES[name]
+    workloads = tuple(only.split(",")) if only else tuple(engine.workloads)
+    if not set(workloads) <= set(engine.workloads):
+        raise argparse.ArgumentTypeError(f"{name} runs only {', '.join(engine.workloads)}")
+    return replace(engine, workloads=workloads)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    installed = [name for name, engine in ENGINES.items() if engine.is_installed]
+    installed = [engine for engine in ENGINES.values() if engine.is_installed]
     add = parser.add_argument
     add("--quick", action="store_true", help="under a minute: short requests, one round, beside transformers")
     add("--models", nargs="+", choices=MODELS, default=MODELS)
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    add("--engines", nargs="+", choices=ENGINES, default=installed, help="default: all that are installed")
+    engines_help = f"among {', '.join(ENGINES)}; NAME:single,batch limits one's workloads (default: all installed)"
+    add("--engines", nargs="+", type=chosen_engine, default=installed, help=engines_help)
     add("--rounds", type=positive, default=3)
     add("--timeout", type=positive, help="seconds for one round (default: scaled to the workload)")
     add("--output", type=Path, default=Path("bench-results"), help="folder for JSON, Markdown, plot and logs")
     add("--report", nargs="+", type=Path, metavar="JSON", help="only report on these runs; later files win")
     if parser.parse_args().quick:
         workloads = ["single", "batch", "mixed"]
-        parser.set_defaults(models=["135m"], workloads=workloads, engines=[OURS, TRANSFORMERS], rounds=1)
+        engines = [ENGINES[OURS], ENGINES[TRANSFORMERS]]
+        parser.set_defaults(models=["135m"], workloads=workloads, engines=engines, rounds=1)
     return parser
 
 
 def measure(arguments: argparse.Namespace, path: Path) -> int:
-    engines = [engine for name, engine in ENGINES.items() if name in arguments.engines]
+    engines = list({engine.name: engine for engine in arguments.engines}.values())
     workloads = [name for name in WORKLOADS if name in arguments.workloads]
     results = Results(describe_hardware(), measure_limits(), QUICK_SHORTENED_BY if arguments.quick else 1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -75,7 +89,7 @@ def publish(results: Results, path: Path) -> None:
 def main() -> int:
     parser = build_parser()
     arguments = parser.parse_args()
-    if missing := [name for name in arguments.engines if not ENGINES[name].is_installed]:
+    if missing := [engine.name for engine in arguments.engines if not engine.is_installed]:
         parser.error(f"{missing[0]} is not installed; run `python -m benchmarks.install_peers`")
     arguments.output.mkdir(parents=True, exist_ok=True)
     if not arguments.report:
