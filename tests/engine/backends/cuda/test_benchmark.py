@@ -4,7 +4,8 @@ import sys
 from benchmarks.gpu.report import report
 
 
-def test_the_benchmark_runs_on_the_cpu():
+def test_the_benchmark_runs_on_the_cpu(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # on so small a model, threads only wait for each other
     options = "--model tiny --device cpu --rounds 1 --workloads single --engines tideloop transformers"
     run = subprocess.run([sys.executable, "-m", "benchmarks.gpu", *options.split()], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
