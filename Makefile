@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 NATIVE := $(shell find engine/backends/cpu/native -type f)
 
-.PHONY: install runtime serve test lint bench peers scenarios
+.PHONY: install runtime serve test lint bench peers scenarios gpu-check
 
 install: $(VENV)/.installed
 
@@ -37,6 +37,14 @@ peers: install
 
 scenarios: install
 	$(BIN)/python -m tests.engine.repeat_scenarios --repeats 200 $(ARGS)
+
+# It installs nothing, so that it runs on a GPU machine that has torch and no network.
+GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:
+	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
+	timeout 600 $(GPU_PYTHON) -m pytest --confcutdir=tests/engine/backends/cuda tests/engine/backends/cuda/device
+	$(GPU_PYTHON) -m benchmarks.gpu --model 1b
+	$(GPU_PYTHON) -m benchmarks.gpu --model 8b
 
 # The default build of torch brings gigabytes of CUDA. Without a GPU, look for the CPU build:
 # first where pip already looks, then through uv, which knows where PyTorch publishes it.

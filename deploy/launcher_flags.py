@@ -38,12 +38,20 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
         help="dynamic lets requests join the running batch; static finishes each batch first (default: dynamic)",
     )
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: auto)")
-    add("--backend", default="auto", help="the kernels to run, such as cpu or torch (default: the fastest)")
+    add("--backend", default="auto", help="the kernels to run: cpu, cuda or torch (default: the fastest)")
+    add(
+        "--gpu_memory_utilization",
+        type=float,
+        default=0.9,
+        metavar="SHARE",
+        help="the share of a GPU's free memory to take, for weights and KV cache (default: 0.9)",
+    )
     for names, default, meaning in (
         (("-mbs", "--max_batch_size"), 64, "prompts that run at once, and prompts in one call (default: 64)"),
         (("--max_seq_len",), None, "tokens in a prompt and its answer together (default: the model's)"),
         (("--kv_cache_bytes",), None, "size of the KV cache (default: chosen by the engine)"),
         (("--max_queued_requests",), 16384, "prompts that may wait; more are refused (default: 16384)"),
+        (("--max_step_tokens",), 512, "tokens in one step; longer prompts run in chunks (default: 512)"),
         (("--num_threads",), None, "CPU threads for the model (default: chosen by the engine)"),
     ):
         add(*names, type=positive_int, default=default, metavar="N", help=meaning)

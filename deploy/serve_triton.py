@@ -60,6 +60,8 @@ def _load_engine(flags: argparse.Namespace) -> "InferenceEngine":
             max_batch_size=flags.max_batch_size,
             max_seq_len=flags.max_seq_len,
             kv_cache_bytes=flags.kv_cache_bytes,
+            gpu_memory_utilization=flags.gpu_memory_utilization,
+            max_step_tokens=flags.max_step_tokens,
             max_queued_requests=flags.max_queued_requests,
             quantization=flags.quantization,
             num_threads=flags.num_threads,

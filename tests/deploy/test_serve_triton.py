@@ -124,6 +124,7 @@ def test_the_launcher_fails_when_triton_dies(tiny_model):
         (["--triton_port", "8001", "--grpc_port", "8001"], "cannot share port 8001"),
         (["--triton_model_name", "../llm"], "triton_model_name"),
         (["--backend", "abacus"], "abacus"),
+        (["--gpu_memory_utilization", "1.5"], "gpu_memory_utilization"),
     ],
 )
 def test_a_bad_flag_is_one_line(tiny_model, flags, named):

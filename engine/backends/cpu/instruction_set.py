@@ -37,6 +37,6 @@ def agrees_with_portable(name: str) -> bool:
         products = np.zeros((2, len(inputs), len(weights)), np.float32)
         for instruction_set, out in zip((name, "portable"), products, strict=True):
             _native.multiply(_native.Machine(instruction_set, 1), weight_format, (weights, None), inputs, out)
-        if not np.allclose(*products, rtol=0, atol=0.01):
+        if not np.allclose(products[0], products[1], rtol=0, atol=0.01):
             return False
     return True

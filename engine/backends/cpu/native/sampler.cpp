@@ -30,11 +30,11 @@ static double total_weight(Candidates tokens, const float* weights) {
 }
 
 // Keeps the best tokens until their `amount` reaches `goal`, and all ties. The cut-off is found a
-// digit at a time, from histograms of the logits' bits.
+// digit at a time, from histograms of the scores' bits.
 template <class Amount>
-static Candidates keep_best(Candidates tokens, const float* logits, double goal, int32_t* spare, Amount amount) {
-  auto rank = [&](int token) {  // an integer that is lower for a higher logit
-    const uint32_t bits = bits_of(logits[token] + 0.0f);
+static Candidates keep_best(Candidates tokens, const float* scores, double goal, int32_t* spare, Amount amount) {
+  auto rank = [&](int token) {  // an integer that is lower for a higher score
+    const uint32_t bits = bits_of(scores[token] + 0.0f);
     return bits ^ ((int32_t(~bits) >> 31) & 0x7fffffff);
   };
   Candidates undecided(spare, tokens.size());
@@ -48,8 +48,8 @@ static Candidates keep_best(Candidates tokens, const float* logits, double goal,
     while (digit < last && histogram[digit] < goal) goal -= histogram[digit++];
     undecided = filter(undecided, [&](int token) { return (rank(token) >> shift & (kDigits - 1)) == digit; });
   }
-  const float cut_off = logits[undecided[0]];
-  return filter(tokens, [&](int token) { return logits[token] >= cut_off; });
+  const float cut_off = scores[undecided[0]];
+  return filter(tokens, [&](int token) { return scores[token] >= cut_off; });
 }
 
 // The best tokens in order, the lower id first among equals.
@@ -148,7 +148,7 @@ int Sampler::choose(const float* logits, int row, const SamplingRows& rows, Scra
     tokens = keep_best(tokens, logits, top_k, spare, [](int) { return 1; });
     total = total_weight(tokens, weights);
   }
-  if (use_top_p) tokens = keep_best(tokens, logits, top_p * total, spare, [&](int token) { return weights[token]; });
+  if (use_top_p) tokens = keep_best(tokens, weights, top_p * total, spare, [&](int token) { return weights[token]; });
   if (const float min_p = std::min(rows.min_p[row], 1.0f); min_p > 0) {
     tokens = filter(tokens, [&](int token) { return weights[token] >= min_p; });
   }
