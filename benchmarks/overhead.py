@@ -4,6 +4,8 @@ import statistics
 import time
 from itertools import pairwise
 
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
 from benchmarks.machine import describe_hardware
 from benchmarks.models import model_folder, word_token_ids
 from benchmarks.report import table
@@ -35,6 +37,7 @@ def record_steps(backend: Backend) -> list[tuple[int, float, float]]:
 
 
 def main() -> None:
+    disable_progress_bars()
     folder = model_folder("135m")
     config = EngineConfig(device="cpu", max_batch_size=max(BATCH_SIZES))
     model = load_model(folder, config)

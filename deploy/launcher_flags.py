@@ -51,7 +51,7 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
         (("--max_seq_len",), None, "tokens in a prompt and its answer together (default: the model's)"),
         (("--kv_cache_bytes",), None, "size of the KV cache (default: chosen by the engine)"),
         (("--max_queued_requests",), 16384, "prompts that may wait; more are refused (default: 16384)"),
-        (("--max_step_tokens",), 512, "tokens in one step; longer prompts run in chunks (default: 512)"),
+        (("--max_step_tokens",), None, "tokens in one step (default: 512 on a CPU, 4096 on a GPU)"),
         (("--num_threads",), None, "CPU threads for the model (default: chosen by the engine)"),
     ):
         add(*names, type=positive_int, default=default, metavar="N", help=meaning)

@@ -37,7 +37,7 @@ class InferenceEngine:
         self.tokenizer = model.preparer.tokenizer
         self.max_seq_len = model.preparer.max_seq_len
         self.description = model.backend.description
-        scheduler: Scheduler[Request] = self._scheduler_type(model.pool, config.max_batch_size, config.max_step_tokens)
+        scheduler: Scheduler[Request] = self._scheduler_type(model.pool, config.max_batch_size, model.max_step_tokens)
         self._core = Core(model, scheduler, config.max_queued_requests)
         self._thread = self._core.thread
         self._thread.start()

@@ -37,7 +37,7 @@ class EngineConfig:
     prefix_cache_bytes: int | None = None
     gpu_memory_utilization: float = 0.9
     max_queued_requests: int = 16384
-    max_step_tokens: int = 512
+    max_step_tokens: int | None = None
     num_threads: int | None = None
     data_parallel_size: int = 1
     tensor_parallel_size: int = 1

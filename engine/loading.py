@@ -26,6 +26,7 @@ class LoadedModel:
     backend: Backend
     pool: BlockPool
     preparer: Preparer
+    max_step_tokens: int
 
 
 def load_model(model: str | os.PathLike[str], config: EngineConfig) -> LoadedModel:
@@ -48,7 +49,7 @@ def load_model(model: str | os.PathLike[str], config: EngineConfig) -> LoadedMod
         max_seq_len = capacity
     backend.allocate_cache(pool.num_blocks)
     preparer = Preparer(Tokenizer(pretrained), shape.vocab_size, max_seq_len, checkpoint.eos_ids(pretrained))
-    return LoadedModel(backend, pool, preparer)
+    return LoadedModel(backend, pool, preparer, step_limits(weights, config).tokens)
 
 
 def _size_gpu_pool(backend: GpuBackend, config: EngineConfig, weights: DecoderWeights) -> BlockPool:

@@ -1,5 +1,6 @@
 """One request's state. Only the engine thread changes it, and its outputs only ever grow."""
 
+import math
 import secrets
 import time
 from dataclasses import dataclass, field
@@ -18,6 +19,14 @@ class LogProbs:
     chosen: list[float] = field(default_factory=list)
     top_ids: list[dict[int, float]] = field(default_factory=list)
     top_texts: list[dict[str, float]] = field(default_factory=list)
+
+    def record(self, index: int, chosen: float, top_ids: dict[int, float], top_texts: dict[str, float]) -> None:
+        """A write to the context can turn these on late. The tokens before then get NaN and no top."""
+        self.chosen += [*[math.nan] * (index - len(self.chosen)), chosen]
+        if top_ids:
+            skipped = range(index - len(self.top_ids))
+            self.top_ids += [*({} for _ in skipped), top_ids]
+            self.top_texts += [*({} for _ in skipped), top_texts]
 
 
 def _own_copy(prompt: Any) -> Any:

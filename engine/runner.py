@@ -12,7 +12,7 @@ from engine.backends.torch.device import DeviceLostError
 from engine.context import InferenceContext
 from engine.errors import EngineError, StepError, describe
 from engine.loading import LoadedModel
-from engine.request import LogProbs, Request
+from engine.request import Request
 from engine.result import FinishReason
 from engine.sampling.rows import FAILED, SAMPLE, Sampled, SamplingRows
 from engine.scheduler import Plan, Scheduler
@@ -129,6 +129,19 @@ class Runner:
         now = time.monotonic()
         tokens, targets = sampled.tokens.tolist(), rows.target.tolist()
         wants_log_prob = rows.wants_log_prob.tolist()
+
+        def record_rows(request: Request, first: int, last: int) -> FinishReason | None:
+            for row in range(first, last):
+                is_new = targets[row] == SAMPLE
+                # A write to the context can turn scoring on behind a chunk that was launched without it.
+                if wants_log_prob[row] and (is_new or work.row_positions[row] == len(request.prompt_log_probs.chosen)):
+                    log_probs = request.log_probs if is_new else request.prompt_log_probs
+                    index = request.num_generated if is_new else work.row_positions[row]
+                    log_probs.record(index, sampled.log_probs.item(row), *self._top(sampled, row, rows.top_n.item(row)))
+                if is_new:
+                    return self._record_token(request, tokens[row], now)
+            return "length" if not request.max_new_tokens and request.computed == request.prompt_length else None
+
         outcomes = []
         for (request, count), first, last in zip(work.chunks, work.row_starts, work.row_starts[1:], strict=False):
             if request.row < 0:  # it ended while this step was in flight
@@ -138,33 +151,19 @@ class Runner:
                 outcomes.append(Outcome(request, "error", error))
                 continue
             self.scheduler.advance(request, count)
-            reason: FinishReason | None = None
-            for row in range(first, last):
-                is_new = targets[row] == SAMPLE
-                # A write to the context can turn scoring on behind a chunk that was launched without it.
-                if wants_log_prob[row] and (is_new or work.row_positions[row] == len(request.prompt_log_probs.chosen)):
-                    log_probs = request.log_probs if is_new else request.prompt_log_probs
-                    self._record_log_probs(log_probs, sampled, row, rows.top_n.item(row))
-                if is_new:
-                    reason = self._record_token(request, tokens[row], now)
-            if not request.max_new_tokens and request.computed == request.prompt_length:
-                reason = "length"
-            outcomes.append(Outcome(request, reason))
+            try:
+                outcomes.append(Outcome(request, record_rows(request, first, last)))
+            except Exception as cause:  # a tokenizer that cannot decode a token, say
+                outcomes += self._fail([request], cause)
         return outcomes
 
-    def _record_log_probs(self, log_probs: LogProbs, sampled: Sampled, row: int, top_n: int) -> None:
-        log_probs.chosen.append(sampled.log_probs.item(row))
-        if top_n:
-            ids, values = (
-                sampled.top_tokens[row, :top_n].tolist(),
-                sampled.top_log_probs[row, :top_n].tolist(),
-            )
-            by_id = dict(zip(ids, values, strict=True))
-            by_text: dict[str, float] = {}
-            for token, value in by_id.items():
-                by_text.setdefault(self._tokenizer.token_text(token), value)
-            log_probs.top_ids.append(by_id)
-            log_probs.top_texts.append(by_text)
+    def _top(self, sampled: Sampled, row: int, top_n: int) -> tuple[dict[int, float], dict[str, float]]:
+        ids, values = sampled.top_tokens[row, :top_n].tolist(), sampled.top_log_probs[row, :top_n].tolist()
+        by_id = dict(zip(ids, values, strict=True))
+        by_text: dict[str, float] = {}
+        for token, value in by_id.items():
+            by_text.setdefault(self._tokenizer.token_text(token), value)
+        return by_id, by_text
 
     def _record_token(self, request: Request, token: int, now: float) -> FinishReason | None:
         assert request.text is not None

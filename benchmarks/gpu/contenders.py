@@ -20,7 +20,6 @@ def load_tideloop(folder: str, device: str) -> Generate:
         device=device,
         backend="torch" if device == "cpu" else "cuda",  # by name, so that a fallback is never measured
         max_batch_size=MAX_CONCURRENT_REQUESTS,
-        max_step_tokens=STEP_TOKENS,
     )
 
     def generate(requests: list[Request], sampled: bool) -> list[int]:

@@ -14,6 +14,9 @@ from engine.models.weights import DecoderWeights
 
 logger = logging.getLogger(__name__)
 
+# Enough tokens to keep the multipliers busy. More would only lengthen the pause between streamed tokens.
+STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+
 
 def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
     device = _device(config)
@@ -60,7 +63,7 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
 
 def step_limits(weights: DecoderWeights, config: EngineConfig) -> StepLimits:
     return StepLimits(
-        tokens=max(config.max_step_tokens, config.max_batch_size),
+        tokens=max(config.max_step_tokens or STEP_TOKENS[_device(config).type], config.max_batch_size),
         sequences=config.max_batch_size,
         seq_len=config.max_seq_len or weights.architecture.max_positions,
     )

@@ -94,3 +94,21 @@ def test_a_written_value_survives_preemption(build, dynamic):
     tokens = future.result().generated_tokens
     assert engine.stats().preemptions == 1
     assert tokens[1:] == dynamic.generate([PROMPT + tokens[:1]], greedy(39))[0].generated_tokens
+
+
+def test_log_probs_turned_on_late_stay_with_their_tokens(dynamic):
+    future = dynamic.add_request("a", PROMPT, greedy(5))
+    dynamic.step_modern()
+    dynamic.step_modern()
+    dynamic.run_on_engine_thread(lambda: dynamic.context.write_row(0, return_log_probs=True, top_n_logprobs=1))
+    step_to_end(dynamic)
+    result = future.result()
+    assert np.isnan(result.generated_log_probs).tolist() == [True, True, False, False, False]
+    assert [list(top) for top in result.generated_top_n_ids] == [[], [], *([t] for t in result.generated_tokens[2:])]
+
+
+def test_a_request_whose_token_cannot_be_recorded_fails_alone(dynamic, monkeypatch):
+    monkeypatch.setattr(dynamic.tokenizer, "token_text", lambda token: 1 / 0)
+    bad, good = dynamic.generate([PROMPT, PROMPT], [greedy(3, return_log_probs=True, top_n_logprobs=1), greedy(3)])
+    assert "ZeroDivisionError" in bad.error
+    assert good.generated_length == 3
