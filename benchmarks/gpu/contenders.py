@@ -9,8 +9,6 @@ from benchmarks.workloads import LONGEST_REQUEST, MAX_CONCURRENT_REQUESTS, TEMPE
 
 Generate = Callable[[list[Request], bool], list[int]]
 
-STEP_TOKENS = 4096
-
 
 def load_tideloop(folder: str, device: str) -> Generate:
     from engine import DynamicInferenceEngine, SamplingParams
