@@ -67,9 +67,8 @@ def measure(arguments: argparse.Namespace, path: Path) -> int:
     try:
         for model in dict.fromkeys(arguments.models):
             Comparison(model, results, path, arguments.timeout).run(engines, workloads, arguments.rounds)
-            if not arguments.quick:
-                # A ceiling measured at a busy moment would flatter every engine.
-                results.limits = results.limits.best_with(measure_limits())
+            # A ceiling measured at a busy moment would flatter every engine.
+            results.limits = results.limits.best_with(measure_limits())
     except KeyboardInterrupt:
         return 130
     finally:
