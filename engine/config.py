@@ -7,7 +7,7 @@ from engine.coerce import as_float, as_int
 
 _CHOICES = {
     "dtype": ("auto", "float32", "bfloat16", "float16"),
-    "backend": ("auto", "cpu", "cuda", "torch"),
+    "backend": ("auto", "cpu", "cuda", "torch", "transformers"),
     "quantization": (None, "int8"),
 }
 _RANGES = {
@@ -18,8 +18,8 @@ _RANGES = {
     "max_queued_requests": (1, 2**24),
     "max_step_tokens": (1, 2**16),
     "num_threads": (1, 1024),
-    "data_parallel_size": (1, 1),
-    "tensor_parallel_size": (1, 1),
+    "data_parallel_size": (1, 1024),
+    "tensor_parallel_size": (1, 64),
 }
 
 
@@ -41,6 +41,10 @@ class EngineConfig:
     num_threads: int | None = None
     data_parallel_size: int = 1
     tensor_parallel_size: int = 1
+    ray_address: str | None = None
+    trust_remote_code: bool = False
+    tokenizer: Any = None
+    adapter: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))

@@ -1,8 +1,9 @@
 """What a server needs from the thing that it serves."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from pytriton.model_config import Tensor
@@ -29,25 +30,36 @@ class ITritonDeployable(ABC):
 
 
 @dataclass(frozen=True)
+class Call:
+    """One Triton request."""
+
+    inputs: Tensors
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    id: str = ""
+
+
+@dataclass(frozen=True)
 class NonBlockingModel:
     """One Triton model whose requests are all awaited at the same time.
 
-    `infer` gets one request's tensors. It raises `TritonError` to fail that request, and is
-    cancelled when the client cancels.
+    `answer` yields one reply, or any number if the model is decoupled. It raises `TritonError` to fail
+    that request, and is cancelled when the client cancels. Unbatched tensors have no batch dimension.
     """
 
     name: str
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
-    infer: Callable[[Tensors], Awaitable[Tensors]]
+    answer: Callable[[Call], AsyncGenerator[Tensors, None]]
+    decoupled: bool = False
+    batched: bool = True
 
 
 class NonBlockingDeployable(ITritonDeployable):
     """A deployable that can start on a request while others are still running."""
 
     @abstractmethod
-    def non_blocking_models(self, name: str) -> Sequence[NonBlockingModel]:
-        """The Triton models that a server called `name` offers."""
+    def non_blocking_models(self, name: str, streaming: bool = False) -> Sequence[NonBlockingModel]:
+        """The Triton models that a server called `name` offers. With `streaming`, that name's model streams."""
 
     @property
     @abstractmethod
