@@ -1,0 +1,1 @@
+"""Past one device: replicas, tensor parallelism, and their placement on Ray."""
