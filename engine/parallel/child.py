@@ -1,0 +1,109 @@
+"""Runs one function in a fresh interpreter that cannot outlive this process.
+
+Not `multiprocessing`, which imports the caller's `__main__` again: that breaks notebooks and unguarded scripts.
+"""
+
+import contextlib
+import os
+import pkgutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+
+PARENT_CHECK_INTERVAL = 0.25
+EXIT_PATIENCE = 2.0
+
+
+class Child:
+    """Calls `entry`, given as "module:function", with the far end of `connection`. It is also a `Link`."""
+
+    def __init__(self, entry: str, environment: Mapping[str, str] | None = None, folder: str | None = None) -> None:
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        self._socket, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as on_error:
+            on_error.enter_context(self._socket)
+            for end in (self._socket, theirs):
+                end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, entry, str(theirs.fileno()), str(os.getpid())],
+                env={**os.environ, "PYTHONPATH": path, **(environment or {})},
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # out of reach of Ctrl-C, which is for the parent to handle
+            )
+            on_error.pop_all()
+        self.pid = self._process.pid
+        self.name = f"pid {self.pid}"
+        self.connection = Connection(os.dup(self._socket.fileno()))
+        self._timeout = 0.0
+
+    def send(self, message: bytes) -> None:
+        self.connection.send_bytes(message)
+
+    def receive(self, timeout: float) -> bytes:
+        if timeout != self._timeout:  # on the socket, so that it also covers silence in mid-message
+            self._timeout = timeout
+            interval = struct.pack("ll", *divmod(max(1, int(timeout * 1e6)), 10**6))
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
+        try:
+            return self.connection.recv_bytes()
+        except BlockingIOError:
+            raise TimeoutError(f"it was silent for {timeout:g} s") from None
+        except (EOFError, OSError):
+            raise EOFError(self.exit_reason()) from None
+
+    def exit_reason(self) -> str:
+        """For use once the connection has ended."""
+        try:
+            status = self._process.wait(EXIT_PATIENCE)
+        except subprocess.TimeoutExpired:
+            return "it closed its connection"
+        if status < 0:
+            return f"it was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"it exited with status {status}"
+
+    def kill(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Kills it if need be, and reaps it."""
+        self.kill()
+        self._process.wait()
+        self.connection.close()
+        self._socket.close()
+
+
+def _exit_with(parent: int) -> None:
+    # Not the connection's end, which a fork of the parent holds open; nor PDEATHSIG, which follows a thread.
+    while os.getppid() == parent:
+        time.sleep(PARENT_CHECK_INTERVAL)
+    os._exit(1)
+
+
+def _main(entry: str, descriptor: str, parent: str) -> None:
+    threading.Thread(target=_exit_with, args=[int(parent)], daemon=True).start()
+    os.set_inheritable(int(descriptor), False)
+    status = 0
+    try:
+        pkgutil.resolve_name(entry)(Connection(int(descriptor)))
+    except (EOFError, ConnectionError):  # the parent has gone
+        pass
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    sys.stderr.flush()
+    os._exit(status)  # its other threads may be inside native code
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
