@@ -52,6 +52,13 @@ def load_model(model: str | os.PathLike[str], config: EngineConfig) -> LoadedMod
     return LoadedModel(backend, pool, preparer, step_limits(weights, config).tokens)
 
 
+def load_preparer(model: str | os.PathLike[str], config: EngineConfig) -> Preparer:
+    checkpoint = Checkpoint(model)
+    shape, pretrained = DecoderWeights(checkpoint).architecture, checkpoint.load_tokenizer()
+    max_seq_len = config.max_seq_len or shape.max_positions
+    return Preparer(Tokenizer(pretrained), shape.vocab_size, max_seq_len, checkpoint.eos_ids(pretrained))
+
+
 def _size_gpu_pool(backend: GpuBackend, config: EngineConfig, weights: DecoderWeights) -> BlockPool:
     """GPU memory is taken all at once, so idle blocks cost nothing, and any of them may cache a prefix."""
     utilization = config.gpu_memory_utilization

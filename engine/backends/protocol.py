@@ -1,5 +1,6 @@
 """What the engine needs from a backend."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -57,6 +58,17 @@ class GpuBackend(Backend, Protocol):
     """Optional. On a GPU, such a backend gets a KV cache of the size that a trial step leaves free."""
 
     device: Device
+
+
+@runtime_checkable
+class RemoteBackend(Backend, Protocol):
+    """Optional. Such a backend runs in other processes."""
+
+    def watch(self, on_lost: Callable[[Exception], None]) -> None:
+        """`on_lost` is called, on any thread, if one of them dies."""
+
+    def close(self) -> None:
+        """Ends them."""
 
 
 class Forward(NamedTuple):

@@ -23,6 +23,10 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
     dtype = config.dtype
     if dtype == "auto":
         dtype = str(weights.embedding().dtype).removeprefix("torch.")
+    if config.tensor_parallel_size > 1:
+        from engine.parallel.tensor.backend import TensorParallelBackend
+
+        return TensorParallelBackend(weights, device, dtype, config)
     fallback_reason = None
     prefers_cuda = _prefers_cuda(device, config)
     if device.type == "cpu" and config.backend != "torch" and not prefers_cuda:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from engine.backends.protocol import BLOCK_SIZE
 from engine.errors import ModelLoadError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
@@ -41,6 +42,12 @@ class Architecture:
     def parameters(self) -> int:
         embeddings = (1 if self.tied_head else 2) * self.vocab_size * self.hidden_size
         return self.num_layers * self.layer_parameters + embeddings
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        return self.parameters * dtype.itemsize
+
+    def block_bytes(self, dtype: torch.dtype) -> int:
+        return 2 * self.num_layers * BLOCK_SIZE * self.num_kv_heads * self.head_size * dtype.itemsize
 
     @classmethod
     def from_config(cls, config: Any) -> "Architecture":

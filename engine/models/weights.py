@@ -6,6 +6,7 @@ import torch
 
 from engine.models.architecture import Architecture
 from engine.models.checkpoint import Checkpoint
+from engine.models.shard import Shard
 
 
 @dataclass
@@ -30,6 +31,8 @@ class LayerWeights:
 
 
 class DecoderWeights:
+    shard = Shard()
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self.architecture = Architecture.from_config(checkpoint.config)
