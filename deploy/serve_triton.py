@@ -16,6 +16,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
 from deploy.cli import fail
+from deploy.engine_flags import load_engine
 from deploy.errors import ServerError
 from deploy.launcher_flags import build_parser
 from deploy.settings import Endpoints, check_model_name
@@ -38,36 +39,13 @@ def main() -> None:
 
     try:
         endpoints.check_free()
-        with contextlib.closing(_load_engine(flags)) as engine:
+        _say(f"Loading {flags.hf_model_id_path} ...")
+        with contextlib.closing(load_engine(flags)) as engine:
             _serve(engine, flags, endpoints, started)
     except ServerError as error:
         if flags.debug_mode:
             raise
         fail(str(error))
-
-
-def _load_engine(flags: argparse.Namespace) -> "InferenceEngine":
-    _say(f"Loading {flags.hf_model_id_path} ...")
-    from engine import DynamicInferenceEngine, ModelLoadError, StaticInferenceEngine
-
-    engine_class = DynamicInferenceEngine if flags.engine == "dynamic" else StaticInferenceEngine
-    try:
-        return engine_class.from_pretrained(
-            flags.hf_model_id_path,
-            device=flags.device,
-            dtype=flags.torch_dtype,
-            backend=flags.backend,
-            max_batch_size=flags.max_batch_size,
-            max_seq_len=flags.max_seq_len,
-            kv_cache_bytes=flags.kv_cache_bytes,
-            gpu_memory_utilization=flags.gpu_memory_utilization,
-            max_step_tokens=flags.max_step_tokens,
-            max_queued_requests=flags.max_queued_requests,
-            quantization=flags.quantization,
-            num_threads=flags.num_threads,
-        )
-    except (ModelLoadError, ValueError) as error:
-        raise ServerError(str(error)) from error
 
 
 def _serve(engine: "InferenceEngine", flags: argparse.Namespace, endpoints: Endpoints, started: float) -> None:

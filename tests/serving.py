@@ -1,11 +1,14 @@
 """Real Triton clients and launcher processes for the serving tests."""
 
 import contextlib
+import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +27,7 @@ from triton_models import LLMDeployable
 REPOSITORY = Path(__file__).parent.parent
 # Only a hang should reach this, however busy the machine is.
 PATIENCE_S = 120
+LAUNCHER = (sys.executable, "-m", "deploy.serve_triton")
 PROTOCOLS = ("http", "grpc")
 
 
@@ -32,16 +36,22 @@ class Ports:
     http: int
     grpc: int
     metrics: int
+    openai: int
 
     @classmethod
     def free(cls) -> "Ports":
         with contextlib.ExitStack() as stack:
-            listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+            listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
             return cls(*(listener.getsockname()[1] for listener in listeners))
 
     @property
     def flags(self) -> list[str]:
-        return [f"--triton_port={self.http}", f"--grpc_port={self.grpc}", f"--metrics_port={self.metrics}"]
+        return [
+            f"--triton_port={self.http}",
+            f"--grpc_port={self.grpc}",
+            f"--metrics_port={self.metrics}",
+            f"--server_port={self.openai}",
+        ]
 
 
 def wait_until(condition: Callable[[], object]) -> None:
@@ -135,24 +145,36 @@ def error_line(finished: subprocess.CompletedProcess[str]) -> str:
 class Launcher:
     """`python -m deploy.serve_triton`, in a process group of its own as under a shell."""
 
-    def __init__(self, model: str, *flags: str) -> None:
-        self.ports = Ports.free()
-        self.output = ""
+    def __init__(
+        self,
+        model: str,
+        *flags: str,
+        ports: Ports | None = None,
+        command: Sequence[str] = LAUNCHER,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self.ports = ports or Ports.free()
+        self.openai_url = f"http://127.0.0.1:{self.ports.openai}/v1"
+        self._lines: list[str] = []
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "deploy.serve_triton", "-hp", model, *self.ports.flags, *flags],
+            [*command, "-hp", str(model), *self.ports.flags, *flags],
             cwd=REPOSITORY,
+            env={**os.environ, **(environment or {})},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             start_new_session=True,
         )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    @property
+    def output(self) -> str:
+        return "".join(self._lines)
 
     def read_until(self, text: str) -> None:
-        assert self.process.stdout is not None
-        while text not in self.output:
-            line = self.process.stdout.readline()
-            assert line, f"the launcher ended without printing {text!r}:\n{self.output}"
-            self.output += line
+        wait_until(lambda: text in self.output or not self._reader.is_alive())
+        assert text in self.output, f"the launcher ended without printing {text!r}:\n{self.output}"
 
     def wait_until_ready(self) -> None:
         self.read_until("Ctrl-C stops the server.")
@@ -161,24 +183,27 @@ class Launcher:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def wait(self) -> int:
-        assert self.process.stdout is not None
         status = self.process.wait(PATIENCE_S)
-        self.output += self.process.stdout.read()
+        self._reader.join(PATIENCE_S)
         return status
+
+    def _read(self) -> None:
+        with self.process.stdout as lines:
+            for line in lines:
+                self._lines.append(line)
 
 
 @contextlib.contextmanager
-def launch(model: str, *flags: str) -> Iterator[Launcher]:
-    launcher = Launcher(model, *flags)
-    with launcher.process:
+def launch(model: str, *flags: str, **options: Any) -> Iterator[Launcher]:
+    launcher = Launcher(model, *flags, **options)
+    try:
+        yield launcher
+    finally:
+        launcher.process.send_signal(signal.SIGINT)
         try:
-            yield launcher
+            launcher.wait()
         finally:
-            launcher.process.terminate()
-            try:
-                launcher.process.wait(PATIENCE_S)
-            finally:
-                launcher.process.kill()
+            launcher.process.kill()
 
 
 def is_gone(process: psutil.Process) -> bool:

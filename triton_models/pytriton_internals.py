@@ -6,15 +6,21 @@ This module is the reason for the exact version pin. Check it first when raising
 import os
 import sys
 import sysconfig
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+from pytriton.decorators import TritonContext
 from pytriton.model_config import DeviceKind, Tensor
 from pytriton.model_config.generator import ModelConfigGenerator
 from pytriton.model_config.triton_model_config import TensorSpec, TritonModelConfig
+from pytriton.models.model import _inject_triton_context
+from pytriton.proxy.types import Request
 from pytriton.server.triton_server import TritonServer
 from pytriton.triton import TRITONSERVER_DIST_DIR
 from pytriton.utils.distribution import get_libs_path, get_stub_path
+
+from triton_models.deployable import Call, NonBlockingModel
 
 TRITON_EXECUTABLE: Path = TRITONSERVER_DIST_DIR / "bin" / "tritonserver"
 
@@ -35,25 +41,23 @@ def triton_environment() -> dict[str, str]:
     return _with_our_libpython(environment)
 
 
-def write_model_config(
-    path: Path,
-    *,
-    name: str,
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
-    max_batch_size: int,
-    parameters: Mapping[str, str],
-) -> None:
+def write_model_config(path: Path, model: NonBlockingModel, max_batch_size: int, parameters: Mapping[str, str]) -> None:
     """Writes the `config.pbtxt` that `Triton.bind` would, without a dynamic batcher."""
-    config = TritonModelConfig(
-        model_name=name,
-        max_batch_size=max_batch_size,
-        instance_group={DeviceKind.KIND_CPU: 1},
-        backend_parameters=dict(parameters),
-        inputs=[_as_spec(tensor) for tensor in inputs],
-        outputs=[_as_spec(tensor) for tensor in outputs],
-    )
+    config = _model_config(model, max_batch_size)
+    config.backend_parameters = dict(parameters)
     ModelConfigGenerator(config).to_file(path)
+
+
+def give_triton_context(function: Callable[..., Any], model: NonBlockingModel, max_batch_size: int) -> None:
+    """As `Triton.bind` does. Decorators such as `@fill_optionals` read the model's config from it."""
+    context = getattr(getattr(function, "__self__", function), "__triton_context__", None) or TritonContext()
+    context.model_configs[function] = _model_config(model, max_batch_size)
+    _inject_triton_context(context, function)
+
+
+def as_pytriton_request(call: Call) -> Request:
+    """What an inference function gets a list of. Decorators edit it in place, so it holds copies."""
+    return Request(dict(call.inputs), dict(call.parameters))
 
 
 def fix_libpython_for_stock_triton() -> None:
@@ -82,5 +86,17 @@ def _prepend(environment: dict[str, str], variable: str, folder: Path) -> None:
     environment[variable] = f"{folder}{os.pathsep}{rest}" if rest else str(folder)
 
 
-def _as_spec(tensor: Tensor) -> TensorSpec:
-    return TensorSpec(name=tensor.name, shape=tensor.shape, dtype=tensor.dtype, optional=tensor.optional)
+def _model_config(model: NonBlockingModel, max_batch_size: int) -> TritonModelConfig:
+    return TritonModelConfig(
+        model_name=model.name,
+        max_batch_size=max_batch_size,
+        batching=model.batched,
+        decoupled=model.decoupled,
+        instance_group={DeviceKind.KIND_CPU: 1},
+        inputs=[_as_spec(tensor, f"INPUT_{number}") for number, tensor in enumerate(model.inputs, 1)],
+        outputs=[_as_spec(tensor, f"OUTPUT_{number}") for number, tensor in enumerate(model.outputs, 1)],
+    )
+
+
+def _as_spec(tensor: Tensor, default_name: str) -> TensorSpec:
+    return TensorSpec(name=tensor.name or default_name, shape=tensor.shape, dtype=tensor.dtype, optional=tensor.optional)

@@ -3,6 +3,6 @@
 PyTriton's own proxy holds back every request until the batch before it is answered, which defeats
 continuous batching. This one hands each request over and returns at once:
 
-    client ── tritonserver ── proxy/model.py ══ Unix socket ══ dispatcher.py ── NonBlockingModel.infer
+    client ── tritonserver ── proxy/model.py ══ Unix socket ══ dispatcher.py ── NonBlockingModel.answer
               (process.py)    (Triton's Python process)        (this process)
 """

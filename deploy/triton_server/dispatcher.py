@@ -2,105 +2,169 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from deploy.triton_server.proxy import channel
-from triton_models import ErrorCode, NonBlockingModel, TritonError
-from triton_models.deployable import Tensors
+from triton_models.deployable import Call, NonBlockingModel, Tensors
+from triton_models.errors import ErrorCode, TritonError
 
 logger = logging.getLogger(__name__)
 
 # Triton announces no cancellation: each request in flight has to be asked about. The pause between
 # rounds grows with what a round costs, so that thousands of waiting requests do not take a core.
-_MIN_CANCEL_CHECK_PAUSE_S = 0.5
+_MIN_CANCEL_CHECK_PAUSE_S = 0.25
 _MAX_CANCEL_CHECK_PAUSE_S = 5.0
 _PAUSE_PER_SECOND_OF_CHECKING = 20
+_HANG_UP_TIMEOUT_S = 2
 
 
 class Dispatcher:
-    """Our end of one model's socket. Lives on one event loop."""
+    """Our end of one model's socket. Lives on one event loop.
 
-    def __init__(self, model: NonBlockingModel) -> None:
+    New requests are refused while `problem` returns a reason. Each time that Triton loads the model, a new
+    proxy connects, and the one before it may still be finishing its requests.
+    """
+
+    def __init__(self, model: NonBlockingModel, problem: Callable[[], str | None]) -> None:
         self.model = model
-        self.proxy_lost = False
+        self.proxy_died = False
+        self._problem = problem
         self._listener: asyncio.Server | None = None
-        self._connection: asyncio.Task[None] | None = None
-        self._requests: dict[int, asyncio.Task[None]] = {}
-        self._cancel_check: asyncio.TimerHandle | None = None
-        self._cancel_check_began = 0.0
+        self._connections: dict[_Connection, asyncio.Task[None]] = {}
+
+    @property
+    def connected(self) -> bool:
+        return bool(self._connections)
+
+    @property
+    def requests_in_flight(self) -> int:
+        """Any thread may ask."""
+        return sum(len(connection.requests) for connection in list(self._connections))
 
     async def listen(self, socket_path: Path) -> None:
         with channel.short_address(socket_path) as address:
             self._listener = await asyncio.start_unix_server(self._accept, address)
 
     async def close(self) -> None:
-        """Cancels the requests in flight and hangs up, on which the proxy fails them."""
+        """Cancels the requests in flight. Returns when the proxy has failed them, and passed on earlier replies."""
         if self._listener is not None:
             self._listener.close()
-        if self._connection is not None:
-            self._connection.cancel()
-            await asyncio.wait([self._connection])
+        if tasks := list(self._connections.values()):
+            for connection in self._connections:
+                connection.hang_up()
+            await asyncio.wait(tasks, timeout=_HANG_UP_TIMEOUT_S)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if self._connection is not None:
-            # Triton has replaced a proxy that died. Its requests are lost, so the server is ending.
-            writer.close()
-            return
-        self._writer = writer
-        self._connection = asyncio.create_task(self._serve_proxy(reader))
+        connection = _Connection(self.model, self._problem, writer)
+        self._connections[connection] = asyncio.create_task(self._serve(connection, reader))
 
-    async def _serve_proxy(self, reader: asyncio.StreamReader) -> None:
+    async def _serve(self, connection: "_Connection", reader: asyncio.StreamReader) -> None:
+        try:
+            await connection.serve(reader)
+        finally:
+            self.proxy_died |= not connection.unloaded
+            del self._connections[connection]
+
+
+class _Connection:
+    """One proxy, and its requests in flight."""
+
+    def __init__(
+        self, model: NonBlockingModel, problem: Callable[[], str | None], writer: asyncio.StreamWriter
+    ) -> None:
+        self.requests: dict[int, asyncio.Task[None]] = {}
+        self.unloaded = False
+        self._model = model
+        self._problem = problem
+        self._writer = writer
+        self._open = True
+        self._cancel_check: asyncio.TimerHandle | None = None
+        self._cancel_check_began = 0.0
+
+    async def serve(self, reader: asyncio.StreamReader) -> None:
         try:
             with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
                 while True:
                     (length,) = channel.LENGTH.unpack(await reader.readexactly(channel.LENGTH.size))
                     self._handle(channel.decode(await reader.readexactly(length)))
         finally:
-            self.proxy_lost = True
-            if self._cancel_check is not None:
-                self._cancel_check.cancel()
-            for request in self._requests.values():
-                request.cancel()
+            self.hang_up()
             self._writer.close()
-            await asyncio.gather(*self._requests.values(), return_exceptions=True)
+            await asyncio.gather(*self.requests.values(), return_exceptions=True)
+
+    def hang_up(self) -> None:
+        if self._open:
+            self._open = False
+            for request in self.requests.values():
+                request.cancel()
+            with contextlib.suppress(OSError):
+                self._writer.write_eof()
 
     def _handle(self, message: tuple) -> None:
         match message:
-            case (channel.REQUEST, request_id, inputs):
-                self._requests[request_id] = asyncio.create_task(self._answer(request_id, inputs))
+            case (channel.REQUEST, request_id, *call) if self._open:
+                self.requests[request_id] = asyncio.create_task(self._answer(request_id, *call))
                 if self._cancel_check is None:
                     self._schedule_cancel_check(_MIN_CANCEL_CHECK_PAUSE_S)
             case (channel.CANCELLED, request_ids):
                 for request_id in request_ids:
-                    if request := self._requests.pop(request_id, None):
+                    if request := self.requests.pop(request_id, None):
                         request.cancel()
                 pause = (time.monotonic() - self._cancel_check_began) * _PAUSE_PER_SECOND_OF_CHECKING
                 self._schedule_cancel_check(min(max(pause, _MIN_CANCEL_CHECK_PAUSE_S), _MAX_CANCEL_CHECK_PAUSE_S))
+            case (channel.UNLOADED,):
+                self.unloaded = True
 
-    async def _answer(self, request_id: int, inputs: Tensors) -> None:
+    async def _answer(self, request_id: int, inputs: Tensors, parameters: str, client_id: str) -> None:
         try:
-            reply = channel.encode(channel.REPLY, request_id, await self.model.infer(inputs))
+            if problem := self._problem():
+                raise TritonError(problem, ErrorCode.UNAVAILABLE)
+            await self._relay(request_id, Call(inputs, _parse_parameters(parameters), client_id))
         except TritonError as error:
-            reply = channel.encode(channel.ERROR, request_id, error.code.value, str(error))
+            self._write(channel.ERROR, request_id, error.code.value, str(error))
         except (Exception, asyncio.CancelledError) as error:
-            if self.proxy_lost or request_id not in self._requests:
-                return  # We cancelled it, and the proxy has told the client.
-            logger.exception("A request to %s failed unexpectedly", self.model.name)
-            message = f"{type(error).__name__}: {error}"
-            reply = channel.encode(channel.ERROR, request_id, ErrorCode.INTERNAL.value, message)
+            # Otherwise we cancelled it, and the proxy tells the client.
+            if self._open and request_id in self.requests:
+                logger.exception("A request to %s failed unexpectedly", self._model.name)
+                self._write(channel.ERROR, request_id, ErrorCode.INTERNAL.value, f"{type(error).__name__}: {error}")
         finally:
-            self._requests.pop(request_id, None)
-        # No need to wait for the buffer to drain: the proxy's limit on requests in flight bounds it.
-        self._writer.write(reply)
+            self.requests.pop(request_id, None)
+
+    async def _relay(self, request_id: int, call: Call) -> None:
+        async with contextlib.aclosing(self._model.answer(call)) as replies:
+            if not self._model.decoupled:
+                self._write(channel.REPLY, request_id, await anext(replies))
+                return
+            async for reply in replies:
+                self._write(channel.PART, request_id, reply)
+                # The model is not asked for more until the proxy catches up, so a stream buffers one reply.
+                await self._writer.drain()
+                # `drain` returns at once while there is room, and the other requests need their turn.
+                await asyncio.sleep(0)
+        # With no tensors: PyTriton's client drops those of a final response.
+        self._write(channel.REPLY, request_id, None)
+
+    def _write(self, *message: object) -> None:
+        if self._open:
+            self._writer.write(channel.encode(*message))
 
     def _schedule_cancel_check(self, pause: float) -> None:
         self._cancel_check = asyncio.get_running_loop().call_later(pause, self._check_for_cancels)
 
     def _check_for_cancels(self) -> None:
-        if self._requests:
+        if self.requests:
             self._cancel_check_began = time.monotonic()
-            self._writer.write(channel.encode(channel.FIND_CANCELLED))
+            self._write(channel.FIND_CANCELLED)
         else:
             self._cancel_check = None
+
+
+def _parse_parameters(text: str) -> dict[str, object]:
+    try:
+        return json.loads(text or "{}")
+    except ValueError as error:
+        raise TritonError(f"the request's parameters cannot be read: {error}") from None

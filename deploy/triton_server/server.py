@@ -37,7 +37,7 @@ class TritonServer:
         log_verbose: int = 0,
         failure: Callable[[], BaseException | None] = lambda: None,
     ) -> None:
-        self._dispatchers = [Dispatcher(model) for model in models]
+        self._dispatchers = [Dispatcher(model, lambda: None) for model in models]
         self._endpoints = endpoints
         self._max_batch_size = max_batch_size
         self._max_requests_in_flight = max_requests_in_flight
@@ -121,7 +121,7 @@ class TritonServer:
             if failure := self._failure():
                 raise ServerError(f"the model can no longer serve: {failure}") from failure
             if self._ready_or_ended.is_set():
-                if any(dispatcher.proxy_lost for dispatcher in self._dispatchers):
+                if any(dispatcher.proxy_died for dispatcher in self._dispatchers):
                     raise ServerError("Triton's Python process exited")
             elif self._endpoints.all_listening():
                 triton.mark_ready()

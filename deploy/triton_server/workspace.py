@@ -32,14 +32,8 @@ class Workspace:
         for file in _PROXY_FILES:
             shutil.copy(file, code_folder)
         socket_path = folder / "dispatcher.sock"
-        write_model_config(
-            folder / "config.pbtxt",
-            name=model.name,
-            inputs=model.inputs,
-            outputs=model.outputs,
-            max_batch_size=max_batch_size,
-            parameters={"socket": str(socket_path), "max_requests_in_flight": str(max_requests_in_flight)},
-        )
+        parameters = {"socket": str(socket_path), "max_requests_in_flight": str(max_requests_in_flight)}
+        write_model_config(folder / "config.pbtxt", model, max_batch_size, parameters)
         return socket_path
 
     def remove(self) -> None:

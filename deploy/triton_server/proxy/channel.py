@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 # Proxy to dispatcher.
-REQUEST = "request"  # request id, input tensors
+REQUEST = "request"  # request id, input tensors, the client's parameters as JSON, the client's id
 CANCELLED = "cancelled"  # request ids; the answer to FIND_CANCELLED
+UNLOADED = "unloaded"  # The proxy is about to hang up, and has not crashed.
 
-# Dispatcher to proxy.
-REPLY = "reply"  # request id, output tensors
+# Dispatcher to proxy. A request ends with a REPLY or an ERROR.
+PART = "part"  # request id, output tensors
+REPLY = "reply"  # request id, output tensors, or None at the end of a stream
 ERROR = "error"  # request id, name of a Triton error code, message
 FIND_CANCELLED = "find cancelled"
 

@@ -1,33 +1,26 @@
 """The model that Triton's Python backend loads: it forwards requests and never waits for a reply.
 
-Replies go through each request's response sender. The model is not declared decoupled, so unary
-clients accept it.
+Replies go through each request's response sender, which works for a unary model too.
 """
 
 import contextlib
 import itertools
 import json
-import os
-import signal
 import socket
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import triton_python_backend_utils as backend
 
 from . import channel
-
-_EXIT_DEADLINE_S = 5
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         parameters = json.loads(args["model_config"])["parameters"]
         self._max_in_flight = int(parameters["max_requests_in_flight"]["string_value"])
-        self._triton_pid = os.getppid()
         self._request_ids = itertools.count()
         self._senders: dict[int, Any] = {}
         self._connected = True
@@ -42,17 +35,22 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
             sender = request.get_response_sender()
+            try:
+                inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+                call = (inputs, request.parameters(), request.request_id())
+            except Exception as error:  # An id or a parameter that is not UTF-8, for one.
+                _send(sender, _error_response("INVALID_ARG", f"the request cannot be read: {error}"))
+                continue
             request_id = next(self._request_ids)
             if refusal := self._admit(request_id, sender):
-                _finish(sender, _error_response("UNAVAILABLE", refusal))
+                _send(sender, _error_response("UNAVAILABLE", refusal))
             else:
-                self._write(channel.REQUEST, request_id, inputs)
+                self._write(channel.REQUEST, request_id, *call)
 
     def finalize(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        self._write(channel.UNLOADED)
+        self._hang_up()
         self._reply_thread.join()
 
     def _admit(self, request_id: int, sender: Any) -> str | None:
@@ -70,6 +68,10 @@ class TritonPythonModel:
         with self._write_lock, contextlib.suppress(OSError):
             self._socket.sendall(channel.encode(*message))
 
+    def _hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
     def _read_messages(self) -> Iterator[tuple[Any, ...]]:
         with contextlib.suppress(OSError), self._socket.makefile("rb") as stream:
             while len(header := stream.read(channel.LENGTH.size)) == channel.LENGTH.size:
@@ -84,8 +86,11 @@ class TritonPythonModel:
         try:
             for message in self._read_messages():
                 match message:
+                    case (channel.PART, request_id, outputs):
+                        response = _tensor_response(outputs)
+                        self._answer(request_id, response, final=response.has_error())
                     case (channel.REPLY, request_id, outputs):
-                        self._answer(request_id, _tensor_response(outputs))
+                        self._answer(request_id, None if outputs is None else _tensor_response(outputs))
                     case (channel.ERROR, request_id, code, text):
                         self._answer(request_id, _error_response(code, text))
                     case (channel.FIND_CANCELLED,):
@@ -93,12 +98,12 @@ class TritonPythonModel:
         finally:
             self._shut_down()
 
-    def _answer(self, request_id: int, response: Any) -> None:
+    def _answer(self, request_id: int, response: Any, final: bool = True) -> None:
         with self._senders_lock:
-            sender = self._senders.pop(request_id, None)
+            sender = self._senders.pop(request_id, None) if final else self._senders.get(request_id)
         # None when the reply crossed with the news that the request was cancelled.
         if sender is not None:
-            _finish(sender, response)
+            _send(sender, response, final)
 
     def _finish_cancelled(self) -> list[int]:
         with self._senders_lock:
@@ -116,21 +121,17 @@ class TritonPythonModel:
             for request_id in in_flight:
                 self._answer(request_id, _error_response("UNAVAILABLE", "the server is shutting down"))
         finally:
-            # The socket also closes when our launcher is killed outright; Triton must not outlive it.
-            if os.getppid() == self._triton_pid:
-                os.kill(self._triton_pid, signal.SIGTERM)
-            # Nor must this process, which hangs if Triton exits while unloading it. The alarm is fatal.
-            signal.alarm(_EXIT_DEADLINE_S)
+            self._hang_up()
 
 
-def _finish(sender: Any, response: Any) -> None:
+def _send(sender: Any, response: Any, final: bool = True) -> None:
     try:
-        sender.send(response, flags=backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        sender.send(response, flags=backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0)
     except backend.TritonModelException as error:
         backend.Logger.log_error(f"could not send a reply: {error}")
 
 
-def _tensor_response(outputs: dict[str, np.ndarray]) -> Any:
+def _tensor_response(outputs: dict[str, Any]) -> Any:
     try:
         return backend.InferenceResponse([backend.Tensor(name, array) for name, array in outputs.items()])
     except Exception as error:  # Outputs that Triton cannot carry must cost only their own request.
