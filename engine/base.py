@@ -36,6 +36,7 @@ class InferenceEngine:
         self.config = config
         self.tokenizer = model.preparer.tokenizer
         self.max_seq_len = model.preparer.max_seq_len
+        self.vocab_size = model.preparer.vocab_size
         self.description = model.backend.description
         scheduler: Scheduler[Request] = self._scheduler_type(model.pool, config.max_batch_size, model.max_step_tokens)
         self._core = Core(model, scheduler, config.max_queued_requests)
@@ -57,6 +58,15 @@ class InferenceEngine:
     def failure(self) -> EngineUnavailableError | None:
         """Why the engine can no longer serve, or None."""
         return self._thread.failure
+
+    @property
+    def stalled_seconds(self) -> float:
+        """For how long requests have waited without a step ending. 0 while idle or asleep."""
+        return self._core.stalled_seconds()
+
+    def add_observer(self, observer: Callable[[InferenceRequest], None]) -> None:
+        """It gets the result of every accepted request, on the engine's thread, so it must be quick."""
+        self._core.observers.append(observer)
 
     def generate(self, prompts: Iterable[Prompt], sampling_params: Params = None) -> list[InferenceRequest]:
         """One result per prompt, in order.

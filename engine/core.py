@@ -1,6 +1,8 @@
 """The life of requests on the engine thread: accept, step, finish, and sleep in between."""
 
+import logging
 import time
+from collections.abc import Callable
 from functools import partial
 
 from engine.channel import Channel, timeout_error
@@ -10,18 +12,23 @@ from engine.loading import LoadedModel
 from engine.loop import EngineThread, Reply
 from engine.prepare import preparation_cost
 from engine.request import Request
-from engine.result import FinishReason
+from engine.result import FinishReason, InferenceRequest
 from engine.runner import Runner
 from engine.scheduler import Scheduler
 from engine.sleep import Sleep
 from engine.waiting import Wakeups
+
+logger = logging.getLogger(__name__)
 
 # Preparation that costs more than this many microseconds leaves the engine thread.
 INLINE_PREPARATION = 2000
 
 
 class Core:
-    """All but `post_abort` runs on the engine thread. It never refers to the engine, so that can be collected."""
+    """All but `post_abort` and `stalled_seconds` runs on the engine thread.
+
+    It never refers to the engine, so that can be collected.
+    """
 
     def __init__(self, model: LoadedModel, scheduler: Scheduler[Request], max_queued_requests: int) -> None:
         self.runner = Runner(model, scheduler)
@@ -29,6 +36,7 @@ class Core:
         self.sleep = Sleep(model.backend, model.pool)
         self.thread = EngineThread(self._shut_down)
         self.drivers = 0  # callers of `run_engine`, for whom every request is stepped
+        self.observers: list[Callable[[InferenceRequest], None]] = []
         self._preparer = model.preparer
         self._scheduler = scheduler
         self._preparing: set[Channel] = set()
@@ -38,7 +46,14 @@ class Core:
         self._after_preparation: list[Reply[None]] = []
         self._step_is_posted = False
         self._last_step_end = 0.0
+        self._last_progress = 0.0
         self._wakeups = Wakeups()
+
+    def stalled_seconds(self) -> float:
+        oldest = self.intake.oldest_automatic()
+        if oldest is None or self.sleep.level:
+            return 0.0
+        return time.monotonic() - max(self._last_progress, oldest.request.arrival)
 
     def accept(self, channels: list[Channel]) -> None:
         channels = [channel for channel in channels if channel in self.intake]
@@ -90,6 +105,7 @@ class Core:
 
     def step(self) -> None:
         for request, reason, exception in self.runner.step():
+            self._last_progress = time.monotonic()
             channel = self._scheduled[request]
             if reason is not None:
                 self._finish(channel, reason, exception)
@@ -106,6 +122,7 @@ class Core:
 
     def wake_up(self) -> None:
         self.sleep.end()
+        self._last_progress = time.monotonic()
         held, self._held = list(self._held), {}
         self._prepare(held)
         self._settle()
@@ -116,10 +133,14 @@ class Core:
 
     def _prepare(self, channels: list[Channel]) -> None:
         self._preparing.update(channels)
+        for channel in channels:
+            if channel.request.params.is_guided:
+                self.thread.compiling.post(partial(self._prepare_elsewhere, [channel]))
+        channels = [channel for channel in channels if not channel.request.params.is_guided]
         if sum(preparation_cost(channel.request) for channel in channels) <= INLINE_PREPARATION:
             self._schedule(self._tokenize(channels))
         else:
-            self.thread.post_chore(partial(self._prepare_elsewhere, channels))
+            self.thread.tokenizing.post(partial(self._prepare_elsewhere, channels))
 
     def _prepare_elsewhere(self, channels: list[Channel]) -> None:
         self.thread.post(self._schedule, self._tokenize(channels))
@@ -146,7 +167,7 @@ class Core:
                 self._finish(channel, "error", error)
             elif request.deadline is not None and request.deadline <= time.monotonic():
                 self._finish(channel, "timeout", timeout_error(request))
-            elif not request.max_new_tokens and not request.scores_prompt:
+            elif not request.needs_model:
                 self._finish(channel, "length")
             else:
                 self._preparing.remove(channel)
@@ -171,7 +192,16 @@ class Core:
         self._held.pop(channel, None)
         if channel.timer is not None:
             channel.timer.cancel()
+        self._announce(channel, reason, exception)
+
+    def _announce(self, channel: Channel, reason: FinishReason, exception: EngineError | None) -> None:
         channel.finish(reason, exception, self._wakeups)
+        assert channel.result is not None
+        for observer in self.observers:
+            try:
+                observer(channel.result)
+            except Exception:
+                logger.exception("An observer failed")
 
     def _settle(self) -> None:
         """Ends every change of state: wakes whoever it concerns, and sees to what comes next."""
@@ -200,7 +230,7 @@ class Core:
         failure = self.thread.failure if self.thread.crashed else None
         for channel in self.intake.all():
             self.intake.discard(channel)
-            channel.finish("error" if failure else "abort", failure, self._wakeups)
+            self._announce(channel, "error" if failure else "abort", failure)
         self.intake.room_changed.notify(self._wakeups)
         self.thread.changed.notify(self._wakeups)
         self._wakeups.send()

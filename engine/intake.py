@@ -41,6 +41,10 @@ class Intake:
         with self._lock:
             return list(self._channels)
 
+    def oldest_automatic(self) -> Channel | None:
+        with self._lock:
+            return next((channel for channel in self._channels if channel.automatic), None)
+
     def add(self, channels: list[Channel]) -> None:
         """Adds all of them or none."""
         with self._lock:

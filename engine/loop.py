@@ -39,6 +39,21 @@ class Reply(Generic[T]):
         self._signal.notify_now()
 
 
+class Chores(threading.Thread):
+    """Runs slow work that needs no engine state. Posting None ends it."""
+
+    def __init__(self, name: str, guard: Callable[[Callable[[], None]], None]) -> None:
+        super().__init__(name=name, daemon=True)
+        self._guard = guard
+        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.post = self._queue.put
+
+    def run(self) -> None:
+        while (chore := self._queue.get()) is not None:
+            self._guard(chore)
+            del chore  # it holds prompts
+
+
 class EngineThread:
     """Runs posted callbacks in order. If one raises, the engine is dead and everybody is told."""
 
@@ -52,14 +67,17 @@ class EngineThread:
         self.loop.set_debug(False)  # under `-X dev`, it would report every step as a slow callback
         self._on_exit: Callable[[], None] | None = on_exit
         self._pid = os.getpid()
-        self._chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="tideloop-engine", daemon=True)
-        self._helper = threading.Thread(target=self._run_chores, name="tideloop-tokenizer", daemon=True)
+        # Two, so that no plain prompt waits for a slow schema.
+        self.tokenizing = Chores("tideloop-tokenizer", self.guard)
+        self.compiling = Chores("tideloop-grammar", self.guard)
+        self._helpers = (self.tokenizing, self.compiling)
 
     def start(self) -> None:
         # A daemon thread that is inside native code when the interpreter ends would crash it.
         atexit.register(self.stop_and_join)
-        self._helper.start()
+        for helper in self._helpers:
+            helper.start()
         self._thread.start()
 
     @property
@@ -89,10 +107,6 @@ class EngineThread:
         if not self.forked:
             with contextlib.suppress(RuntimeError):  # the loop has closed, and told everybody
                 self.loop.call_soon_threadsafe(self.guard, function, *arguments)
-
-    def post_chore(self, chore: Callable[[], None]) -> None:
-        """Runs slow work that needs no engine state on a second thread."""
-        self._chores.put(chore)
 
     def guard(self, function: Callable[..., None], *arguments: Any) -> None:
         if self.failure is None:
@@ -128,7 +142,7 @@ class EngineThread:
 
     def stop_and_join(self) -> None:
         self.stop()
-        if not self.forked and threading.current_thread() not in (self._thread, self._helper):
+        if not self.forked and threading.current_thread() not in (self._thread, *self._helpers):
             self._thread.join(EXIT_TIMEOUT)
 
     def _crash(self, cause: BaseException) -> None:
@@ -151,13 +165,9 @@ class EngineThread:
             on_exit()
         finally:
             self.loop.close()
-            self._chores.put(None)
-            self._helper.join(EXIT_TIMEOUT)
+            for helper in self._helpers:
+                helper.post(None)
+                helper.join(EXIT_TIMEOUT)
             atexit.unregister(self.stop_and_join)
             self.exited = True
             self.changed.notify_now()
-
-    def _run_chores(self) -> None:
-        while (chore := self._chores.get()) is not None:
-            self.guard(chore)
-            del chore  # it holds prompts

@@ -1,5 +1,6 @@
 """What a caller can ask of one request."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,8 @@ MAX_STRING_LENGTH = 1024
 MAX_TOKEN_LIST = 16384
 MAX_NGRAM = 64
 MAX_TIMEOUT = 1e8
+MAX_GRAMMAR_LENGTH = 2**18
+MAX_LOGIT_BYTES = 2**28
 
 Check = Callable[[str, Any], Any]
 
@@ -54,6 +57,10 @@ class SamplingParams:
     prompt_cache_key: str | None = None
     priority: int = 0
     timeout: float | None = None
+    grammar: str | None = None
+    return_logits: bool = False
+    return_scores: bool = False
+    return_prompt_logits: bool = False
 
     def __post_init__(self) -> None:
         for name, check in CHECKS.items():
@@ -75,8 +82,12 @@ class SamplingParams:
             raise InvalidRequestError("return_prompt_top_n_logprobs", problem)
         if self.do_kv_handoff:
             raise InvalidRequestError("do_kv_handoff", "is not supported: one engine prefills and decodes")
-        if self.json_schema is not None:
-            raise InvalidRequestError("json_schema", "is not supported")
+        if self.json_schema is not None and self.grammar is not None:
+            raise InvalidRequestError("grammar", "cannot be set with json_schema")
+
+    @property
+    def is_guided(self) -> bool:
+        return self.json_schema is not None or self.grammar is not None
 
 
 class _FrozenBias(Mapping[int, float]):
@@ -132,6 +143,23 @@ def _bias(name: str, bias: Any) -> _FrozenBias:
     return _FrozenBias(dict(zip(tokens, values, strict=True)))
 
 
+def _schema(name: str, schema: Any) -> str:
+    """As JSON text, which nobody can change afterwards."""
+    try:
+        if isinstance(schema, str):
+            schema = json.loads(as_text(name, schema, 4 * MAX_GRAMMAR_LENGTH))
+        elif hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except InvalidRequestError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(name, f"is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise InvalidRequestError(name, f"must be a JSON object or a Pydantic model, got {type(schema).__name__}")
+    return as_text(name, text, MAX_GRAMMAR_LENGTH)
+
+
 CHECKS: dict[str, Check] = {
     "temperature": _number(0, FLOAT32_MAX),
     "top_k": _integer(0),
@@ -161,7 +189,12 @@ CHECKS: dict[str, Check] = {
     "bad_words": _strings,
     "no_repeat_ngram_size": _integer(0, MAX_NGRAM),
     "stop_token_ids": _token_ids,
+    "json_schema": _schema,
     "prompt_cache_key": _text,
     "priority": _integer(-INT32_MAX),
     "timeout": _number(0, MAX_TIMEOUT),
+    "grammar": partial(as_text, max_length=MAX_GRAMMAR_LENGTH),
+    "return_logits": as_bool,
+    "return_scores": as_bool,
+    "return_prompt_logits": as_bool,
 }

@@ -1,13 +1,16 @@
 """Turns a submitted prompt into tokens, and checks the request against the model."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from engine.coerce import as_text
 from engine.errors import InvalidRequestError
+from engine.params import MAX_LOGIT_BYTES, SamplingParams
 from engine.request import Request
+from engine.sampling.grammar import Grammars
 from engine.sampling.penalties import Penalties
 from engine.text.output import OutputText
 from engine.text.tokenizer import Tokenizer
@@ -32,6 +35,13 @@ class Preparer:
     max_seq_len: int
     eos_ids: tuple[int, ...]
 
+    def __post_init__(self) -> None:
+        self.tokenizer.describe_model(self.vocab_size, self.eos_ids)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.vocab_size)
+
     def prepare(self, request: Request) -> None:
         params = request.params
         tokens = self._tokens(request.prompt)
@@ -39,6 +49,8 @@ class Preparer:
             tokens = self.tokenizer.with_bos(tokens)
             self._check_ids("add_BOS", tokens[:1])
         request.max_new_tokens = self._max_new_tokens(request, len(tokens))
+        request.vocab_size = self.vocab_size
+        self._check_logit_bytes(params, len(tokens), request.max_new_tokens)
         self._check_ids("stop_token_ids", params.stop_token_ids)
         self._check_ids("logit_bias", list(params.logit_bias or ()))
         if params.termination_id is None:
@@ -53,6 +65,8 @@ class Preparer:
             spellings = [ids for word in params.bad_words or () for ids in self.tokenizer.spellings(word)]
             # A tokenizer can have tokens that the model lacks, and so can never choose.
             request.penalties = Penalties(params, tokens, [ids for ids in spellings if ids[-1] < self.vocab_size])
+        if params.is_guided:
+            request.guide = self._grammars.guide(params)
         request.token_ids = tokens
         request.prompt_length = len(tokens)
 
@@ -74,6 +88,13 @@ class Preparer:
     def _check_ids(self, name: str, ids: Any) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             raise InvalidRequestError(name, f"has a token id outside 0 to {self.vocab_size - 1}")
+
+    def _check_logit_bytes(self, params: SamplingParams, prompt_length: int, new_tokens: int) -> None:
+        rows = {"return_logits": new_tokens, "return_scores": new_tokens, "return_prompt_logits": prompt_length}
+        rows = {name: count for name, count in rows.items() if getattr(params, name)}
+        if (size := 4 * self.vocab_size * sum(rows.values())) > MAX_LOGIT_BYTES:
+            problem = f"could take {size} bytes, and the limit is {MAX_LOGIT_BYTES}; ask for fewer tokens"
+            raise InvalidRequestError(max(rows, key=rows.__getitem__), problem)
 
     def _max_new_tokens(self, request: Request, length: int) -> int:
         wanted, total = request.params.num_tokens_to_generate, request.params.num_tokens_total

@@ -6,9 +6,12 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from engine.errors import EngineError
 from engine.params import SamplingParams
 from engine.result import FinishReason, InferenceRequest, RequestId, Status
+from engine.sampling.grammar import Guide
 from engine.sampling.penalties import Penalties
 from engine.scheduler import TokenSequence
 from engine.text.output import OutputText
@@ -53,11 +56,16 @@ class Request(TokenSequence):
         self.max_new_tokens = 0
         self.text: OutputText | None = None
         self.penalties: Penalties | None = None
+        self.guide: Guide | None = None
+        self.vocab_size = 0
 
         self.pieces: list[str] = []  # the text that each generated token released
         self.token_times: list[float] = []
         self.log_probs = LogProbs()
         self.prompt_log_probs = LogProbs()
+        self.logits: list[np.ndarray] = []
+        self.scores: list[np.ndarray] = []
+        self.prompt_logits: list[np.ndarray] = []
 
     @property
     def num_generated(self) -> int:
@@ -67,11 +75,24 @@ class Request(TokenSequence):
     def scores_prompt(self) -> bool:
         return self.params.return_log_probs and not self.params.skip_prompt_log_probs
 
+    @property
+    def needs_model(self) -> bool:
+        return bool(self.max_new_tokens or self.scores_prompt or self.params.return_prompt_logits)
+
+    def wants_logits_at(self, position: int) -> bool:
+        params = self.params
+        if params.return_prompt_logits and position < self.prompt_length:
+            return True
+        return (params.return_logits or params.return_scores) and position + 1 >= len(self.token_ids)
+
     def reusable_tokens(self) -> int:
-        scored = len(self.prompt_log_probs.chosen)
+        """The cache holds no logits, so it cannot stand in for positions whose logits are still to be read."""
+        reusable, scored = super().reusable_tokens(), len(self.prompt_log_probs.chosen)
         if self.scores_prompt and scored < self.prompt_length - 1:
-            return scored  # the cache holds no logits
-        return super().reusable_tokens()
+            reusable = scored
+        if self.params.return_prompt_logits and len(self.prompt_logits) < self.prompt_length:
+            reusable = min(reusable, len(self.prompt_logits))
+        return reusable
 
     def snapshot(
         self, finish_reason: FinishReason | None = None, exception: EngineError | None = None
@@ -105,7 +126,16 @@ class Request(TokenSequence):
             result.prompt_top_n_logprobs = self.prompt_log_probs.top_texts[:]
         if self.params.return_segments and self.text is not None:
             result.segments = list(map(self.text.tokenizer.token_text, self.token_ids[: start + count]))
+        if self.params.return_logits:
+            result.generated_logits = self._matrix(self.logits[:count])
+        if self.params.return_scores:
+            result.generated_scores = self._matrix(self.scores[:count])
+        if self.params.return_prompt_logits:
+            result.prompt_logits = self._matrix(self.prompt_logits[:])
         return result
+
+    def _matrix(self, rows: list[np.ndarray]) -> np.ndarray:
+        return np.array(rows, np.float32).reshape(len(rows), self.vocab_size)
 
     def _status(self, finish_reason: FinishReason | None) -> Status:
         if finish_reason is not None:

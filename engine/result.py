@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from engine.errors import EngineError
 from engine.params import SamplingParams
 
@@ -44,6 +46,10 @@ class InferenceRequest:
     ttft: float | None = None
     latency: float | None = None
     token_times: list[float] = field(default_factory=list, repr=False)
+    # Each is [tokens, vocabulary].
+    generated_logits: np.ndarray | None = field(default=None, repr=False, compare=False)
+    generated_scores: np.ndarray | None = field(default=None, repr=False, compare=False)
+    prompt_logits: np.ndarray | None = field(default=None, repr=False, compare=False)
 
     @property
     def generated_length(self) -> int:

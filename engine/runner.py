@@ -14,6 +14,7 @@ from engine.errors import EngineError, StepError, describe
 from engine.loading import LoadedModel
 from engine.request import Request
 from engine.result import FinishReason
+from engine.sampling.reference import scores
 from engine.sampling.rows import FAILED, SAMPLE, Sampled, SamplingRows
 from engine.scheduler import Plan, Scheduler
 from engine.work import Chunks, Work, WorkBuilder
@@ -129,14 +130,18 @@ class Runner:
         now = time.monotonic()
         tokens, targets = sampled.tokens.tolist(), rows.target.tolist()
         wants_log_prob = rows.wants_log_prob.tolist()
+        exported = dict(zip(rows.exported_rows.tolist(), sampled.logits, strict=True))
 
         def record_rows(request: Request, first: int, last: int) -> FinishReason | None:
             for row in range(first, last):
-                is_new = targets[row] == SAMPLE
+                is_new, position = targets[row] == SAMPLE, work.row_positions[row]
+                if row in exported:
+                    self._record_logits(request, exported[row].copy(), position, rows, row)
                 # A write to the context can turn scoring on behind a chunk that was launched without it.
-                if wants_log_prob[row] and (is_new or work.row_positions[row] == len(request.prompt_log_probs.chosen)):
+                is_next_to_score = len(request.prompt_log_probs.chosen) == position < request.prompt_length - 1
+                if wants_log_prob[row] and (is_new or is_next_to_score):
                     log_probs = request.log_probs if is_new else request.prompt_log_probs
-                    index = request.num_generated if is_new else work.row_positions[row]
+                    index = request.num_generated if is_new else position
                     log_probs.record(index, sampled.log_probs.item(row), *self._top(sampled, row, rows.top_n.item(row)))
                 if is_new:
                     return self._record_token(request, tokens[row], now)
@@ -157,6 +162,16 @@ class Runner:
                 outcomes += self._fail([request], cause)
         return outcomes
 
+    @staticmethod
+    def _record_logits(request: Request, logits: np.ndarray, position: int, rows: SamplingRows, row: int) -> None:
+        params, is_new = request.params, rows.target[row] == SAMPLE
+        if params.return_prompt_logits and len(request.prompt_logits) == position < request.prompt_length:
+            request.prompt_logits.append(logits)
+        if params.return_logits and is_new:
+            request.logits.append(logits)
+        if params.return_scores and is_new:
+            request.scores.append(scores(logits, rows, row))
+
     def _top(self, sampled: Sampled, row: int, top_n: int) -> tuple[dict[int, float], dict[str, float]]:
         ids, values = sampled.top_tokens[row, :top_n].tolist(), sampled.top_log_probs[row, :top_n].tolist()
         by_id = dict(zip(ids, values, strict=True))
@@ -169,7 +184,10 @@ class Runner:
         assert request.text is not None
         count = request.num_generated + 1
         is_stop_token = token in self._builder.stop_tokens(request)
-        is_last = count == request.max_new_tokens
+        if request.guide is not None:
+            request.guide.observe(token)
+        is_complete = request.guide is not None and request.guide.complete
+        is_last = is_complete or count == request.max_new_tokens
         request.token_ids.append(token)
         request.token_times.append(now)
         if request.penalties is not None:
@@ -177,6 +195,6 @@ class Runner:
         may_stop = count >= request.params.min_tokens
         piece = request.text.push(token, may_stop=may_stop, is_last=is_last, is_stop_token=is_stop_token)
         request.pieces.append(piece)
-        if is_stop_token or request.text.stopped:
+        if is_stop_token or is_complete or request.text.stopped:
             return "stop"
         return "length" if is_last else None

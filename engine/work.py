@@ -65,12 +65,21 @@ class WorkBuilder:
         targets: list[int] = []
         draws: list[float] = []
         edits, edit_starts = LogitEdits(), [0]
+        masks: dict[int, np.ndarray] = {}
+        exported: list[int] = []
         owners = work.row_owners
-        for request, position in zip(owners, work.row_positions, strict=True):
-            is_last = position + 1 >= len(request.token_ids)
-            if is_last:
+        for row, (request, position) in enumerate(zip(owners, work.row_positions, strict=True)):
+            if position + 1 < len(request.token_ids):
+                targets.append(request.token_ids[position + 1])
+            elif request.max_new_tokens:
+                targets.append(SAMPLE)
                 self._write_edits(request, edits)
-            targets.append(SAMPLE if is_last else request.token_ids[position + 1])
+                if request.guide is not None:
+                    masks[row] = np.frombuffer(request.guide.mask, np.uint8)
+            else:
+                targets.append(0)  # only the logits of this row are read
+            if request.wants_logits_at(position):
+                exported.append(row)
             draws.append(uniform_draw(request.seed, position))
             edit_starts.append(len(edits.tokens))
 
@@ -90,6 +99,9 @@ class WorkBuilder:
             edit_tokens=_int32(edits.tokens),
             edit_scales=np.array(edits.scales, np.float32),
             edit_biases=np.array(edits.biases, np.float32),
+            masked_rows=_int32(list(masks)),
+            masks=np.array(list(masks.values()), np.uint8),
+            exported_rows=_int32(exported),
         )
 
     def stop_tokens(self, request: Request) -> tuple[int, ...]:
@@ -102,7 +114,7 @@ class WorkBuilder:
         return (*ids, *request.params.stop_token_ids) if request.params.stop_token_ids else ids
 
     def _positions_with_logits(self, request: Request, start: int, end: int) -> list[int]:
-        """Prompt positions not yet scored, if that was asked for, and the one that yields a new token."""
+        """Prompt positions not yet read, if that was asked for, and the one that yields a new token."""
         positions: list[int] = []
         if request.scores_prompt and start < request.prompt_length - 1:
             columns, scored = self._columns, len(request.prompt_log_probs.chosen)
@@ -111,6 +123,9 @@ class WorkBuilder:
                 positions += range(max(scored, start), min(end, request.prompt_length - 1))
         if end >= len(request.token_ids) and request.max_new_tokens:
             positions.append(end - 1)
+        if request.params.return_prompt_logits:
+            unread = range(max(len(request.prompt_logits), start), min(end, request.prompt_length))
+            positions = sorted({*positions, *unread})
         return positions
 
     def _write_edits(self, request: Request, edits: LogitEdits) -> None:

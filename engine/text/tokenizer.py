@@ -1,10 +1,14 @@
 """The checkpoint's own tokenizer, safe to call from several threads."""
 
+import logging
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from engine.errors import InvalidRequestError, describe
+
+logger = logging.getLogger(__name__)
 
 
 class Tokenizer:
@@ -17,6 +21,9 @@ class Tokenizer:
         self.plain_word: list[int] = []
         self.decode: Callable[[list[int]], str] = lambda tokens: ""
         self._token_texts: dict[int, str] = {}
+        self._vocabulary_options: dict[str, Any] = {}
+        self._vocabulary: list[Any] = []  # holds the answer, once there is one
+        self._building = threading.Lock()
         if pretrained is None:
             return
         added = [token for token, entry in pretrained.added_tokens_decoder.items() if entry.special]
@@ -60,6 +67,36 @@ class Tokenizer:
             alone, twice = self.decode([token]), self.decode([token, token])
             self._token_texts[token] = " " + alone if twice == f"{alone} {alone}" else alone
         return self._token_texts[token]
+
+    def token_bytes(self, token: int) -> bytes:
+        """Unlike a token's text, these can be part of a character."""
+        if token < self.size and "\ufffd" in self.token_text(token) and (vocabulary := self.vocabulary()) is not None:
+            return vocabulary.decode_bytes([token])
+        return self.token_text(token).encode()
+
+    def describe_model(self, vocab_size: int, eos_ids: Sequence[int]) -> None:
+        self._vocabulary_options = {"n_vocab": max(vocab_size, self.size), "eos_token": list(eos_ids) or None}
+
+    def vocabulary(self) -> Any:
+        """llguidance's index of the tokens' bytes, or None if it cannot read this tokenizer.
+
+        The first call holds the GIL for about 0.3 s per 50,000 tokens, so servers make it before they listen.
+        """
+        with self._building:
+            if not self._vocabulary:
+                self._vocabulary.append(self._build_vocabulary())
+            return self._vocabulary[0]
+
+    def _build_vocabulary(self) -> Any:
+        from llguidance import LLTokenizer
+
+        if self.pretrained is None or not self.pretrained.is_fast:
+            return None
+        try:
+            return LLTokenizer(self.pretrained.backend_tokenizer.to_str(), **self._vocabulary_options)
+        except ValueError as error:
+            logger.warning("Schemas and grammars are unavailable with this tokenizer: %s", error)
+            return None
 
     def apply_chat_template(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
         tokenizer = self._required()

@@ -46,12 +46,13 @@ static SamplingRows sampling_rows(nb::handle rows) {
   auto field = [&](const char* name) { return Field{rows, name}; };
   return {field("target"),      field("temperature"), field("top_k"),          field("top_p"),
           field("min_p"),       field("draw"),        field("wants_log_prob"), field("top_n"),
-          field("edit_starts"), field("edit_tokens"), field("edit_scales"),    field("edit_biases")};
+          field("edit_starts"), field("edit_tokens"), field("edit_scales"),    field("edit_biases"),
+          field("masked_rows"), field("masks"),       field("exported_rows")};
 }
 
 static Sampled sampled(nb::handle out) {
   auto field = [&](const char* name) { return Field{out, name}; };
-  return {field("tokens"), field("log_probs"), field("top_tokens"), field("top_log_probs")};
+  return {field("tokens"), field("log_probs"), field("top_tokens"), field("top_log_probs"), field("logits")};
 }
 
 static void step(Decoder& decoder, nb::handle batch, nb::handle rows, nb::handle out) {
@@ -130,7 +131,6 @@ NB_MODULE(_native, module) {
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<Machine&, const Weights&, Format, int>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("step", step);
-  module.attr("BLOCK_SIZE") = kBlockTokens;
   module.def("block_bytes", Decoder::block_bytes);
   module.def("instruction_sets", instruction_sets);
   module.def("multiply", multiply);

@@ -67,8 +67,18 @@ static void find_top(const float* logits, int size, Candidates top) {
   std::ranges::sort_heap(top, better);
 }
 
+// A row's place in an ascending list of rows, or -1.
+static ptrdiff_t place_of(int row, std::span<const int32_t> listed) {
+  const auto found = std::ranges::lower_bound(listed, row);
+  return found != listed.end() && *found == row ? found - listed.begin() : -1;
+}
+
 Sampler::Sampler(Machine& machine, int vocab_size)
-    : machine_(machine), vocab_size_(vocab_size), padded_size_(round_up(vocab_size, kPanel)), scratch_(vocab_size) {
+    : machine_(machine),
+      vocab_size_(vocab_size),
+      padded_size_(round_up(vocab_size, kPanel)),
+      mask_bytes_(round_up(vocab_size, 32) / 8),
+      scratch_(vocab_size) {
   scratch_.reserve(4 * machine.pool.size());
 }
 
@@ -86,6 +96,8 @@ void Sampler::check(const SamplingRows& rows, const Sampled& out) const {
   }
   valid &= within(rows.target, kSample, vocab_size_ - 1) && within(rows.edit_tokens, 0, vocab_size_ - 1) &&
            within(rows.edit_starts, 0, edits);
+  valid &= rows.masks.size() == rows.masked_rows.size() * mask_bytes_ &&
+           out.logits.size() == rows.exported_rows.size() * vocab_size_;
   if (!valid) throw std::invalid_argument("the sampling rows are inconsistent");
 }
 
@@ -99,6 +111,8 @@ void Sampler::sample(const Rows& logits, int first_row, int count, const Samplin
 
 void Sampler::sample_row(float* logits, int row, const SamplingRows& rows, const Sampled& out, Scratch scratch) const {
   const Kernels& kernels = machine_.kernels;
+  if (const auto place = place_of(row, rows.exported_rows); place >= 0)
+    std::copy_n(logits, vocab_size_, &out.logits[place * vocab_size_]);
   std::fill(logits + vocab_size_, logits + padded_size_, 0.0f);
   out.tokens[row] = kFailed;
   if (!kernels.all_finite(logits, padded_size_)) return;
@@ -117,17 +131,28 @@ void Sampler::sample_row(float* logits, int row, const SamplingRows& rows, const
   for (int i = 0; i < top_n; ++i) out.top_log_probs[size_t(row) * width + i] = logits[top[i]] - best - log_total;
 }
 
+const float* Sampler::edit(const float* logits, int row, const SamplingRows& rows, float* edited) const {
+  const auto mask_place = place_of(row, rows.masked_rows);
+  if (mask_place < 0 && rows.edit_starts[row] >= rows.edit_starts[row + 1]) return logits;
+  std::copy_n(logits, padded_size_, edited);
+  for (int edit = rows.edit_starts[row]; edit < rows.edit_starts[row + 1]; ++edit) {
+    float& logit = edited[rows.edit_tokens[edit]];
+    logit = (logit > 0 ? logit / rows.edit_scales[edit] : logit * rows.edit_scales[edit]) + rows.edit_biases[edit];
+    if (std::isnan(logit)) return nullptr;
+  }
+  if (mask_place >= 0) {
+    const uint8_t* mask = &rows.masks[mask_place * mask_bytes_];
+    for (int token = 0; token < vocab_size_; ++token) {
+      if (!(mask[token / 8] >> token % 8 & 1)) edited[token] = -INFINITY;
+    }
+  }
+  return edited;
+}
+
 int Sampler::choose(const float* logits, int row, const SamplingRows& rows, Scratch scratch) const {
   const Kernels& kernels = machine_.kernels;
-  if (rows.edit_starts[row] < rows.edit_starts[row + 1]) {
-    std::copy_n(logits, padded_size_, scratch.edited);
-    for (int edit = rows.edit_starts[row]; edit < rows.edit_starts[row + 1]; ++edit) {
-      float& logit = scratch.edited[rows.edit_tokens[edit]];
-      logit = (logit > 0 ? logit / rows.edit_scales[edit] : logit * rows.edit_scales[edit]) + rows.edit_biases[edit];
-      if (std::isnan(logit)) return kFailed;
-    }
-    logits = scratch.edited;
-  }
+  logits = edit(logits, row, rows, scratch.edited);
+  if (!logits) return kFailed;
   const float best = kernels.maximum(logits, padded_size_);
   if (!std::isfinite(best)) return kFailed;
   const float sharpness = 1 / rows.temperature[row], top_p = rows.top_p[row];

@@ -18,13 +18,16 @@ struct SamplingRows {
   std::span<const bool> wants_log_prob;
   std::span<const int32_t> top_n, edit_starts, edit_tokens;
   std::span<const float> edit_scales, edit_biases;
+  std::span<const int32_t> masked_rows;
+  std::span<const uint8_t> masks;
+  std::span<const int32_t> exported_rows;
 };
 
 struct Sampled {
   std::span<int32_t> tokens;
   std::span<float> log_probs;
   std::span<int32_t> top_tokens;
-  std::span<float> top_log_probs;
+  std::span<float> top_log_probs, logits;
 };
 
 class Sampler {
@@ -44,10 +47,13 @@ class Sampler {
   };
 
   void sample_row(float* logits, int row, const SamplingRows& rows, const Sampled& out, Scratch scratch) const;
+  // Null if an edit gives NaN.
+  const float* edit(const float* logits, int row, const SamplingRows& rows, float* edited) const;
   int choose(const float* logits, int row, const SamplingRows& rows, Scratch scratch) const;
 
   Machine& machine_;
   const int vocab_size_, padded_size_;
+  const size_t mask_bytes_;
   Rows scratch_;
 };
 
