@@ -60,4 +60,5 @@ $(VENV)/.torch:
 $(VENV)/.installed: $(VENV)/.torch pyproject.toml $(NATIVE)
 	@echo "Installing the dependencies and compiling the CPU kernels; the first time takes a few minutes ..."
 	@$(BIN)/pip install -q -e '.[dev]'
+	@$(BIN)/pip install -q --upgrade --no-deps --ignore-requires-python --target $(VENV)/nemo nemo-export-deploy==0.7.1
 	@touch $@

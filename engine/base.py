@@ -68,20 +68,43 @@ class InferenceEngine:
         """It gets the result of every accepted request, on the engine's thread, so it must be quick."""
         self._core.observers.append(observer)
 
-    def generate(self, prompts: Iterable[Prompt], sampling_params: Params = None) -> list[InferenceRequest]:
-        """One result per prompt, in order.
+    def generate(
+        self, prompts: Iterable[Prompt], sampling_params: Params = None, *, abort_on_failure: bool = False
+    ) -> list[InferenceRequest]:
+        """One result per prompt, in order. With `abort_on_failure`, one that fails aborts those submitted with it.
 
         The work always runs on the engine's own thread and loop, so a loop that is running in the
         caller is never re-entered; it only pauses, as for any blocking call.
         """
-        return run_blocking(generate(self._core, prompts, sampling_params, wait_for_room=True, watch_task=False))
+        return run_blocking(
+            generate(
+                self._core,
+                prompts,
+                sampling_params,
+                wait_for_room=True,
+                watch_task=False,
+                abort_on_failure=abort_on_failure,
+            )
+        )
 
     async def async_generate(
-        self, prompts: Iterable[Prompt], sampling_params: Params = None, *, wait_for_room: bool = True
+        self,
+        prompts: Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        wait_for_room: bool = True,
+        abort_on_failure: bool = False,
     ) -> list[InferenceRequest]:
         """With `wait_for_room=False`, a full queue raises `QueueFullError`."""
         return await run_async(
-            generate(self._core, prompts, sampling_params, wait_for_room=wait_for_room, watch_task=True)
+            generate(
+                self._core,
+                prompts,
+                sampling_params,
+                wait_for_room=wait_for_room,
+                watch_task=True,
+                abort_on_failure=abort_on_failure,
+            )
         )
 
     def stream(

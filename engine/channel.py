@@ -77,8 +77,8 @@ class Channel:
             self.result = result
         self._reader = []
         self.changed.notify(wakeups)
-        if self.on_finish is not None:  # last, as it runs the caller's callbacks
-            self.on_finish(result)
+        if (on_finish := self.on_finish) is not None:  # last, as it runs the caller's callbacks
+            on_finish(result)
 
     def finish_now(self, reason: FinishReason, exception: EngineError | None) -> None:
         wakeups = Wakeups()

@@ -33,14 +33,17 @@ class StaticInferenceEngine(SteppableEngine):
         encoder_prompts: None = None,
         common_inference_params: SamplingParams | None = None,
         inference_requests: Sequence[InferenceRequest] | None = None,
+        abort_on_failure: bool = False,
     ) -> list[InferenceRequest]:
-        """As on the dynamic engine. The keyword arguments are Megatron's."""
+        """As on the dynamic engine. The other keyword arguments are Megatron's."""
         _refuse_encoder("encoder_prompts", encoder_prompts)
         if inference_requests is not None:
             prompts = list(map(_prompt_of, inference_requests))
             sampling_params = [request.sampling_params for request in inference_requests]
         prompts, params = pair_up(prompts, common_inference_params or sampling_params)
-        return super().generate(prompts, [_with_bos(each, add_BOS) for each in params])
+        return super().generate(
+            prompts, [_with_bos(each, add_BOS) for each in params], abort_on_failure=abort_on_failure
+        )
 
     def add_request(
         self,

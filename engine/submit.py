@@ -60,7 +60,7 @@ def pair_up(prompts: Any, params: Any) -> tuple[list[Any], list[Any]]:
 
 
 def generate(
-    core: Core, prompts: Any, params: Any, *, wait_for_room: bool, watch_task: bool
+    core: Core, prompts: Any, params: Any, *, wait_for_room: bool, watch_task: bool, abort_on_failure: bool
 ) -> Procedure[list[InferenceRequest]]:
     """Leaving this early, by an error, a cancellation or Ctrl-C, aborts whatever it submitted."""
     core.thread.check_usable()
@@ -72,12 +72,19 @@ def generate(
     group_size = max(GROUP_SIZE, core.runner.scheduler.max_batch_size)
     channels: list[Channel] = []
     results: list[InferenceRequest] = []
+
+    def abort_the_rest(result: InferenceRequest) -> None:
+        if result.finish_reason in ("error", "timeout") and not channels[-1].abort_wanted:
+            core.post_abort(*channels)
+
     try:
         for start in range(0, len(prompts), group_size):
             pairs = zip(prompts[start : start + group_size], params[start : start + group_size], strict=True)
             group = [Channel(new_request(*pair, arrival=arrival)) for pair in pairs]
             for channel in group if watch_task else ():
                 channel.watch_reader(current_task())
+            for channel in group if abort_on_failure else ():
+                channel.on_finish = abort_the_rest
             channels += group
             if wait_for_room:
                 yield from _feed(core, group)
@@ -91,6 +98,8 @@ def generate(
     finally:
         if len(results) < len(channels):
             core.post_abort(*channels[len(results) :])
+        for channel in channels if abort_on_failure else ():
+            channel.on_finish = None  # or the outputs would wait for the cycle collector
 
 
 def _feed(core: Core, channels: list[Channel]) -> Procedure[None]:

@@ -10,7 +10,7 @@ from engine.text.tokenizer import Tokenizer
 CACHED_GRAMMARS = 32
 MAX_ERROR_CHARACTERS = 400
 # Given free whitespace, a weak model fills its whole budget with it. A schema's `x-guidance` overrides this.
-_JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Guide:
@@ -51,7 +51,7 @@ def _compile(tokenizer: Tokenizer, field: str, source: str) -> tuple[Any, bytes]
         raise InvalidRequestError(field, "cannot apply: it needs a byte-level or SentencePiece tokenizer.json")
     try:
         is_schema = field == "json_schema"
-        grammar = LLMatcher.grammar_from_json_schema(source, defaults=_JSON_LAYOUT) if is_schema else source
+        grammar = LLMatcher.grammar_from_json_schema(source, defaults=JSON_LAYOUT) if is_schema else source
     except ValueError as error:
         raise InvalidRequestError(field, f"cannot be used: {error}") from None
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))

@@ -10,6 +10,9 @@ from engine.errors import InvalidRequestError, describe
 
 logger = logging.getLogger(__name__)
 
+# Some checkpoints call these special, but they are part of what the model says.
+VISIBLE_MARKERS = frozenset(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+
 
 class Tokenizer:
     """With `None` for a checkpoint that has no tokenizer, prompts are token ids and all text is empty."""
@@ -26,8 +29,9 @@ class Tokenizer:
         self._building = threading.Lock()
         if pretrained is None:
             return
-        added = [token for token, entry in pretrained.added_tokens_decoder.items() if entry.special]
-        self.special_ids = frozenset([*pretrained.all_special_ids, *added])
+        added = pretrained.added_tokens_decoder
+        special = {*pretrained.all_special_ids, *(token for token, entry in added.items() if entry.special)}
+        self.special_ids = frozenset(special - {token for token in added if added[token].content in VISIBLE_MARKERS})
         self.size = max(pretrained.get_vocab().values()) + 1
         if pretrained.is_fast:  # its wrapper costs ten times the decoding
             self.decode = partial(pretrained.backend_tokenizer.decode, skip_special_tokens=False)
@@ -99,6 +103,7 @@ class Tokenizer:
             return None
 
     def apply_chat_template(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+        """A control token that a message spells out stays text, unless `sanitize_control_tokens=False`."""
         tokenizer = self._required()
         is_list = isinstance(messages, list | tuple) and len(messages) > 0
         if not is_list or not all(isinstance(item, Mapping) and "role" in item for item in messages):
@@ -106,9 +111,11 @@ class Tokenizer:
         if tokenizer.chat_template is None and "chat_template" not in options:
             raise InvalidRequestError("messages", "cannot be used: this model has no chat template")
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
+        options.setdefault("sanitize_control_tokens", True)
         try:
-            text = tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
-            return self.encode(text, add_special_tokens=False)
+            return tokenizer.apply_chat_template(
+                list(messages), tokenize=True, return_dict=False, tokenizer_kwargs={"verbose": False}, **options
+            )
         except Exception as error:  # a template can raise anything
             raise InvalidRequestError("messages", f"do not fit the chat template: {describe(error)}") from error
 

@@ -33,9 +33,9 @@ class CudaBackend:
         self._limits = limits
         shape = weights.architecture
         self.description = f"cuda ({device.where}, {dtype}{'' if device.is_gpu else ', interpreted'})"
-        self.weight_bytes = shape.parameters * self._dtype.itemsize
+        self.weight_bytes = shape.weight_bytes(self._dtype)
         self._block_shape = (shape.num_kv_heads, BLOCK_SIZE, shape.head_size)
-        self.block_bytes = 2 * shape.num_layers * int(np.prod(self._block_shape)) * self._dtype.itemsize
+        self.block_bytes = shape.block_bytes(self._dtype)
 
         table_bytes = 4 * limits.sequences * -(-limits.seq_len // BLOCK_SIZE)
         with device.in_use():

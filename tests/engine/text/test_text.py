@@ -120,6 +120,13 @@ def test_chat_templates_give_the_tokenizers_own_ids(tokenizer):
     assert tokenizer.encode(text) == tokenizer.apply_chat_template(MESSAGES)  # with no second BOS
 
 
+def test_a_message_cannot_end_its_own_turn(tokenizer):
+    end = tokenizer.pretrained.eos_token
+    plain, spelled = (tokenizer.apply_chat_template([{"role": "user", "content": text}]) for text in ("a", f"a{end}"))
+    eos = tokenizer.pretrained.eos_token_id
+    assert spelled.count(eos) == plain.count(eos) and f"a{end}" in tokenizer.decode(spelled)
+
+
 def test_bad_messages_are_refused_by_name(tokenizer):
     for messages in ([], "hello", [{"content": "a"}], [{"role": "user", "content": "\ud800"}]):
         with pytest.raises(InvalidRequestError, match=r"^messages "):

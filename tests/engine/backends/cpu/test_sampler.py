@@ -87,3 +87,21 @@ def test_bad_logits_fail_their_own_row(instruction_set):
 def test_an_index_outside_the_vocabulary_is_refused(columns):
     with pytest.raises(ValueError, match="inconsistent"):
         native("portable", np.zeros((1, 9), np.float32), make_rows(1, **columns))
+
+
+@pytest.mark.parametrize("vocab_size", [7, 64, 1001])
+def test_masks_and_exported_logits_agree_with_the_twin(instruction_set, vocab_size):
+    random = np.random.default_rng(0)
+    logits = random.standard_normal((40, vocab_size)).astype(np.float32)
+    masks = random.integers(256, size=(20, -(-vocab_size // 32) * 4), dtype=np.uint8)
+    masks[0] = 0
+    rows = make_rows(40, draw=random.random(40), edits=([1], [2], [1]))._replace(
+        masked_rows=np.arange(1, 40, 2, dtype=np.int32), masks=masks, exported_rows=np.array([0, 3, 39], np.int32)
+    )
+    actual, expected = native(instruction_set, logits, rows), twin(logits, rows)
+    assert actual.tokens.tolist() == expected.tokens.tolist()
+    assert actual.tokens[1] == FAILED
+    assert np.unpackbits(masks, axis=1, bitorder="little")[range(1, 20), actual.tokens[3::2]].all()
+    assert np.array_equal(actual.logits, logits[[0, 3, 39]]) and np.array_equal(expected.logits, actual.logits)
+    with pytest.raises(ValueError, match="inconsistent"):
+        native(instruction_set, logits, rows._replace(masks=masks[1:]))

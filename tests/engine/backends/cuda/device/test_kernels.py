@@ -158,6 +158,7 @@ def assert_samples_as_the_reference(logits, rows, upload_bytes=2**16):
     actual, expected = sampler.collect(), Sampled.empty(rows, vocab_size)
     reference.sample(logits, rows, 0, expected)
     assert actual.tokens.tolist() == expected.tokens.tolist()
+    assert np.array_equal(actual.logits, expected.logits)
     for row in np.flatnonzero((expected.tokens != FAILED) & rows.wants_log_prob):
         assert actual.log_probs[row] == pytest.approx(expected.log_probs[row], abs=1e-4)
         assert actual.top_log_probs[row] == pytest.approx(expected.top_log_probs[row], abs=1e-4)
@@ -212,3 +213,17 @@ def test_edits_and_failures_stay_in_their_own_row(monkeypatch, upload_bytes):
     edits = [[(1, 2, 0)], [], [], [], bans, [(3, 1, 3), (3, 0.5, 3)], [(1, 1, -INF), (1, 2, 9)], []]
     tokens = assert_samples_as_the_reference(logits, with_edits(rows, edits), upload_bytes)
     assert tokens == [2, FAILED, FAILED, FAILED, FAILED, 3, 2, 1]
+
+
+def test_masks_and_exported_logits_stay_in_their_own_row(monkeypatch):
+    monkeypatch.setattr(sampler_module, "LOGIT_SLICE", 3)
+    logits = torch.arange(40.0).repeat(7, 1) + torch.arange(7)[:, None]
+    allowed = np.arange(64) <= np.array([[5], [-1], [33], [63]])
+    rows = trial_rows(7, edited=True)._replace(
+        target=np.full(7, SAMPLE, np.int32),
+        temperature=np.zeros(7, np.float32),
+        masked_rows=np.array([1, 2, 4, 6], np.int32),
+        masks=np.packbits(allowed, axis=1, bitorder="little"),
+        exported_rows=np.array([0, 4, 5], np.int32),
+    )
+    assert assert_samples_as_the_reference(logits, rows) == [39, 5, FAILED, 39, 33, 39, 39]
