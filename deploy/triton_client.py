@@ -1,0 +1,99 @@
+"""A small blocking client for the `_generate` model of a running server, over HTTP or gRPC."""
+
+import contextlib
+import json
+import queue
+from collections.abc import Generator
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
+from typing import Any, Self
+from urllib.parse import quote, urlsplit
+
+from deploy.errors import ServerError
+
+_DEFAULT_PORTS = {"http": 8000, "grpc": 8001}
+_KEY_HEADERS = {"http": "triton-access-token", "grpc": "triton-grpc-protocol-triton-access-token"}
+
+Replies = Generator[dict[str, Any], None, None]
+
+
+@dataclass(frozen=True)
+class TritonAddress:
+    scheme: str
+    host_and_port: str
+
+    @classmethod
+    def parse(cls, url: str) -> Self:
+        expected = f"the URL must look like http://HOST:PORT or grpc://HOST:PORT, got {url!r}"
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            port = parts.port
+        except ValueError:
+            raise ValueError(expected) from None
+        if parts.scheme not in _DEFAULT_PORTS or not parts.hostname or parts.path.strip("/"):
+            raise ValueError(expected)
+        return cls(parts.scheme, parts.netloc if port else f"{parts.netloc}:{_DEFAULT_PORTS[parts.scheme]}")
+
+    def key_headers(self, api_key: str | None) -> dict[str, str]:
+        return {_KEY_HEADERS[self.scheme]: api_key} if api_key else {}
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.host_and_port}"
+
+
+@dataclass(frozen=True)
+class GenerateClient:
+    address: TritonAddress
+    model_name: str
+    api_key: str | None = None
+    timeout: float = 600.0
+
+    def replies(self, text: str, parameters: dict[str, Any], **switches: bool) -> Replies:
+        """Each reply maps an output to its one value. Closing this cancels the call. Raises `ServerError`."""
+        inputs = {"text_input": text, "sampling_parameters": json.dumps(parameters), **switches}
+        try:
+            yield from (self._over_grpc if self.address.scheme == "grpc" else self._over_http)(inputs)
+        except TimeoutError:
+            raise ServerError(f"{self.address}: no answer within {self.timeout:g} s") from None
+        except (OSError, HTTPException, ValueError) as error:
+            raise ServerError(f"cannot reach a Triton server at {self.address}: {error}") from None
+
+    def _over_http(self, inputs: dict[str, Any]) -> Replies:
+        route = f"/v2/models/{quote(self.model_name)}_generate/generate_stream"
+        with contextlib.closing(HTTPConnection(self.address.host_and_port, timeout=self.timeout)) as connection:
+            connection.request("POST", route, json.dumps(inputs), self.address.key_headers(self.api_key))
+            with connection.getresponse() as response:
+                for line in filter(bytes.strip, response):
+                    reply = json.loads(line.removeprefix(b"data:"))
+                    if "error" in reply or response.status != 200:
+                        raise ServerError(f"{self.address}: {reply.get('error', reply)}")
+                    yield reply
+
+    def _over_grpc(self, inputs: dict[str, Any]) -> Replies:
+        import numpy as np
+        from tritonclient import grpc
+
+        tensors = [
+            grpc.InferInput(name, [1], "BOOL").set_data_from_numpy(np.array([value]))
+            if isinstance(value, bool)
+            else grpc.InferInput(name, [1], "BYTES").set_data_from_numpy(np.array([value.encode()], dtype=object))
+            for name, value in inputs.items()
+        ]
+        arrivals: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+        with grpc.InferenceServerClient(self.address.host_and_port) as client:
+            headers = self.address.key_headers(self.api_key)
+            client.start_stream(lambda result, error: arrivals.put((result, error)), self.timeout, headers)
+            try:
+                with contextlib.suppress(grpc.InferenceServerException):  # the callback has the reason
+                    client.async_stream_infer(f"{self.model_name}_generate", tensors, enable_empty_final_response=True)
+                while True:
+                    result, error = arrivals.get()  # the stream's own timeout ends this wait
+                    if error is not None:
+                        raise ServerError(f"{self.address}: {error.message()}")
+                    response = result.get_response()
+                    if values := {output.name: result.as_numpy(output.name).item() for output in response.outputs}:
+                        yield {name: each.decode() if isinstance(each, bytes) else each for name, each in values.items()}
+                    if response.parameters["triton_final_response"].bool_param:
+                        return
+            finally:
+                client.stop_stream(cancel_requests=True)
