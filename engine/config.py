@@ -1,5 +1,6 @@
 """An engine's settings, checked once."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,5 +55,9 @@ class EngineConfig:
         for name, (low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not getattr(EngineConfig, name):
                 object.__setattr__(self, name, as_int(name, value, low, high))
+        if not isinstance(self.trust_remote_code, bool):  # the text "false" must not allow it
+            raise ValueError(f"trust_remote_code must be True or False; got {self.trust_remote_code!r}")
+        if not isinstance(self.adapter, str | os.PathLike | None):
+            raise ValueError(f"adapter must be a hub id or a folder; got {type(self.adapter)}")
         utilization = as_float("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
         object.__setattr__(self, "gpu_memory_utilization", utilization)

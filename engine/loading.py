@@ -1,17 +1,17 @@
 """Loads a checkpoint into a backend and sizes its KV cache."""
 
 import logging
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from engine.backends.protocol import BLOCK_SIZE, Backend, GpuBackend
-from engine.backends.select import select_backend, step_limits
+from engine.backends.protocol import BLOCK_SIZE, Backend, GpuBackend, RemoteBackend, StepLimits
+from engine.backends.select import select_backend, step_limits, transformers_backend
 from engine.backends.trial import cache_budget
 from engine.config import EngineConfig
 from engine.errors import ModelLoadError
 from engine.kv_cache import BlockPool
-from engine.models.checkpoint import Checkpoint
-from engine.models.weights import DecoderWeights
+from engine.models.checkpoint import Checkpoint, ModelSource
+from engine.models.configuration import sequence_limit
+from engine.models.weights import DecoderWeights, missing_from_decoder
 from engine.prepare import Preparer
 from engine.text.tokenizer import Tokenizer
 
@@ -29,40 +29,52 @@ class LoadedModel:
     max_step_tokens: int
 
 
-def load_model(model: str | os.PathLike[str], config: EngineConfig) -> LoadedModel:
-    checkpoint = Checkpoint(model)
-    weights = DecoderWeights(checkpoint)
-    shape = weights.architecture
-    max_seq_len = config.max_seq_len or shape.max_positions
-    if max_seq_len > shape.max_positions:
-        raise ValueError(f"max_seq_len is {max_seq_len}, but this model's limit is {shape.max_positions}")
-    backend = select_backend(weights, config)
-    pretrained = checkpoint.load_tokenizer()
-    backend.load_weights()
+def load_preparer(model: ModelSource, config: EngineConfig) -> Preparer:
+    """The tokenizer and limits, without loading the weights."""
+    return _preparer(Checkpoint(model, config), config)
 
-    if isinstance(backend, GpuBackend) and backend.device.is_gpu and config.kv_cache_bytes is None:
-        pool = _size_gpu_pool(backend, config, weights)
+
+def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
+    checkpoint = Checkpoint(model, config)
+    preparer = _preparer(checkpoint, config)
+    limits = step_limits(config, preparer.max_seq_len)
+    missing = missing_from_decoder(checkpoint)
+    if missing or config.backend == "transformers":
+        backend = transformers_backend(checkpoint, config, missing)
     else:
-        pool = _size_pool(backend, config, max_seq_len)
-    if (capacity := pool.num_blocks * BLOCK_SIZE) < max_seq_len:
+        backend = select_backend(DecoderWeights(checkpoint), config)
+    try:
+        backend.load_weights()
+        pool = _make_pool(backend, config, limits, preparer.vocab_size)
+        backend.allocate_cache(pool.num_blocks)
+    except BaseException:
+        if isinstance(backend, RemoteBackend):
+            backend.close()
+        raise
+    if (capacity := pool.num_blocks * BLOCK_SIZE) < preparer.max_seq_len:
         logger.warning("The KV cache holds %d tokens, so requests are limited to that length", capacity)
-        max_seq_len = capacity
-    backend.allocate_cache(pool.num_blocks)
-    preparer = Preparer(Tokenizer(pretrained), shape.vocab_size, max_seq_len, checkpoint.eos_ids(pretrained))
-    return LoadedModel(backend, pool, preparer, step_limits(weights, config).tokens)
+        preparer = replace(preparer, max_seq_len=capacity)
+    return LoadedModel(backend, pool, preparer, limits.tokens)
 
 
-def load_preparer(model: str | os.PathLike[str], config: EngineConfig) -> Preparer:
-    checkpoint = Checkpoint(model)
-    shape, pretrained = DecoderWeights(checkpoint).architecture, checkpoint.load_tokenizer()
-    max_seq_len = config.max_seq_len or shape.max_positions
-    return Preparer(Tokenizer(pretrained), shape.vocab_size, max_seq_len, checkpoint.eos_ids(pretrained))
+def _preparer(checkpoint: Checkpoint, config: EngineConfig) -> Preparer:
+    max_seq_len = sequence_limit(checkpoint.text_config, config.max_seq_len)
+    pretrained = checkpoint.load_tokenizer()
+    return Preparer(Tokenizer(pretrained), checkpoint.vocab_size, max_seq_len, checkpoint.eos_ids(pretrained))
 
 
-def _size_gpu_pool(backend: GpuBackend, config: EngineConfig, weights: DecoderWeights) -> BlockPool:
+def _make_pool(backend: Backend, config: EngineConfig, limits: StepLimits, vocab_size: int) -> BlockPool:
+    if not getattr(backend, "is_paged", True):
+        return _size_pool(backend, replace(config, prefix_cache_bytes=0), limits.seq_len)
+    if isinstance(backend, GpuBackend) and backend.device.is_gpu and config.kv_cache_bytes is None:
+        return _size_gpu_pool(backend, config, limits, vocab_size)
+    return _size_pool(backend, config, limits.seq_len)
+
+
+def _size_gpu_pool(backend: GpuBackend, config: EngineConfig, limits: StepLimits, vocab_size: int) -> BlockPool:
     """GPU memory is taken all at once, so idle blocks cost nothing, and any of them may cache a prefix."""
     utilization = config.gpu_memory_utilization
-    budget = cache_budget(backend, step_limits(weights, config), weights.architecture.vocab_size, utilization)
+    budget = cache_budget(backend, limits, vocab_size, utilization)
     if budget < backend.block_bytes:
         raise ModelLoadError(
             f"no GPU memory is left for the KV cache: {(backend.block_bytes - budget) / 2**20:.0f} MiB are missing "
@@ -79,7 +91,9 @@ def _size_pool(backend: Backend, config: EngineConfig, max_seq_len: int) -> Bloc
     allowance = -(-prefix_bytes // backend.block_bytes)
     if config.kv_cache_bytes is None:
         most_useful = config.max_batch_size * -(-max_seq_len // BLOCK_SIZE) + allowance
-        affordable = int(backend.free_memory() * KV_SHARE_OF_FREE_MEMORY) // backend.block_bytes
+        on_gpu = isinstance(backend, GpuBackend) and backend.device.is_gpu
+        share = KV_SHARE_OF_FREE_MEMORY / (1 if on_gpu else config.data_parallel_size)  # replicas share the host
+        affordable = int(backend.free_memory() * share) // backend.block_bytes
         return BlockPool(max(1, min(most_useful, affordable)), BLOCK_SIZE, allowance)
     if config.kv_cache_bytes < backend.block_bytes:
         raise ValueError(f"kv_cache_bytes must be at least {backend.block_bytes}, the size of one block")

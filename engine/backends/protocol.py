@@ -25,6 +25,8 @@ class Batch(NamedTuple):
 
 
 class Backend(Protocol):
+    """One that keeps its cache outside the blocks sets `is_paged = False`, and is then given no shared prefix."""
+
     name: str
     description: str
     block_bytes: int

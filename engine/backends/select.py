@@ -10,6 +10,7 @@ from engine.backends.protocol import Backend, StepLimits
 from engine.backends.torch.device import Device, DeviceLostError
 from engine.config import EngineConfig
 from engine.errors import ModelLoadError, describe
+from engine.models.checkpoint import Checkpoint
 from engine.models.weights import DecoderWeights
 
 logger = logging.getLogger(__name__)
@@ -18,7 +19,24 @@ logger = logging.getLogger(__name__)
 STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
+def transformers_backend(checkpoint: Checkpoint, config: EngineConfig, missing: str | None) -> Backend:
+    """`missing` is what our decoder lacks for this model, if anything."""
+    for_decoder_only = {
+        "backend": config.backend not in ("auto", "transformers"),
+        "quantization": config.quantization is not None,
+        "tensor_parallel_size": config.tensor_parallel_size > 1,
+    }
+    if name := next((name for name, is_set in for_decoder_only.items() if is_set), None):
+        obstacle = f"which lacks {missing}" if missing else "not backend 'transformers'"
+        raise ValueError(f"{name}={getattr(config, name)!r} needs our own decoder, {obstacle}")
+
+    from engine.backends.transformers.backend import TransformersBackend
+
+    return TransformersBackend(checkpoint, _device(config), config, missing)
+
+
 def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
+    """For a model that our decoder covers."""
     device = _device(config)
     dtype = config.dtype
     if dtype == "auto":
@@ -45,7 +63,8 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
         raise ValueError(f"quantization {config.quantization!r} needs the cpu backend")
     if prefers_cuda:
         try:
-            return _start_cuda(weights, device, dtype, step_limits(weights, config))
+            limits = step_limits(config, config.max_seq_len or weights.architecture.max_positions)
+            return _start_cuda(weights, device, dtype, limits)
         except (ModelLoadError, DeviceLostError, MemoryError):
             raise  # the torch backend would fare no better
         except Exception as error:
@@ -65,11 +84,11 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
     return backend
 
 
-def step_limits(weights: DecoderWeights, config: EngineConfig) -> StepLimits:
+def step_limits(config: EngineConfig, max_seq_len: int) -> StepLimits:
     return StepLimits(
         tokens=max(config.max_step_tokens or STEP_TOKENS[_device(config).type], config.max_batch_size),
         sequences=config.max_batch_size,
-        seq_len=config.max_seq_len or weights.architecture.max_positions,
+        seq_len=max_seq_len,
     )
 
 

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from engine.backends.protocol import BLOCK_SIZE
-from engine.errors import ModelLoadError
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
 # "dynamic" scaling starts only past max_position_embeddings, which is our limit.
 ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 
@@ -51,8 +50,6 @@ class Architecture:
 
     @classmethod
     def from_config(cls, config: Any) -> "Architecture":
-        if feature := _unsupported_feature(config):
-            raise ModelLoadError(f"cannot run this model: {feature} is not supported")
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         frequencies, scale = _rope(config, head_size)
         rotated = getattr(config, "no_rope_layers", None) or [True] * config.num_hidden_layers
@@ -73,19 +70,15 @@ class Architecture:
         )
 
 
-def _unsupported_feature(config: Any) -> str | None:
+def unsupported_feature(config: Any) -> str | None:
     if config.model_type not in FAMILIES:
-        return f"the model type {config.model_type!r} (we run {', '.join(FAMILIES)})"
+        return f"the model type {config.model_type!r}"
     rope = config.rope_parameters
     features = {
-        f"the architecture {config.architectures}": not all(
-            name.endswith("ForCausalLM") for name in config.architectures or ()
-        ),
         f"the activation {config.hidden_act!r}": config.hidden_act not in ("silu", "swish"),
         f"the RoPE type {rope.get('rope_type')!r}": rope.get("rope_type") not in ROPE_TYPES,
         "partial RoPE": rope.get("partial_rotary_factor", 1.0) != 1.0,
-        "a quantized checkpoint": getattr(config, "quantization_config", None) is not None,
-        "bidirectional attention": not getattr(config, "is_causal", True),
+        "the checkpoint's quantization": getattr(config, "quantization_config", None) is not None,
         "a head count that is no multiple of the KV heads": (
             config.num_attention_heads % config.num_key_value_heads != 0
         ),

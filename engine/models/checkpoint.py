@@ -1,110 +1,129 @@
-"""A Hugging Face checkpoint on disk: its configuration, tokenizer and tensors."""
+"""A Hugging Face model, on disk or in memory: its configuration, tokenizer, tensors and adapter."""
 
-import json
+import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils.tqdm import tqdm
-from safetensors import safe_open
 
-from engine.errors import ModelLoadError, describe
+from engine.config import EngineConfig
+from engine.errors import ModelLoadError
+from engine.models.adapter import ADAPTER_CONFIG, Adapter
+from engine.models.configuration import read_config, require_causal
+from engine.models.files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, find_folder, read_json, reading, refuse_foreign
+from engine.models.tensors import MODEL_FILES, Tensors, first_file
 
-_INDEX = "model.safetensors.index.json"
-_DOWNLOADS = ["*.json", "model*.safetensors", "*.model", "merges.txt", "vocab.txt", "*.jinja"]
+ModelSource = str | os.PathLike[str] | torch.nn.Module
+
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
-class _PatientBar(tqdm):
-    """Appears only after a second, so a model that is already downloaded loads in silence."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": 1})
-
-
-@contextmanager
-def _reading(what: object) -> Iterator[None]:
-    try:
-        yield
-    except ModelLoadError:
-        raise
-    except Exception as error:  # the hub, transformers and safetensors each raise their own kinds
-        raise ModelLoadError(f"cannot load {what}: {describe(error)}") from error
-
-
-def _read_config(path: Path) -> Any:
-    from transformers import CONFIG_MAPPING  # seconds to import, so not before it is needed
-
-    with _reading(path):
-        settings = json.loads(path.read_bytes())  # from bytes, a byte order mark or UTF-16 is understood
-        if (model_type := settings.get("model_type")) not in CONFIG_MAPPING:
-            raise ModelLoadError(f"cannot load {path}: the model type {model_type!r} is unknown")
-        return CONFIG_MAPPING[model_type].from_dict(settings)
-
-
 class Checkpoint:
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(model)
-        self.folder = self._find_folder()
-        if not (self.folder / "config.json").is_file():
-            raise ModelLoadError(f"{self.name} is not a Hugging Face checkpoint: it has no config.json")
-        self.config = _read_config(self.folder / "config.json")
-        self._file_of = self._index_tensors()
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._file_of
-
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        """Mapped from the file, which leaves memory again as soon as the tensor is dropped."""
-        if name not in self._file_of:
-            raise ModelLoadError(f"{self.name} lacks the tensor {name}")
-        with _reading(self._file_of[name]), safe_open(self._file_of[name], "pt") as file:
-            tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise ModelLoadError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
-        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-            raise ModelLoadError(f"{name} is stored as {tensor.dtype}, which is not supported")
-        return tensor
+    def __init__(self, model: ModelSource, options: EngineConfig | None = None) -> None:
+        self._options = options = options or EngineConfig()
+        self.adapter = None if options.adapter is None else Adapter(options.adapter)
+        self.folder: Path | None = None
+        self.in_memory: Any = None
+        if isinstance(model, str | os.PathLike):
+            self._open(model)
+        else:
+            self._borrow(model)
+        require_causal(self.name, self.config, self.has_own_code)
+        self.text_config = self.config.get_text_config(decoder=True)
+        with reading(f"the configuration of {self.name}"):
+            self.vocab_size: int = self.text_config.vocab_size
 
     def load_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-        if not any((self.folder / name).is_file() for name in _TOKENIZER_FILES):
+        given, trusted = self._options.tokenizer, self._options.trust_remote_code
+        if isinstance(given, PreTrainedTokenizerBase):
+            return copy.deepcopy(given)  # using it resets its padding and truncation
+        if given is not None and not isinstance(given, str | os.PathLike):
+            raise ValueError(f"tokenizer must be a hub id, a folder or a transformers tokenizer; got {type(given)}")
+        if (folder := self._tokenizer_folder()) is None:
             return None
-        with _reading(f"the tokenizer of {self.name}"):
-            return AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+        # The configuration helps to choose the tokenizer's class, but only this model's tokenizer's.
+        hint = {} if given is not None else {"config": self.config}
+        with reading(f"the tokenizer in {folder}"):
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, **hint)
 
     def eos_ids(self, tokenizer: Any) -> tuple[int, ...]:
         """Every id that ends a text, the tokenizer's own first."""
-        ids = getattr(self.config, "eos_token_id", None)
-        if (path := self.folder / "generation_config.json").is_file():
-            with _reading(path):
-                ids = json.loads(path.read_bytes()).get("eos_token_id", ids)
+        ids = self._generation.get("eos_token_id")
+        for config in (self.config, self.text_config):
+            ids = getattr(config, "eos_token_id", None) if ids is None else ids
         ids = [getattr(tokenizer, "eos_token_id", None), *(ids if isinstance(ids, list) else [ids])]
-        return tuple(i for i in dict.fromkeys(ids) if isinstance(i, int) and 0 <= i < self.config.vocab_size)
+        return tuple(i for i in dict.fromkeys(ids) if isinstance(i, int) and 0 <= i < self.vocab_size)
 
-    def _find_folder(self) -> Path:
-        path = Path(self.name).expanduser()
-        if path.is_dir():
-            return path.resolve()
-        if path.exists() or self.name.startswith(("/", ".", "~")):
-            raise ModelLoadError(f"{self.name} is not a folder")
-        with _reading(f"{self.name!r} as a folder or from the Hugging Face hub"):
-            return Path(snapshot_download(self.name, allow_patterns=_DOWNLOADS, tqdm_class=_PatientBar))
+    def _open(self, model: str | os.PathLike[str]) -> None:
+        trusted = self._options.trust_remote_code
+        self.name = os.fspath(model)
+        self.folder = folder = find_folder(model, MODEL_WEIGHTS + ADAPTER_WEIGHTS, with_code=trusted)
+        if (folder / ADAPTER_CONFIG).is_file():
+            self._open(self._adopt_adapter(folder))
+            return
+        weights = first_file(folder, MODEL_FILES)
+        if weights is None or not (folder / "config.json").is_file():
+            with reading(folder):
+                files = [*folder.iterdir(), *folder.glob("context/*")]
+            refuse_foreign(self.name, [str(file.relative_to(folder)) for file in files])
+            missing = "config.json" if weights else f"weights ({', '.join(MODEL_FILES)})"
+            raise ModelLoadError(f"{self.name} is not a Hugging Face checkpoint: it has no {missing}")
+        self.config = read_config(folder, trusted)
+        self.has_own_code = trusted and "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or ())
+        self.tensors = Tensors.from_file(weights)
+        generation = folder / "generation_config.json"
+        self._generation = read_json(generation) if generation.is_file() else {}
 
-    def _index_tensors(self) -> dict[str, Path]:
-        files = ["model.safetensors"]
-        if not (self.folder / files[0]).is_file():
-            if not (self.folder / _INDEX).is_file():
-                raise ModelLoadError(f"{self.name} has neither model.safetensors nor {_INDEX}")
-            with _reading(self.folder / _INDEX):
-                files = sorted(set(json.loads((self.folder / _INDEX).read_bytes())["weight_map"].values()))
-        file_of: dict[str, Path] = {}
-        for name in files:
-            with _reading(self.folder / name), safe_open(self.folder / name, "pt") as file:
-                file_of |= dict.fromkeys(file.keys(), self.folder / name)
-        return file_of
+    def _adopt_adapter(self, folder: Path) -> str:
+        """Returns the model that the adapter was trained on."""
+        if first_file(folder, MODEL_FILES):
+            raise ModelLoadError(
+                f"{self.name} holds both a model and an adapter, which may or may not be merged into it already; "
+                "move the adapter to a folder of its own"
+            )
+        if self.adapter is not None:
+            raise ModelLoadError(f"{self.name} is itself an adapter, and only one adapter can be merged")
+        self.adapter = Adapter(folder)
+        base = self.adapter.settings.get("base_model_name_or_path")
+        if not base or not isinstance(base, str):
+            raise ModelLoadError(f"the adapter {self.name} names no base model; load that, and give this as adapter")
+        return base
+
+    def _borrow(self, model: Any) -> None:
+        """The caller's model is only ever read."""
+        from transformers import PreTrainedModel
+
+        if hasattr(type(model), "get_base_model"):  # a PeftModel
+            with reading("the PEFT model"):
+                model = copy.deepcopy(model).merge_and_unload()
+        if not isinstance(model, PreTrainedModel):
+            raise ValueError(f"model must be a hub id, a folder or a transformers model; got {type(model)}")
+        self.name, self.in_memory = type(model).__name__, model
+        state = model.state_dict()
+        if any(tensor.is_meta for tensor in state.values()):
+            raise ModelLoadError(f"some weights of this {self.name} are not in memory; give its folder instead")
+        self.config = copy.deepcopy(model.config)
+        self.config.architectures = [self.name]
+        self.has_own_code = not type(model).__module__.startswith("transformers.models.")
+        self.tensors = Tensors(self.name, state)
+        self._generation = model.generation_config.to_dict() if model.can_generate() else {}
+
+    def _tokenizer_folder(self) -> Path | None:
+        given, trusted = self._options.tokenizer, self._options.trust_remote_code
+        if given is None and self.adapter is not None and first_file(self.adapter.folder, _TOKENIZER_FILES):
+            return self.adapter.folder
+        source = given if given is not None else self.folder or self.in_memory.name_or_path or None
+        if source is None:
+            return None
+        try:
+            folder = find_folder(source, with_code=trusted)
+        except ModelLoadError as error:
+            raise ModelLoadError(f"cannot find the tokenizer: {error}") from error
+        if first_file(folder, _TOKENIZER_FILES):
+            return folder
+        if given is not None:
+            raise ModelLoadError(f"{given} has no tokenizer")
+        return None

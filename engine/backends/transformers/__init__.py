@@ -1,0 +1,1 @@
+"""Runs the models outside our decoder through transformers, under the same scheduler."""

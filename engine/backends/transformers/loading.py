@@ -1,0 +1,83 @@
+"""Makes our own copy of a checkpoint's transformers model, with the adapter merged."""
+
+import copy
+import itertools
+from typing import Any
+
+import torch
+import transformers
+
+from engine.backends.transformers.check import own_logits, require_agreement
+from engine.backends.transformers.model import Model
+from engine.config import EngineConfig
+from engine.errors import ModelLoadError
+from engine.models.adapter import Adapter
+from engine.models.checkpoint import Checkpoint
+from engine.models.configuration import long_rope_start
+from engine.models.files import reading
+
+
+def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineConfig) -> Any:
+    # Most CPUs have no 16-bit arithmetic, and torch is many times slower without it.
+    dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
+    settings = {"config": _config(checkpoint, options), "dtype": dtype, "output_loading_info": True}
+    if device.type != "cpu":
+        settings["device_map"] = {"": device}
+    with reading(checkpoint.name):
+        if (original := checkpoint.in_memory) is not None:
+            module, report = type(original).from_pretrained(None, state_dict=original.state_dict(), **settings)
+        else:
+            module, report = _auto_class(checkpoint).from_pretrained(
+                checkpoint.folder,
+                trust_remote_code=options.trust_remote_code,
+                generation_config=transformers.GenerationConfig(),  # the checkpoint's has been read already
+                **settings,
+            )
+        if missing := report["missing_keys"]:  # transformers fills them with noise
+            raise ModelLoadError(f"{checkpoint.name} lacks the tensor {min(missing)}")
+        # They may still be mapped from a file or be the caller's, and either can change.
+        if device.type == "cpu" or original is not None:
+            for tensor in itertools.chain(module.parameters(), module.buffers()):
+                tensor.data = tensor.data.clone()
+    if checkpoint.adapter is not None:
+        with reading(f"the adapter {checkpoint.adapter.folder}"):
+            module = _merged(module, checkpoint.adapter, checkpoint.vocab_size)
+    return module.requires_grad_(False)
+
+
+def _auto_class(checkpoint: Checkpoint) -> Any:
+    kind = type(checkpoint.config)
+    if checkpoint.has_own_code or kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise ModelLoadError(f"{checkpoint.name} is not a causal language model: its type is {kind.model_type}")
+
+
+def _config(checkpoint: Checkpoint, options: EngineConfig) -> Any:
+    config = copy.deepcopy(checkpoint.config)
+    text = config.get_text_config(decoder=True)
+    # LongRoPE picks its frequencies by the longest sequence of the batch. One set must serve all, or answers
+    # would depend on load, and cached keys would go stale.
+    if (start := long_rope_start(text)) and (options.max_seq_len or 0) > start:
+        rope = text.rope_parameters
+        rope |= {name: rope[name.replace("short", "long")] for name in ("short_factor", "short_mscale") if name in rope}
+    return config
+
+
+def _merged(module: Any, adapter: Adapter, vocab_size: int) -> Any:
+    import peft
+
+    embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
+    settings = peft.LoraConfig.from_peft_type(**adapter.settings | {"inference_mode": True, "task_type": None})
+    adapted = peft.PeftModel(module, settings)
+    report = adapted.load_adapter(str(adapter.folder), "default", torch_device=str(module.device))
+    if misfits := [*report.missing_keys, *report.unexpected_keys]:
+        raise ModelLoadError(f"the adapter {adapter.folder} does not fit this model: see the tensor {misfits[0]}")
+    expected = own_logits(Model(module), vocab_size)
+    is_wrapped = module.get_input_embeddings() is not embedding or module.get_output_embeddings() is not head
+    if is_wrapped and head.weight is embedding.weight:  # merging into one must not change the other
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    merged = adapted.merge_and_unload()
+    require_agreement(own_logits(Model(merged), vocab_size), expected, merged.dtype)
+    return merged

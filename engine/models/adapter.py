@@ -1,0 +1,64 @@
+"""A PEFT LoRA adapter, merged into the weights as they load."""
+
+import os
+from typing import Any
+
+import torch
+
+from engine.errors import ModelLoadError
+from engine.models.files import ADAPTER_WEIGHTS, find_folder, read_json, reading
+from engine.models.tensors import Tensors, first_file
+
+ADAPTER_CONFIG = "adapter_config.json"
+_PREFIX = "base_model.model."
+# The settings that `merge` honours or that cannot change its result. Any other that is on is left to PEFT.
+_PLAIN_SETTINGS = {
+    *("r", "lora_alpha", "use_rslora", "lora_dropout", "bias", "qalora_group_size", "megatron_core"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *(
+        "peft_type",
+        "peft_version",
+        "task_type",
+        "inference_mode",
+        "auto_mapping",
+        "base_model_name_or_path",
+        "revision",
+    ),
+}
+
+
+class Adapter:
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self.folder = find_folder(source, ADAPTER_WEIGHTS)
+        weights = first_file(self.folder, ADAPTER_WEIGHTS)
+        if weights is None or not (self.folder / ADAPTER_CONFIG).is_file():
+            raise ModelLoadError(f"{source} is not a PEFT adapter: it needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]}")
+        self.settings: dict[str, Any] = read_json(self.folder / ADAPTER_CONFIG)
+        if (kind := self.settings.get("peft_type")) != "LORA":
+            raise ModelLoadError(f"{source} is a {kind} adapter, and only LoRA adapters can be merged")
+        self._tensors = Tensors.from_file(weights)
+
+    def unsupported_feature(self, model_tensors: frozenset[str]) -> str | None:
+        """What keeps `merge` from doing the whole job."""
+        for name, value in self.settings.items():
+            is_plain_start = name == "init_lora_weights" and value in (True, "gaussian")
+            if value and name not in _PLAIN_SETTINGS and not is_plain_start:
+                return f"the adapter setting {name}"
+        in_layers = (name for name in model_tensors if name.endswith("_proj.weight"))
+        others = self._tensors.names - {factor for name in in_layers for factor in _factors(name)}
+        return f"the adapter tensor {min(others)}" if others else None
+
+    def merge(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        down, up = _factors(name)
+        if not self._tensors.names & {down, up}:
+            return weight
+        with reading(f"the adapter {self.folder}"):
+            rank = self.settings["r"]
+            scale = self.settings["lora_alpha"] / (rank**0.5 if self.settings.get("use_rslora") else rank)
+        factors = self._tensors.read(up, len(weight), rank), self._tensors.read(down, rank, weight.shape[-1])
+        return weight.float().addmm(factors[0].float(), factors[1].float(), alpha=scale).to(weight.dtype)
+
+
+def _factors(name: str) -> tuple[str, str]:
+    module = _PREFIX + name.removesuffix(".weight")
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"

@@ -1,0 +1,64 @@
+"""Reads a transformers configuration, and refuses one that is not a causal language model's."""
+
+from pathlib import Path
+from typing import Any
+
+from engine.errors import ModelLoadError
+from engine.models.files import read_json, reading
+
+UNSTATED_SEQ_LEN = 8192  # the default for a model with no limit of its own, such as BLOOM or Mamba
+_LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
+_GENERATING_CLASSES = ("CausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+def read_config(folder: Path, trust_remote_code: bool) -> Any:
+    import transformers  # seconds to import, so not before it is needed
+
+    path = folder / "config.json"
+    settings = read_json(path)
+    with reading(path):
+        model_type, own_code = settings.get("model_type"), settings.get("auto_map") or {}
+        if trust_remote_code and "AutoConfig" in own_code:
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        is_known = model_type in transformers.CONFIG_MAPPING
+        if own_code and not trust_remote_code:
+            # A built-in class of the same name has taken over from the code. One of another name has not.
+            is_built_in = is_known and all(hasattr(transformers, name) for name in settings.get("architectures") or ())
+            if not is_built_in:
+                raise ModelLoadError(
+                    f"{folder} needs to run its own Python code; read that, then allow it with trust_remote_code"
+                )
+        if not is_known:
+            raise ModelLoadError(
+                f"cannot load {path}: the model type {model_type!r} is unknown to "
+                f"transformers {transformers.__version__}; a newer release may know it"
+            )
+        if model_type == "mistral" and "layer_types" in settings:  # as AutoConfig does
+            model_type = settings["model_type"] = "ministral"
+        return transformers.CONFIG_MAPPING[model_type].from_dict(settings)
+
+
+def require_causal(name: str, config: Any, has_own_code: bool) -> None:
+    classes = config.architectures or ()
+    if config.is_encoder_decoder:
+        problem = f"{config.model_type} is an encoder-decoder model"
+    elif not getattr(config, "is_causal", True):
+        problem = "its attention is bidirectional"
+    elif classes and not has_own_code and not any(name.endswith(_GENERATING_CLASSES) for name in classes):
+        problem = f"it was saved from {classes[0]}"
+    else:
+        return
+    raise ModelLoadError(f"{name} is not a causal language model, the only kind that can be served: {problem}")
+
+
+def long_rope_start(config: Any) -> int | None:
+    """The length past which a LongRoPE model changes its frequencies, for every position."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
+def sequence_limit(config: Any, wanted: int | None) -> int:
+    limit = next((value for name in _LENGTH_SETTINGS if (value := getattr(config, name, None) or 0) > 0), None)
+    if wanted and limit and wanted > limit:
+        raise ValueError(f"max_seq_len is {wanted}, but this model's limit is {limit}")
+    return wanted or long_rope_start(config) or limit or UNSTATED_SEQ_LEN
