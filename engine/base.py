@@ -1,5 +1,6 @@
 """The public API that both engines share. Every method works from any thread and any event loop."""
 
+import dataclasses
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -13,11 +14,14 @@ from engine.context import InferenceContext
 from engine.core import Core
 from engine.errors import EngineUnavailableError
 from engine.loading import LoadedModel, load_model
+from engine.local_runner import LocalRunner
+from engine.parallel.fleet import Fleet
+from engine.parallel.pool import ReplicaPool
 from engine.params import SamplingParams
-from engine.request import Request
+from engine.request_runner import RequestRunner
 from engine.result import EngineStats, InferenceRequest, RequestId
 from engine.scheduler import Scheduler
-from engine.sleep import CACHE_LEVEL, WEIGHTS_LEVEL
+from engine.sleep import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL
 from engine.stream import Stream
 from engine.submit import checked_id, generate, new_request, submit
 from engine.waiting import Procedure, run_async, run_blocking, wait_until
@@ -31,15 +35,16 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class InferenceEngine:
     _scheduler_type: ClassVar[type[Scheduler[Any]]] = Scheduler
 
-    def __init__(self, model: LoadedModel, config: EngineConfig) -> None:
+    def __init__(self, model: LoadedModel | Fleet, config: EngineConfig) -> None:
         """Use `from_pretrained`."""
+        runner: RequestRunner
+        runner = ReplicaPool(model) if isinstance(model, Fleet) else LocalRunner(model, config, self._scheduler_type)
         self.config = config
         self.tokenizer = model.preparer.tokenizer
         self.max_seq_len = model.preparer.max_seq_len
         self.vocab_size = model.preparer.vocab_size
-        self.description = model.backend.description
-        scheduler: Scheduler[Request] = self._scheduler_type(model.pool, config.max_batch_size, model.max_step_tokens)
-        self._core = Core(model, scheduler, config.max_queued_requests)
+        self.description = runner.description
+        self._core = Core(runner, config.max_queued_requests)
         self._thread = self._core.thread
         self._thread.start()
         weakref.finalize(self, self._thread.stop)
@@ -48,6 +53,8 @@ class InferenceEngine:
     def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> Self:
         """Loads a hub id or a folder. The options are the fields of `EngineConfig`."""
         config = EngineConfig(**options)
+        if config.data_parallel_size > 1 or config.ray_address is not None:
+            return cls(Fleet(model, config, cls._scheduler_type), config)
         return cls(load_model(model, config), config)
 
     @property
@@ -60,6 +67,11 @@ class InferenceEngine:
         return self._thread.failure
 
     @property
+    def outage(self) -> str | None:
+        """Why no replica is up, while they are being restarted; or None."""
+        return self._core.runner.outage
+
+    @property
     def stalled_seconds(self) -> float:
         """For how long requests have waited without a step ending. 0 while idle or asleep."""
         return self._core.stalled_seconds()
@@ -69,7 +81,12 @@ class InferenceEngine:
         self._core.observers.append(observer)
 
     def generate(
-        self, prompts: Iterable[Prompt], sampling_params: Params = None, *, abort_on_failure: bool = False
+        self,
+        prompts: Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        abort_on_failure: bool = False,
+        request_ids: Sequence[RequestId] | None = None,
     ) -> list[InferenceRequest]:
         """One result per prompt, in order. With `abort_on_failure`, one that fails aborts those submitted with it.
 
@@ -81,6 +98,7 @@ class InferenceEngine:
                 self._core,
                 prompts,
                 sampling_params,
+                request_ids,
                 wait_for_room=True,
                 watch_task=False,
                 abort_on_failure=abort_on_failure,
@@ -94,6 +112,7 @@ class InferenceEngine:
         *,
         wait_for_room: bool = True,
         abort_on_failure: bool = False,
+        request_ids: Sequence[RequestId] | None = None,
     ) -> list[InferenceRequest]:
         """With `wait_for_room=False`, a full queue raises `QueueFullError`."""
         return await run_async(
@@ -101,6 +120,7 @@ class InferenceEngine:
                 self._core,
                 prompts,
                 sampling_params,
+                request_ids,
                 wait_for_room=wait_for_room,
                 watch_task=True,
                 abort_on_failure=abort_on_failure,
@@ -132,7 +152,15 @@ class InferenceEngine:
 
     def run_on_engine_thread(self, function: Callable[[], T]) -> T:
         """Calls `function` between two steps, which is when `context` holds still."""
-        return run_blocking(self._thread.call(function))
+        runner = self._core.runner
+
+        def call() -> T:
+            try:
+                return function()
+            finally:
+                runner.apply_context()
+
+        return run_blocking(self._thread.call(call))
 
     def sleep(self, level: int = CACHE_LEVEL) -> None:
         """Finishes the accepted requests, then frees the KV cache, and at level 2 the weights too."""
@@ -149,7 +177,7 @@ class InferenceEngine:
 
     def is_sleeping(self) -> bool:
         self._thread.check_process()
-        return self._core.sleep.level > 0
+        return self._core.runner.sleep_level != AWAKE
 
     async def async_is_sleeping(self) -> bool:
         return self.is_sleeping()
@@ -157,20 +185,7 @@ class InferenceEngine:
     def stats(self) -> EngineStats:
         """Never waits, even during a long step."""
         self._thread.check_process()
-        runner = self._core.runner
-        scheduler, pool = runner.scheduler, runner.scheduler.pool
-        return EngineStats(
-            running=len(scheduler.running),
-            waiting=self._core.intake.num_waiting,
-            used_kv_blocks=pool.num_used,
-            cached_kv_blocks=pool.num_cached,
-            total_kv_blocks=pool.num_blocks,
-            kv_block_bytes=runner.backend.block_bytes,
-            preemptions=scheduler.preemptions,
-            prefix_hit_tokens=scheduler.prefix_hit_tokens,
-            steps=runner.steps,
-            backend=runner.backend.name,
-        )
+        return dataclasses.replace(self._core.runner.stats(), waiting=self._core.intake.num_waiting)
 
     def close(self) -> None:
         """Aborts what is unfinished, frees the model and ends the engine's threads."""

@@ -52,10 +52,14 @@ class _Column(torch.Tensor):
 class InferenceContext:
     """Rows move as requests end, so use this on the engine thread: see `run_on_engine_thread`."""
 
-    def __init__(self, max_batch_size: int) -> None:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
         # NumPy arrays that the tensors view: a step reads them without paying for torch's dispatch.
-        self.columns = {name: np.zeros(max_batch_size, dtype) for name, dtype in COLUMNS.items()}
+        self.columns = {name: np.zeros(capacity, dtype) for name, dtype in COLUMNS.items()}
         self._requests: list[Request] = []
+
+    def __len__(self) -> int:
+        return len(self._requests)
 
     @property
     def request_metadata(self) -> Mapping[str, torch.Tensor]:
@@ -86,16 +90,23 @@ class InferenceContext:
     def add(self, request: Request) -> None:
         request.row = len(self._requests)
         self._requests.append(request)
+        self.load(request)
+
+    def load(self, request: Request) -> None:
+        """Fills an active request's row from its parameters and metadata."""
         for name, column in self.columns.items():
             value = request.metadata.get(name, getattr(request.params, name))
             # Rounding to zero would turn the strictest top_p into none at all.
             column[request.row] = _SMALLEST_FLOAT32 if 0 < value < _SMALLEST_FLOAT32 else value
 
+    def read(self, request: Request) -> dict[str, Any]:
+        return {name: column.item(request.row) for name, column in self.columns.items()}
+
     def remove(self, request: Request) -> None:
         """Moves the last row into the gap. The request keeps its values, in case it comes back."""
         row, last = request.row, self._requests.pop()
-        for name, column in self.columns.items():
-            request.metadata[name] = column[row].item()
+        request.metadata = self.read(request)
+        for column in self.columns.values():
             column[row] = column[last.row]
         if last is not request:
             self._requests[row] = last

@@ -8,13 +8,12 @@ from functools import partial
 from engine.channel import Channel, timeout_error
 from engine.errors import EngineError, EngineUnavailableError, InvalidRequestError, StepError, describe
 from engine.intake import Intake
-from engine.loading import LoadedModel
 from engine.loop import EngineThread, Reply
 from engine.prepare import preparation_cost
 from engine.request import Request
+from engine.request_runner import RequestRunner
 from engine.result import FinishReason, InferenceRequest
-from engine.runner import Runner
-from engine.scheduler import Scheduler
+from engine.runner import Outcome
 from engine.sleep import Sleep
 from engine.waiting import Wakeups
 
@@ -30,28 +29,26 @@ class Core:
     It never refers to the engine, so that can be collected.
     """
 
-    def __init__(self, model: LoadedModel, scheduler: Scheduler[Request], max_queued_requests: int) -> None:
-        self.runner = Runner(model, scheduler)
-        self.intake = Intake(max_queued_requests, lambda: len(scheduler.running))
-        self.sleep = Sleep(model.backend, model.pool)
+    def __init__(self, runner: RequestRunner, max_queued_requests: int) -> None:
+        self.runner = runner
+        self.intake = Intake(max_queued_requests, runner.context.__len__)
+        self.sleep = Sleep(runner)
         self.thread = EngineThread(self._shut_down)
         self.drivers = 0  # callers of `run_engine`, for whom every request is stepped
         self.observers: list[Callable[[InferenceRequest], None]] = []
-        self._preparer = model.preparer
-        self._scheduler = scheduler
         self._preparing: set[Channel] = set()
         self._scheduled: dict[Request, Channel] = {}
         self._automatic: set[Channel] = set()
         self._held: dict[Channel, None] = {}  # until the engine wakes
         self._after_preparation: list[Reply[None]] = []
-        self._step_is_posted = False
         self._last_step_end = 0.0
         self._last_progress = 0.0
         self._wakeups = Wakeups()
+        runner.attach(self.thread, self._deliver)
 
     def stalled_seconds(self) -> float:
         oldest = self.intake.oldest_automatic()
-        if oldest is None or self.sleep.level:
+        if oldest is None or self.runner.sleep_level:
             return 0.0
         return time.monotonic() - max(self._last_progress, oldest.request.arrival)
 
@@ -104,17 +101,7 @@ class Core:
         self._settle()
 
     def step(self) -> None:
-        for request, reason, exception in self.runner.step():
-            self._last_progress = time.monotonic()
-            channel = self._scheduled[request]
-            if reason is not None:
-                self._finish(channel, reason, exception)
-            elif channel.is_abandoned():
-                self._finish(channel, "abort")
-            elif channel.streams:
-                channel.publish(self._wakeups)
-        self._last_step_end = time.monotonic()
-        self._settle()
+        self._deliver(self.runner.step())
 
     def go_to_sleep(self, level: int, reply: Reply[None]) -> None:
         self.sleep.request(level, reply)
@@ -129,7 +116,7 @@ class Core:
 
     def reset(self) -> None:
         self.abort(*self.intake.all())
-        self._scheduler.pool.forget_all()
+        self.runner.forget_prefixes()
 
     def _prepare(self, channels: list[Channel]) -> None:
         self._preparing.update(channels)
@@ -151,7 +138,7 @@ class Core:
         for channel in channels:
             try:
                 if channel.result is None:
-                    self._preparer.prepare(channel.request)
+                    self.runner.preparer.prepare(channel.request)
             except InvalidRequestError as error:
                 errors[channel] = error.with_traceback(None)
             except Exception as error:
@@ -169,12 +156,28 @@ class Core:
                 self._finish(channel, "timeout", timeout_error(request))
             elif not request.needs_model:
                 self._finish(channel, "length")
+            elif self.runner.outage is not None:
+                self._finish(channel, "error", EngineUnavailableError(self.runner.outage))
             else:
                 self._preparing.remove(channel)
                 self._scheduled[request] = channel
-                self._scheduler.add(request)
+                self.runner.add(request)
                 if channel.automatic:
                     self._automatic.add(channel)
+        self._settle()
+
+    def _deliver(self, outcomes: list[Outcome]) -> None:
+        self._last_step_end = time.monotonic()
+        if outcomes:
+            self._last_progress = self._last_step_end
+        for request, reason, exception in outcomes:
+            channel = self._scheduled[request]
+            if reason is not None:
+                self._finish(channel, reason, exception)
+            elif channel.is_abandoned():
+                self._finish(channel, "abort")
+            elif channel.streams:
+                channel.publish(self._wakeups)
         self._settle()
 
     def _expire(self, channel: Channel) -> None:
@@ -212,18 +215,7 @@ class Core:
                 self._after_preparation.pop().settle(lambda: None)
         if self.sleep.wanted and not self._scheduled and not self._preparing:
             self.sleep.begin()
-        if self._wants_step() and not self._step_is_posted:
-            self._step_is_posted = True
-            # As a timer that is due, it runs after the inbox and after every deadline that has passed.
-            self.thread.loop.call_later(0, self.thread.guard, self._step_if_wanted)
-
-    def _step_if_wanted(self) -> None:
-        self._step_is_posted = False
-        if self._wants_step():
-            self.step()
-
-    def _wants_step(self) -> bool:
-        return bool(self._automatic or (self._scheduled and (self.drivers or self.sleep.wanted)))
+        self.runner.keep_stepping(bool(self._automatic or (self._scheduled and (self.drivers or self.sleep.wanted))))
 
     def _shut_down(self) -> None:
         """Tells the callers first and trusts no other state, as a crash may have left it half changed."""
@@ -234,9 +226,6 @@ class Core:
         self.intake.room_changed.notify(self._wakeups)
         self.thread.changed.notify(self._wakeups)
         self._wakeups.send()
-        self.runner.backend.release_cache()
-        self.runner.backend.release_weights()
-        if failure is None:
-            for request in self._scheduled:
-                self.runner.remove(request, tainted=False)
-            self._scheduler.pool.forget_all()
+        for request in self._scheduled if failure is None else ():
+            self.runner.remove(request, tainted=False)
+        self.runner.close(crashed=failure is not None)

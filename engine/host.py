@@ -28,21 +28,24 @@ def _own_cgroups(root: Path) -> list[Path]:
     return [root / folder for folder in (own, *own.parents)]
 
 
-def _physical_cores() -> int:
-    """Two threads on one core share its multipliers, so they count once."""
+def physical_cores() -> list[set[int]]:
+    """The processors of each core. Two threads on one core share its multipliers, so they count once."""
     if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
-    allowed = os.sched_getaffinity(0)
-    try:
-        return len({Path(f"/sys/devices/system/cpu/cpu{n}/topology/core_cpus").read_text() for n in allowed})
-    except OSError:
-        return len(allowed)
+        return [{n} for n in range(psutil.cpu_count(logical=False) or 1)]
+    cores: dict[str, set[int]] = {}
+    for n in sorted(os.sched_getaffinity(0)):
+        try:
+            name = Path(f"/sys/devices/system/cpu/cpu{n}/topology/core_cpus").read_text()
+        except OSError:
+            name = f"cpu{n}"
+        cores.setdefault(name, set()).add(n)
+    return list(cores.values())
 
 
 def usable_cores(root: Path = _CGROUPS) -> int:
     quotas = [_numbers(folder / "cpu.max") for folder in _own_cgroups(root)]
     quotas.append(_numbers(root / "cpu/cpu.cfs_quota_us") + _numbers(root / "cpu/cpu.cfs_period_us"))
-    return min([_physical_cores(), *(math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2)])
+    return min([len(physical_cores()), *(math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2)])
 
 
 def free_memory(root: Path = _CGROUPS) -> int:

@@ -79,6 +79,30 @@ class Request(TokenSequence):
     def needs_model(self) -> bool:
         return bool(self.max_new_tokens or self.scores_prompt or self.params.return_prompt_logits)
 
+    @property
+    def details(self) -> list[list[Any]]:
+        """The outputs that grow beside the tokens, if they were asked for."""
+        new, old = self.log_probs, self.prompt_log_probs
+        log_probs: list[list[Any]] = [new.chosen, new.top_ids, new.top_texts, old.chosen, old.top_ids, old.top_texts]
+        return [*log_probs, self.logits, self.scores, self.prompt_logits]
+
+    def record_token(self, token: int, now: float, *, is_stop_token: bool) -> FinishReason | None:
+        assert self.text is not None
+        count = self.num_generated + 1
+        if self.guide is not None:
+            self.guide.observe(token)
+        is_complete = self.guide is not None and self.guide.complete
+        is_last = is_complete or count == self.max_new_tokens
+        self.token_ids.append(token)
+        self.token_times.append(now)
+        if self.penalties is not None:
+            self.penalties.observe(self.token_ids)
+        may_stop = count >= self.params.min_tokens
+        self.pieces.append(self.text.push(token, may_stop=may_stop, is_last=is_last, is_stop_token=is_stop_token))
+        if is_stop_token or is_complete or self.text.stopped:
+            return "stop"
+        return "length" if is_last else None
+
     def wants_logits_at(self, position: int) -> bool:
         params = self.params
         if params.return_prompt_logits and position < self.prompt_length:

@@ -91,3 +91,5 @@ class EngineStats:
     prefix_hit_tokens: int
     steps: int
     backend: str
+    replicas: int = 1  # that are up
+    replica_deaths: int = 0

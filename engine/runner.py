@@ -144,7 +144,8 @@ class Runner:
                     index = request.num_generated if is_new else position
                     log_probs.record(index, sampled.log_probs.item(row), *self._top(sampled, row, rows.top_n.item(row)))
                 if is_new:
-                    return self._record_token(request, tokens[row], now)
+                    is_stop_token = tokens[row] in self._builder.stop_tokens(request)
+                    return request.record_token(tokens[row], now, is_stop_token=is_stop_token)
             return "length" if not request.max_new_tokens and request.computed == request.prompt_length else None
 
         outcomes = []
@@ -179,22 +180,3 @@ class Runner:
         for token, value in by_id.items():
             by_text.setdefault(self._tokenizer.token_text(token), value)
         return by_id, by_text
-
-    def _record_token(self, request: Request, token: int, now: float) -> FinishReason | None:
-        assert request.text is not None
-        count = request.num_generated + 1
-        is_stop_token = token in self._builder.stop_tokens(request)
-        if request.guide is not None:
-            request.guide.observe(token)
-        is_complete = request.guide is not None and request.guide.complete
-        is_last = is_complete or count == request.max_new_tokens
-        request.token_ids.append(token)
-        request.token_times.append(now)
-        if request.penalties is not None:
-            request.penalties.observe(request.token_ids)
-        may_stop = count >= request.params.min_tokens
-        piece = request.text.push(token, may_stop=may_stop, is_last=is_last, is_stop_token=is_stop_token)
-        request.pieces.append(piece)
-        if is_stop_token or is_complete or request.text.stopped:
-            return "stop"
-        return "length" if is_last else None

@@ -55,6 +55,10 @@ class Scheduler(Generic[S]):
     def add(self, sequence: S) -> None:
         self._queue.push(sequence, sequence.priority)
 
+    def resume(self, sequence: S) -> None:
+        """Takes one that had started elsewhere. Like a preempted one, it does not queue again."""
+        self._promised.append(sequence)
+
     def remove(self, sequence: S, *, tainted: bool = False) -> None:
         """`tainted` also takes what the sequence computed out of the prefix cache."""
         if sequence in self._queue:

@@ -1,19 +1,17 @@
-"""Gives a backend's memory back while the engine sleeps."""
+"""Gives the model's memory back while the engine sleeps."""
 
-from engine.backends.protocol import Backend
-from engine.kv_cache import BlockPool
 from engine.loop import Reply
+from engine.request_runner import RequestRunner
 
+AWAKE = 0
 CACHE_LEVEL = 1
 WEIGHTS_LEVEL = 2
 
 
 class Sleep:
-    def __init__(self, backend: Backend, pool: BlockPool) -> None:
-        self.wanted = 0  # the level asked for; requests accepted before that still finish
-        self.level = 0  # the level reached
-        self._backend = backend
-        self._pool = pool
+    def __init__(self, runner: RequestRunner) -> None:
+        self.wanted = AWAKE  # the level asked for; requests accepted before that still finish
+        self._runner = runner
         self._replies: list[Reply[None]] = []
 
     def request(self, level: int, reply: Reply[None]) -> None:
@@ -21,22 +19,15 @@ class Sleep:
         self._replies.append(reply)
 
     def begin(self) -> None:
-        if self.level < CACHE_LEVEL:
-            self._pool.forget_all()
-            self._backend.release_cache()
-        if self.level < WEIGHTS_LEVEL <= self.wanted:
-            self._backend.release_weights()
-        self.level = self.wanted
+        self._runner.set_sleep_level(self.wanted)
         self._reply()
 
     def end(self) -> None:
         """If this raises, the engine sleeps on, and a later call can try again."""
-        if self.level == WEIGHTS_LEVEL:
-            self._backend.load_weights()
-            self.level = self.wanted = CACHE_LEVEL
-        if self.level == CACHE_LEVEL:
-            self._backend.allocate_cache(self._pool.num_blocks)
-        self.level = self.wanted = 0
+        try:
+            self._runner.set_sleep_level(AWAKE)
+        finally:
+            self.wanted = self._runner.sleep_level
         self._reply()
 
     def _reply(self) -> None:

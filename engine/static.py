@@ -9,8 +9,9 @@ from engine.base import Params, Prompt
 from engine.config import EngineConfig
 from engine.errors import InvalidRequestError
 from engine.loading import LoadedModel
+from engine.parallel.fleet import Fleet
 from engine.params import SamplingParams
-from engine.result import InferenceRequest
+from engine.result import InferenceRequest, RequestId
 from engine.scheduler import StaticScheduler
 from engine.stepping import SteppableEngine
 from engine.submit import checked_params, new_request, pair_up
@@ -20,7 +21,7 @@ from engine.waiting import run_blocking
 class StaticInferenceEngine(SteppableEngine):
     _scheduler_type = StaticScheduler
 
-    def __init__(self, model: LoadedModel, config: EngineConfig) -> None:
+    def __init__(self, model: LoadedModel | Fleet, config: EngineConfig) -> None:
         super().__init__(model, config)
         self._ids = itertools.count()
 
@@ -34,6 +35,7 @@ class StaticInferenceEngine(SteppableEngine):
         common_inference_params: SamplingParams | None = None,
         inference_requests: Sequence[InferenceRequest] | None = None,
         abort_on_failure: bool = False,
+        request_ids: Sequence[RequestId] | None = None,
     ) -> list[InferenceRequest]:
         """As on the dynamic engine. The other keyword arguments are Megatron's."""
         _refuse_encoder("encoder_prompts", encoder_prompts)
@@ -42,7 +44,10 @@ class StaticInferenceEngine(SteppableEngine):
             sampling_params = [request.sampling_params for request in inference_requests]
         prompts, params = pair_up(prompts, common_inference_params or sampling_params)
         return super().generate(
-            prompts, [_with_bos(each, add_BOS) for each in params], abort_on_failure=abort_on_failure
+            prompts,
+            [_with_bos(each, add_BOS) for each in params],
+            abort_on_failure=abort_on_failure,
+            request_ids=request_ids,
         )
 
     def add_request(

@@ -11,6 +11,7 @@ from engine.config import EngineConfig
 from engine.errors import InvalidRequestError
 from engine.future import RequestFuture, SteppedChannel
 from engine.loading import LoadedModel
+from engine.parallel.fleet import Fleet
 from engine.params import SamplingParams
 from engine.request import Request
 from engine.result import InferenceRequest, RequestId
@@ -27,7 +28,7 @@ class StepResult(TypedDict):
 
 
 class SteppableEngine(InferenceEngine):
-    def __init__(self, model: LoadedModel, config: EngineConfig) -> None:
+    def __init__(self, model: LoadedModel | Fleet, config: EngineConfig) -> None:
         super().__init__(model, config)
         self._memory = config.max_queued_requests + config.max_batch_size
         self._added: OrderedDict[RequestId, SteppedChannel] = OrderedDict()

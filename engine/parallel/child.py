@@ -19,12 +19,13 @@ from multiprocessing.connection import Connection
 
 PARENT_CHECK_INTERVAL = 0.25
 EXIT_PATIENCE = 2.0
+READ_SIZE = 2**16
 
 
 class Child:
     """Calls `entry`, given as "module:function", with the far end of `connection`. It is also a `Link`."""
 
-    def __init__(self, entry: str, environment: Mapping[str, str] | None = None, folder: str | None = None) -> None:
+    def __init__(self, entry: str, environment: Mapping[str, str] | None = None) -> None:
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._socket, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as on_error:
@@ -34,7 +35,6 @@ class Child:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, entry, str(theirs.fileno()), str(os.getpid())],
                 env={**os.environ, "PYTHONPATH": path, **(environment or {})},
-                cwd=folder,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # out of reach of Ctrl-C, which is for the parent to handle
@@ -44,21 +44,34 @@ class Child:
         self.name = f"pid {self.pid}"
         self.connection = Connection(os.dup(self._socket.fileno()))
         self._timeout = 0.0
+        self._received = bytearray()
 
     def send(self, message: bytes) -> None:
         self.connection.send_bytes(message)
 
     def receive(self, timeout: float) -> bytes:
+        """Reads ahead, so use either this or `connection` to receive.
+
+        Each read gives up the GIL, which a busy process is slow to give back. So one read takes all that has come.
+        """
         if timeout != self._timeout:  # on the socket, so that it also covers silence in mid-message
             self._timeout = timeout
             interval = struct.pack("ll", *divmod(max(1, int(timeout * 1e6)), 10**6))
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
         try:
-            return self.connection.recv_bytes()
+            self._fill(4)
+            start, (size,) = 4, struct.unpack_from("!i", self._received)
+            if size < 0:  # how `Connection` frames 2 GiB or more
+                self._fill(12)
+                start, (size,) = 12, struct.unpack_from("!Q", self._received, 4)
+            self._fill(start + size)
         except BlockingIOError:
             raise TimeoutError(f"it was silent for {timeout:g} s") from None
         except (EOFError, OSError):
             raise EOFError(self.exit_reason()) from None
+        message = bytes(self._received[start : start + size])
+        del self._received[: start + size]
+        return message
 
     def exit_reason(self) -> str:
         """For use once the connection has ended."""
@@ -81,6 +94,12 @@ class Child:
         self._process.wait()
         self.connection.close()
         self._socket.close()
+
+    def _fill(self, size: int) -> None:
+        while len(self._received) < size:
+            if not (data := self._socket.recv(READ_SIZE)):
+                raise EOFError
+            self._received += data
 
 
 def _exit_with(parent: int) -> None:

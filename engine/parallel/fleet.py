@@ -1,0 +1,97 @@
+"""An engine's replicas as a whole: starts and ends them, and keeps what they say in one queue."""
+
+import contextlib
+import dataclasses
+import os
+import queue
+from collections.abc import Callable
+from typing import Any
+
+from engine.config import EngineConfig
+from engine.loading import load_preparer
+from engine.parallel.messages import Start
+from engine.parallel.supervisor import Down, Event, Supervisor, Up
+from engine.parallel.transport import Transport
+from engine.scheduler import Scheduler
+
+POLL_INTERVAL = 0.1
+
+
+def _choose_transport(config: EngineConfig) -> Transport:
+    if config.ray_address is None:
+        from engine.parallel.local_transport import LocalTransport
+
+        return LocalTransport(config)
+    from engine.parallel.ray_replicas import RayTransport
+
+    return RayTransport(config)
+
+
+def _absolute(source: Any) -> Any:
+    """A folder must mean the same to a replica that starts later, or elsewhere."""
+    return os.path.abspath(source) if isinstance(source, str | os.PathLike) and os.path.exists(source) else source
+
+
+class Fleet:
+    """Once built, every replica has loaded the model, and the queue holds the `Up` of each."""
+
+    def __init__(
+        self,
+        model: Any,
+        config: EngineConfig,
+        scheduler_type: type[Scheduler[Any]],
+        transport: Transport | None = None,
+    ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise ValueError("replicas cannot share a model in memory: call its save_pretrained, and pass that folder")
+        self.size = config.data_parallel_size
+        self.max_batch_size = config.max_batch_size
+        self.on_event: Callable[[], None] = lambda: None  # called on a supervisor's thread
+        self._events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
+        self._early: list[tuple[int, Event]] = []
+        self._transport = transport or _choose_transport(config)
+        self._supervisors: list[Supervisor] = []
+        try:
+            folders = {"tokenizer": _absolute(config.tokenizer), "adapter": _absolute(config.adapter)}
+            start = Start(_absolute(model), dataclasses.replace(self._transport.config, **folders), scheduler_type)
+            for index in range(self.size):
+                self._supervisors.append(Supervisor(self._transport, index, start, self._put))
+            preparer = load_preparer(model, config)  # while they start
+            ready = [up.ready for up in self._wait_until_up()]
+        except BaseException:
+            self.close()
+            raise
+        self.preparer = dataclasses.replace(preparer, max_seq_len=min(each.max_seq_len for each in ready))
+        self.description = f"{self.size} x " + " or ".join(dict.fromkeys(each.description for each in ready))
+        self.first_stats = ready[0].stats
+        for supervisor in self._supervisors:
+            supervisor.needed_seq_len = self.preparer.max_seq_len
+
+    def take_events(self, *, wait: bool = False) -> list[tuple[int, Event]]:
+        """What has come so far, each with its replica's index. It waits only briefly."""
+        events, self._early = self._early, []
+        if wait and not events:
+            with contextlib.suppress(queue.Empty):
+                events.append(self._events.get(timeout=POLL_INTERVAL))
+        return events + [self._events.get() for _ in range(self._events.qsize())]
+
+    def close(self) -> None:
+        for supervisor in self._supervisors:
+            supervisor.stop()
+        for supervisor in self._supervisors:
+            supervisor.join()
+        self._transport.close()
+
+    def _put(self, index: int, event: Event) -> None:
+        self._events.put((index, event))
+        self.on_event()
+
+    def _wait_until_up(self) -> list[Up]:
+        events: list[tuple[int, Event]] = []
+        while len(events) < self.size:
+            events += self.take_events(wait=True)
+            for _, event in events:
+                if isinstance(event, Down):
+                    raise event.error
+        self._early = events
+        return [event for _, event in events if isinstance(event, Up)]
