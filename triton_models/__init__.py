@@ -2,6 +2,7 @@
 
 from triton_models.deployable import ITritonDeployable, NonBlockingDeployable, NonBlockingModel
 from triton_models.errors import ErrorCode, TritonError
+from triton_models.huggingface import HuggingFaceLLMDeploy
 from triton_models.llm import LLMDeployable
 from triton_models.pytriton_internals import fix_libpython_for_stock_triton
 
@@ -10,6 +11,7 @@ fix_libpython_for_stock_triton()
 
 __all__ = [
     "ErrorCode",
+    "HuggingFaceLLMDeploy",
     "ITritonDeployable",
     "LLMDeployable",
     "NonBlockingDeployable",

@@ -1,128 +1,154 @@
-"""NeMo Export-Deploy's unary wire format: one prompt per row, each with its own parameters."""
+"""NeMo Export-Deploy's format, unary and streamed: one prompt per row, each with its own parameters."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from pytriton.model_config import Tensor
 
-from engine import InferenceRequest, InvalidRequestError, SamplingParams
-from triton_models.deployable import Tensors
+from engine import InferenceEngine
+from engine.params import MAX_STRINGS
+from triton_models.batched import PROMPTS, Setting, padded, read_settings, setting_inputs, split_rows, text_column
+from triton_models.deployable import Call, Tensors
 from triton_models.errors import TritonError
-
-
-@dataclass(frozen=True)
-class _Parameter:
-    """A `SamplingParams` field, and the names under which NeMo's various clients send it."""
-
-    field: str
-    input_names: tuple[str, ...]
-    dtype: type
-    default: float | None
-
-
-_PARAMETERS = (
-    _Parameter("num_tokens_to_generate", ("max_length", "max_output_len", "max_tokens"), np.int64, 256),
-    _Parameter("top_k", ("top_k",), np.int64, 1),
-    _Parameter("top_p", ("top_p",), np.float32, 0.0),
-    _Parameter("temperature", ("temperature",), np.float32, 1.0),
-    _Parameter("seed", ("random_seed", "seed"), np.int64, None),
-)
-# NemoQueryLLM sends these with every call, so they must be declared although only false is served.
-_UNSUPPORTED_SWITCHES = ("output_context_logits", "output_generation_logits")
-_SWITCHES = ("use_greedy", "apply_chat_template", *_UNSUPPORTED_SWITCHES)
-
-INPUTS = (
-    Tensor(name="prompts", shape=(-1,), dtype=bytes),
-    *(
-        Tensor(name=name, shape=(-1,), dtype=parameter.dtype, optional=True)
-        for parameter in _PARAMETERS
-        for name in parameter.input_names
-    ),
-    *(Tensor(name=name, shape=(-1,), dtype=np.bool_, optional=True) for name in _SWITCHES),
-)
-# Both hold the same text: some of NeMo's clients read one name, and some the other.
-OUTPUTS = (
-    Tensor(name="sentences", shape=(-1,), dtype=bytes),
-    Tensor(name="outputs", shape=(-1,), dtype=bytes),
+from triton_models.wire_format import (
+    Answer,
+    Row,
+    WireFormat,
+    decode_text,
+    optional_inputs,
+    sampling_params,
+    text_tensor,
 )
 
-Chat = list[dict[str, Any]]
+_SETTINGS = (
+    Setting("num_tokens_to_generate", ("max_length", "max_output_len", "max_tokens"), np.int64, 256),
+    Setting("min_tokens", ("min_length", "min_output_len", "min_tokens"), np.int64, 0),
+    Setting("top_k", ("top_k",), np.int64, 1),
+    Setting("top_p", ("top_p",), np.float32, 0.0),
+    Setting("temperature", ("temperature",), np.float32, 1.0),
+    Setting("seed", ("random_seed", "seed"), np.int64, None),
+    Setting("repetition_penalty", ("repetition_penalty",), np.float32, 1.0),
+    Setting("no_repeat_ngram_size", ("no_repeat_ngram_size",), np.float32, 0),
+    Setting("add_BOS", ("add_BOS",), np.bool_, False),
+    Setting("top_n_logprobs", ("n_top_logprobs",), np.int64, 0),
+)
+# Each switch's output, and the `SamplingParams` field that it needs.
+_LOGIT_SWITCHES = {
+    "output_logits": ("logits", "return_logits"),
+    "output_generation_logits": ("generation_logits", "return_logits"),
+    "all_probs": ("full_logprob", "return_logits"),
+    "output_scores": ("scores", "return_scores"),
+    "output_context_logits": ("context_logits", "return_prompt_logits"),
+}
+_WORD_LISTS = {"end_strings": "stop_words", "stop_words_list": "stop_words", "bad_words_list": "bad_words"}
+# Inputs that must say "none" in the given way, and why.
+_UNSUPPORTED = {
+    "lora_uids": (b"-1", 'must be "-1": adapters are merged when the model is loaded, not chosen per request'),
+    "task_id": (b"", "is not supported: this server has no prompt tables"),
+}
+
+_INPUTS = (
+    PROMPTS,
+    *setting_inputs(_SETTINGS),
+    *optional_inputs(np.bool_, "use_greedy", "apply_chat_template", "compute_logprob", "echo", *_LOGIT_SWITCHES),
+    *optional_inputs(bytes, *_WORD_LISTS, *_UNSUPPORTED),
+)
+_OUTPUTS = (
+    # Clients check that the first output is BYTES. Some read the text under one name, some under the other.
+    *(Tensor(name=name, shape=(-1,), dtype=bytes) for name in ("sentences", "outputs", "top_logprobs")),
+    Tensor(name="log_probs", shape=(-1,), dtype=np.float32),
+    *(Tensor(name=name, shape=(-1, -1), dtype=np.float32) for name, _ in _LOGIT_SWITCHES.values()),
+)
 
 
-@dataclass(frozen=True)
-class Row:
-    prompt: str | Chat
-    sampling_params: SamplingParams
+def _decode(call: Call, timeout: float | None, streams: bool = False) -> list[Row]:
+    for name, (none, problem) in _UNSUPPORTED.items():
+        if name in call.inputs and any(value != none for value in call.inputs[name].flat):
+            raise TritonError(f"{name} {problem}")
+    rows = split_rows(call.inputs, skip=(*_WORD_LISTS, *_UNSUPPORTED))
+    for name in _WORD_LISTS.keys() & call.inputs.keys():
+        for values, words in zip(rows, _word_lists(name, call.inputs[name]), strict=True):
+            values[name] = words
+    return [decode_row(values, index, timeout, streams) for index, values in enumerate(rows)]
 
 
-def decode_rows(inputs: Tensors, timeout: float | None) -> list[Row]:
-    """Reads a request's tensors. Raises `TritonError`, naming the input, if one is unusable."""
-    for name, tensor in inputs.items():
-        if tensor.shape[1:] != (1,):
-            raise TritonError(f"{name} must have shape [batch, 1], got {list(tensor.shape)}")
-    rows = []
-    for index in range(len(inputs["prompts"])):
-        values = {name: _as_python(tensor[index, 0]) for name, tensor in inputs.items()}
-        for name in _UNSUPPORTED_SWITCHES:
-            if values.get(name):
-                raise TritonError(f"{name}[{index}] must be false: this server does not return logits")
-        rows.append(Row(_decode_prompt(values, index), _decode_sampling_params(values, index, timeout)))
-    return rows
+def _word_lists(name: str, tensor: np.ndarray) -> list[list[str]]:
+    """[B, K] has K words for each prompt. A single column is one list for all, as `NemoQueryLLM` sends it."""
+    is_shared = tensor.shape[1] == 1
+    lists = tensor.T if is_shared else tensor
+    if lists.shape[1] > MAX_STRINGS:
+        raise TritonError(f"{name} has {lists.shape[1]} entries; the limit is {MAX_STRINGS}")
+    decoded = [[decode_text(name, word) for word in dict.fromkeys(words) if word] for words in lists]
+    return decoded * len(tensor) if is_shared else decoded
 
 
-def encode_results(results: Sequence[InferenceRequest]) -> Tensors:
-    # An object array, because NumPy's fixed-width strings drop trailing NULs.
-    texts = np.array([[result.generated_text.encode()] for result in results], dtype=object)
-    return {output.name: texts for output in OUTPUTS}
-
-
-def _as_python(value: Any) -> Any:
-    if isinstance(value, np.float32):
-        # The shortest decimal for these bits is what the client wrote: 1.1, not 1.100000023841858.
-        return float(str(value))
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _decode_prompt(values: dict[str, Any], index: int) -> str | Chat:
-    try:
-        text = values["prompts"].decode()
-    except UnicodeDecodeError as error:
-        raise TritonError(f"prompts[{index}] is not valid UTF-8 at byte {error.start}") from None
-    return _decode_chat(text, index) if values.get("apply_chat_template") else text
-
-
-def _decode_chat(text: str, index: int) -> Chat:
-    expected = f"prompts[{index}] must be a JSON list of messages when apply_chat_template is true"
-    try:
-        messages = json.loads(text)
-        # JSON escapes can spell half a surrogate pair, which is not text that a tokenizer takes.
-        json.dumps(messages, ensure_ascii=False).encode()
-    except (ValueError, RecursionError) as error:
-        raise TritonError(f"{expected}: {error}") from None
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise TritonError(f'{expected}, such as [{{"role": "user", "content": "Hello"}}]')
-    return messages
-
-
-def _decode_sampling_params(values: dict[str, Any], index: int, timeout: float | None) -> SamplingParams:
-    fields: dict[str, Any] = {"timeout": timeout}
-    sent_as = {}
-    for parameter in _PARAMETERS:
-        names = [name for name in parameter.input_names if name in values]
-        if len({values[name] for name in names}) > 1:
-            disagreeing = " and ".join(f"{name}[{index}]" for name in names)
-            raise TritonError(f"{disagreeing} are the same setting but differ; send only one")
-        if names:
-            fields[parameter.field] = values[names[0]]
-            sent_as[parameter.field] = f"{names[0]}[{index}]"
-        else:
-            fields[parameter.field] = parameter.default
+def decode_row(values: dict[str, Any], index: int, timeout: float | None, streams: bool = False) -> Row:
+    """`values` holds one row of each input that was sent."""
+    if values.get("min_output_len") == values.get("max_output_len"):
+        # NemoQueryLLM puts max_output_len's value in this input, whatever its caller asked for.
+        values.pop("min_output_len", None)
+    fields, names = read_settings(_SETTINGS, values, index)
     if values.get("use_greedy"):
         fields["top_k"] = 1
-    try:
-        return SamplingParams(**fields)
-    except InvalidRequestError as error:
-        raise TritonError(f"{sent_as.get(error.field, error.field)} {error.problem}") from None
+    for name, field in _WORD_LISTS.items():
+        if values.get(name):
+            fields[field] = [*fields.get(field, ()), *values[name]]
+            names[field] = name
+
+    outputs = set()
+    for switch, (output, field) in _LOGIT_SWITCHES.items():
+        if values.get(switch):
+            outputs.add(output)
+            fields[field], names[field] = True, f"{switch}[{index}]"
+    echoes = bool(values.get("echo"))
+    if fields["top_n_logprobs"]:
+        outputs.add("top_logprobs")
+    # NemoQueryLLMPyTorch reads top_logprobs only if log_probs is there too.
+    if fields["top_n_logprobs"] or values.get("compute_logprob"):
+        outputs.add("log_probs")
+        fields.update(return_log_probs=True, skip_prompt_log_probs=not echoes)
+
+    params = sampling_params({**fields, "timeout": timeout}, names)
+    is_chat = bool(values.get("apply_chat_template"))
+    return Row(values["prompts"], params, names, is_chat, echoes, streams, frozenset(outputs))
+
+
+def log_probs(answer: Answer) -> list[float]:
+    return [*(answer.result.prompt_log_probs or ()), *(answer.result.generated_log_probs or ())]
+
+
+def top_log_probs(answer: Answer) -> str:
+    return json.dumps([*(answer.result.prompt_top_n_logprobs or ()), *(answer.result.generated_top_n_logprobs or ())])
+
+
+_NUMERIC_OUTPUTS: dict[str, Callable[[Answer], Any]] = {
+    "log_probs": lambda answer: np.array(log_probs(answer), dtype=np.float32),
+    "logits": lambda answer: answer.result.generated_logits,
+    "generation_logits": lambda answer: answer.result.generated_logits,
+    "full_logprob": lambda answer: torch.tensor(answer.result.generated_logits).log_softmax(-1).numpy(),
+    "scores": lambda answer: answer.result.generated_scores,
+    "context_logits": lambda answer: answer.result.prompt_logits,
+}
+
+
+def _encode(answers: Sequence[Answer], _engine: InferenceEngine) -> Tensors:
+    reply = dict.fromkeys(("sentences", "outputs"), text_column(answers))
+    if not all(answer.new.finished for answer in answers):
+        return reply
+    # Clients go by which outputs are present, so those that no row asked for are left out.
+    for name in frozenset().union(*(answer.row.outputs for answer in answers)):
+        if name == "top_logprobs":
+            reply[name] = text_tensor([top_log_probs(answer) for answer in answers])[:, None]
+        else:
+            read = _NUMERIC_OUTPUTS[name]
+            reply[name] = padded([read(answer) if name in answer.row.outputs else None for answer in answers], 0)
+    return reply
+
+
+UNARY = WireFormat("_nemo", _INPUTS, _OUTPUTS, _decode, _encode)
+STREAM = replace(UNARY, suffix="_stream", decode=partial(_decode, streams=True), decoupled=True)

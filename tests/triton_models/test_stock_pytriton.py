@@ -1,72 +1,83 @@
-"""`LLMDeployable` bound by hand to an unmodified `pytriton.triton.Triton`."""
+"""`LLMDeployable` served by NeMo's own `DeployPyTriton`, on an unmodified PyTriton."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import pytest
+from pytriton.client import DecoupledModelClient, ModelClient
 from pytriton.model_config import DynamicBatcher, ModelConfig
-from pytriton.triton import Triton, TritonConfig
 from tritonclient.utils import InferenceServerException
 
-from engine import DynamicInferenceEngine, SamplingParams, StaticInferenceEngine
-from tests.serving import PATIENCE_S, PROTOCOLS, Client, Ports
+from tests.serving import PATIENCE_S, PROTOCOLS, Client, Ports, request_tensors
+from tests.triton_models.support import PROMPT, import_nemo, run, texts
 from triton_models import LLMDeployable
 
-ENGINES = {"dynamic": DynamicInferenceEngine, "static": StaticInferenceEngine}
-PROMPT = "Once upon a time\0"
 ROWS = 3
 
 
 @pytest.fixture(scope="module")
-def engines(tiny_model):
-    loaded = {name: engine_class.from_pretrained(tiny_model) for name, engine_class in ENGINES.items()}
-    yield loaded
-    for engine in loaded.values():
-        engine.close()
-
-
-@pytest.fixture(scope="module")
-def ports(engines):
-    ports = Ports.free()
-    config = TritonConfig(
-        http_address="127.0.0.1",
-        http_port=ports.http,
-        grpc_address="127.0.0.1",
-        grpc_port=ports.grpc,
-        allow_metrics=False,
-        exit_timeout_secs=5,
+def ports(engine):
+    ports, model = Ports.free(), LLMDeployable(engine)
+    server = import_nemo("nemo_deploy").DeployPyTriton(
+        model=model, triton_model_name="llm", address="127.0.0.1", http_port=ports.http, grpc_port=ports.grpc
     )
+    with pytest.MonkeyPatch.context() as patch:
+        # NeMo would leave the metrics listener on every address, at a fixed port.
+        patch.setenv("PYTRITON_TRITON_CONFIG_ALLOW_METRICS", "false")
+        patch.setenv("PYTRITON_TRITON_CONFIG_EXIT_TIMEOUT_SECS", "5")
+        server.deploy()
     # Triton holds requests back until it has a full batch, so separate calls are certain to be merged.
     batcher = DynamicBatcher(max_queue_delay_microseconds=PATIENCE_S * 10**6, preferred_batch_size=[ROWS])
-    with Triton(config=config) as triton:
-        for name, engine in engines.items():
-            model = LLMDeployable(engine)
-            triton.bind(
-                model_name=name,
-                infer_func=model.triton_infer_fn,
-                inputs=model.get_triton_input,
-                outputs=model.get_triton_output,
-                config=ModelConfig(max_batch_size=ROWS, batcher=batcher),
-                strict=True,
-            )
+    for name, function, config in (
+        ("merged", model.triton_infer_fn, ModelConfig(max_batch_size=ROWS, batcher=batcher)),
+        ("stream", model.triton_infer_fn_streaming, ModelConfig(decoupled=True)),  # as NeMo's streaming=True binds it
+    ):
+        server.triton.bind(name, function, model.get_triton_input, model.get_triton_output, config=config, strict=True)
+    try:
+        server.run()
         yield ports
+    finally:
+        server.stop()
 
 
-@pytest.mark.parametrize("name", ENGINES)
-def test_requests_merged_into_one_batch_keep_their_own_parameters(engines, ports, name):
-    rows = [(3, 1, 0), (8, 0, 1), (8, 0, 2)]
-    client = Client(ports, name)
-    calls = [client.start([PROMPT], max_length=length, top_k=k, seed=seed) for length, k, seed in rows]
-    expected = engines[name].generate(
-        [PROMPT] * ROWS,
-        [SamplingParams(num_tokens_to_generate=length, top_k=k, seed=seed) for length, k, seed in rows],
-    )
-    answers = [call.result()[0] for call in calls]
-    assert answers == [result.generated_text for result in expected]
-    assert len(set(answers)) == ROWS
+def test_nemos_client_asks_nemos_server(engine, ports):
+    client = import_nemo("nemo_deploy.llm").NemoQueryLLMHF(f"127.0.0.1:{ports.http}", "llm")
+    reply = client.query_llm([PROMPT, "潮"], max_length=6, output_logits=True)
+    expected = [run(engine, prompt) for prompt in (PROMPT, "潮")]
+    assert reply["choices"][0]["text"].tolist() == [[result.generated_text] for result in expected]
+    assert reply["logits"].argmax(-1).tolist() == [result.generated_tokens for result in expected]
+
+
+def test_merged_requests_keep_their_own_inputs_and_outputs(engine, ports):
+    whole = run(engine).generated_text
+
+    def ask(inputs):
+        with ModelClient(f"grpc://127.0.0.1:{ports.grpc}", "merged") as client:
+            return client.infer_batch(**inputs)
+
+    requests = [
+        request_tensors([PROMPT], max_length=6, compute_logprob=True),
+        request_tensors([PROMPT], max_length=6) | {"end_strings": np.array([[whole[2:5].encode()]])},
+        request_tensors([PROMPT], max_output_len=8, top_k=0, seed=1),
+    ]
+    with ThreadPoolExecutor(ROWS) as pool:
+        replies = list(pool.map(ask, requests))
+    sampled = run(engine, length=8, top_k=0, seed=1).generated_text
+    assert [texts(reply["sentences"]) for reply in replies] == [[whole], [whole[:2]], [sampled]]
+    assert ["log_probs" in reply for reply in replies] == [True, False, False]
+
+
+def test_streaming(engine, ports):
+    with DecoupledModelClient(f"grpc://127.0.0.1:{ports.grpc}", "stream") as client:
+        *earlier, last = client.infer_batch(**request_tensors([PROMPT] * 2, max_output_len=[100, 2]))
+    assert texts(last["outputs"]) == [run(engine, length=length).generated_text for length in (100, 2)]
+    assert earlier
+    assert all(last["outputs"][0, 0].startswith(reply["outputs"][0, 0]) for reply in earlier)
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_a_bad_row_is_an_error_and_the_server_goes_on(ports, protocol):
-    client = Client(ports, "dynamic")
-    with pytest.raises(InferenceServerException, match=r"prompts\[2\].*empty"):
-        client.ask([PROMPT, PROMPT, ""], protocol, max_length=2)
-    answers = client.ask([PROMPT] * ROWS, protocol, max_length=[0, 2, 2])
-    assert [bool(answer) for answer in answers] == [False, True, True]
+def test_a_bad_row_is_an_error_and_the_server_goes_on(engine, ports, protocol):
+    client = Client(ports)
+    with pytest.raises(InferenceServerException, match=r"prompts\[1\].*empty"):
+        client.ask([PROMPT, ""], protocol)
+    assert client.ask([PROMPT] * 2, protocol, max_length=[0, 6]) == ["", run(engine).generated_text]

@@ -1,0 +1,116 @@
+"""Runs a call's rows on the engine. However the call ends, none of them is left running."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+
+from engine import (
+    EngineError,
+    EngineUnavailableError,
+    InferenceEngine,
+    InferenceRequest,
+    InvalidRequestError,
+    QueueFullError,
+    RequestTimeoutError,
+    Status,
+    Stream,
+    StreamOutput,
+)
+from triton_models.errors import ErrorCode, TritonError
+from triton_models.wire_format import Answer, refusal
+
+
+def complete(engine: InferenceEngine, answers: Sequence[Answer]) -> None:
+    """Blocks until every row has ended. It works inside a running event loop, such as PyTriton's."""
+    prompts, params = [answer.prompt for answer in answers], [answer.row.params for answer in answers]
+    with _as_triton_errors():
+        _record_results(answers, engine.generate(prompts, params, abort_on_failure=True))
+
+
+async def async_complete(engine: InferenceEngine, answers: Sequence[Answer]) -> None:
+    prompts, params = [answer.prompt for answer in answers], [answer.row.params for answer in answers]
+    with _as_triton_errors():
+        results = await engine.async_generate(prompts, params, wait_for_room=False, abort_on_failure=True)
+    _record_results(answers, results)
+
+
+def follow(engine: InferenceEngine, answers: Sequence[Answer]) -> Generator[None, None, None]:
+    """Yields each time that every unfinished row has moved on."""
+    with _open_streams(engine, answers) as streams:
+        while unfinished := [index for index, answer in enumerate(answers) if not answer.new.finished]:
+            _record(answers, {index: next(streams[index]) for index in unfinished})
+            yield
+
+
+async def async_follow(engine: InferenceEngine, answers: Sequence[Answer]) -> AsyncGenerator[None, None]:
+    """Yields each time that any row has moved on, so one that is still queued holds up no other."""
+    with _open_streams(engine, answers) as streams:
+        if len(streams) == 1:  # the usual case, which needs no task per token
+            async for output in streams[0]:
+                _record(answers, {0: output})
+                yield
+            return
+        reads = {asyncio.create_task(stream.__anext__()): index for index, stream in enumerate(streams)}
+        try:
+            while reads:
+                done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+                outputs = {reads.pop(read): read.result() for read in done}
+                _record(answers, outputs)
+                for index, output in outputs.items():
+                    if not output.finished:
+                        reads[asyncio.create_task(streams[index].__anext__())] = index
+                yield
+        finally:
+            for read in reads:
+                read.cancel()
+
+
+@contextlib.contextmanager
+def _open_streams(engine: InferenceEngine, answers: Sequence[Answer]) -> Iterator[list[Stream]]:
+    with _as_triton_errors(), contextlib.ExitStack() as stack:
+        yield [stack.enter_context(engine.stream(answer.prompt, answer.row.params)) for answer in answers]
+
+
+def _record_results(answers: Sequence[Answer], results: Sequence[InferenceRequest]) -> None:
+    outputs = [
+        StreamOutput(
+            result.generated_text,
+            result.generated_tokens,
+            result.generated_log_probs or [],
+            result.generated_top_n_ids or [],
+            result,
+        )
+        for result in results
+    ]
+    _record(answers, dict(enumerate(outputs)))
+
+
+def _record(answers: Sequence[Answer], outputs: Mapping[int, StreamOutput]) -> None:
+    for index, answer in enumerate(answers):
+        answer.new = outputs.get(index) or StreamOutput("", [], [], [], answer.new.result)
+        answer.text += answer.new.text
+        answer.log_prob_sum += sum(answer.new.log_probs)
+    # A Triton reply is either tensors or one error, and a cut-off answer must not pass for a whole one.
+    if failed := [answer for answer in answers if answer.new.finished and answer.result.status is Status.FAILED]:
+        # Rows without an exception were aborted because of the one that has it.
+        cause = next((answer for answer in failed if answer.result.exception is not None), failed[0])
+        error = cause.result.exception or EngineUnavailableError("the engine aborted the request")
+        if isinstance(error, InvalidRequestError):
+            raise refusal(error, cause.row.names)
+        raise TritonError(f"{cause.row.names['prompt']}: {error}", _error_code(error))
+
+
+@contextlib.contextmanager
+def _as_triton_errors() -> Iterator[None]:
+    try:
+        yield
+    except EngineError as error:
+        raise TritonError(str(error), _error_code(error)) from None
+
+
+def _error_code(error: EngineError) -> ErrorCode:
+    if isinstance(error, InvalidRequestError):
+        return ErrorCode.INVALID_ARG
+    if isinstance(error, QueueFullError | EngineUnavailableError | RequestTimeoutError):
+        return ErrorCode.UNAVAILABLE
+    return ErrorCode.INTERNAL

@@ -1,0 +1,100 @@
+"""What a wire format is, and the decoding that all of them share."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from pytriton.model_config import Tensor
+
+from engine import InferenceEngine, InferenceRequest, InvalidRequestError, SamplingParams, StreamOutput
+from triton_models.deployable import Call, Tensors
+from triton_models.errors import TritonError
+
+
+@dataclass(frozen=True)
+class Row:
+    """One sequence that a call asks for."""
+
+    prompt: bytes
+    params: SamplingParams
+    # What the client calls "prompt" and each field of `params`, for error messages.
+    names: Mapping[str, str]
+    is_chat: bool = False
+    echoes: bool = False
+    streams: bool = False
+    # The optional outputs to fill, and for those that list likely tokens, how many.
+    outputs: frozenset[str] = frozenset()
+    top_n: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Answer:
+    """A row on its way through the engine."""
+
+    row: Row
+    prompt: str | list[int]
+    echo: str
+    text: str = ""
+    log_prob_sum: float = 0.0
+    # What came since the previous reply.
+    new: StreamOutput = field(default_factory=lambda: StreamOutput("", [], [], [], None))
+
+    @property
+    def result(self) -> InferenceRequest:
+        assert self.new.result is not None, "the row is still running"
+        return self.new.result
+
+
+@dataclass(frozen=True)
+class WireFormat:
+    """`decode` takes a call and the server's timeout. `encode` makes one reply."""
+
+    suffix: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    decode: Callable[[Call, float | None], list[Row]]
+    encode: Callable[[Sequence[Answer], InferenceEngine], Tensors]
+    decoupled: bool = False
+    batched: bool = True
+
+
+def optional_inputs(dtype: type, *names: str, shape: tuple[int, ...] = (-1,)) -> tuple[Tensor, ...]:
+    return tuple(Tensor(name=name, shape=shape, dtype=dtype, optional=True) for name in names)
+
+
+def decode_text(name: str, data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise TritonError(f"{name} is not valid UTF-8 at byte {error.start}") from None
+
+
+def decode_json(text: str, expectation: str) -> Any:
+    try:
+        value = json.loads(text)
+        # JSON escapes can spell half a surrogate pair, which is not text that a tokenizer takes.
+        json.dumps(value, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise TritonError(f"{expectation}: {error}") from None
+    return value
+
+
+def sampling_params(fields: Mapping[str, Any], names: Mapping[str, str]) -> SamplingParams:
+    try:
+        return SamplingParams(**fields)
+    except InvalidRequestError as error:
+        raise refusal(error, names) from None
+
+
+def refusal(error: InvalidRequestError, names: Mapping[str, str]) -> TritonError:
+    """The engine's complaint, under the client's name for the input."""
+    if error.field in names:
+        return TritonError(f"{names[error.field]} {error.problem}")
+    return TritonError(f"{names['prompt']}: {error}")
+
+
+def text_tensor(texts: Sequence[str]) -> np.ndarray:
+    # An object array, because NumPy's fixed-width strings drop trailing NULs.
+    return np.array([text.encode() for text in texts], dtype=object)
