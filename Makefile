@@ -1,33 +1,43 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+TEST_PROCESSES ?= 2
 
 VENV ?= .venv
 # 1 takes the CUDA build of torch, and 0 the CPU build.
 CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1 || echo 0)
+# 0 leaves PyTriton out. Its wheels need glibc 2.35, which no marker in pyproject.toml can say.
+PYTRITON ?= $(shell printf 'glibc 2.35\n%s\n' "$$(getconf GNU_LIBC_VERSION 2>/dev/null)" | sort -CV && echo 1 || echo 0)
 
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 NATIVE := $(shell find engine/backends/cpu/native -type f)
 
-.PHONY: install runtime serve test lint bench peers scenarios gpu-check
+# Installs the dependencies in pyproject.toml, and those of the extra that it is called with.
+requirements = $(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+  print(*project["dependencies"], *project["optional-dependencies"].get("$(1)", []), sep="\n")' \
+  $(if $(filter 0,$(PYTRITON)),| grep -v ^nvidia-pytriton) | $(BIN)/pip install -q -r /dev/stdin
 
-install: $(VENV)/.installed
+.PHONY: install runtime serve test lint bench peers scenarios soak gpu-check
+
+install: $(VENV)/.dev
 
 # The product alone, copied into $(VENV), which then needs no checkout. The images are built this way.
 runtime: $(VENV)/.torch
-	$(BIN)/pip install -q .
+	$(call requirements)
+	$(BIN)/pip install -q --no-deps .
 
-serve: install
+serve: $(VENV)/.installed
 	exec $(BIN)/python -m deploy.serve_triton --hf_model_id_path $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -37,6 +47,9 @@ peers: install
 
 scenarios: install
 	$(BIN)/python -m tests.engine.repeat_scenarios --repeats 200 $(ARGS)
+
+soak: install
+	$(BIN)/python -m tests.soak $(ARGS)
 
 # It installs nothing, so that it runs on a GPU machine that has torch and no network.
 GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
@@ -59,6 +72,13 @@ $(VENV)/.torch:
 
 $(VENV)/.installed: $(VENV)/.torch pyproject.toml $(NATIVE)
 	@echo "Installing the dependencies and compiling the CPU kernels; the first time takes a few minutes ..."
-	@$(BIN)/pip install -q -e '.[dev]'
+	@$(call requirements)
+	@$(BIN)/pip install -q --no-deps -e .
+	@touch $@
+
+# The tests run NeMo's own clients, which need none of its heavy dependencies.
+$(VENV)/.dev: $(VENV)/.installed
+	@echo "Installing the tools for tests and benchmarks ..."
+	@$(call requirements,dev)
 	@$(BIN)/pip install -q --upgrade --no-deps --ignore-requires-python --target $(VENV)/nemo nemo-export-deploy==0.7.1
 	@touch $@

@@ -92,7 +92,9 @@ class GenerateClient:
                         raise ServerError(f"{self.address}: {error.message()}")
                     response = result.get_response()
                     if values := {output.name: result.as_numpy(output.name).item() for output in response.outputs}:
-                        yield {name: each.decode() if isinstance(each, bytes) else each for name, each in values.items()}
+                        yield {
+                            name: each.decode() if isinstance(each, bytes) else each for name, each in values.items()
+                        }
                     if response.parameters["triton_final_response"].bool_param:
                         return
             finally:

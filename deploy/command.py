@@ -1,0 +1,30 @@
+"""The `tideloop` command. It imports only the tool that is asked for."""
+
+import argparse
+import importlib
+import sys
+
+from deploy.cli import ArgumentParser
+
+_TOOLS = {
+    "serve": ("deploy.serve_triton", "serve a model to Triton, NeMo and OpenAI clients"),
+    "query": ("deploy.query", "send one prompt to a running server"),
+    "bulk": ("deploy.bulk.__main__", "generate for every row of a file"),
+    "verify": ("deploy.verify.__main__", "check a running server against transformers"),
+}
+
+
+def main() -> None:
+    from importlib.metadata import version
+
+    parser = ArgumentParser(
+        prog="tideloop",
+        usage="%(prog)s COMMAND [FLAGS]",
+        description="\n".join(["commands:", *(f"  {name:<8}{purpose}" for name, (_, purpose) in _TOOLS.items())]),
+        epilog="`tideloop COMMAND --help` lists a command's flags.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"tideloop {version('tideloop')}")
+    parser.add_argument("command", choices=_TOOLS, metavar="COMMAND", help=argparse.SUPPRESS)
+    name = parser.parse_args(sys.argv[1:2]).command
+    sys.exit(importlib.import_module(_TOOLS[name][0]).main(sys.argv[2:], prog=f"tideloop {name}"))

@@ -1,0 +1,1 @@
+"""Checks a running server against transformers: `python -m deploy.verify --hf_model_id_path MODEL`."""

@@ -1,0 +1,84 @@
+"""The flags of `python -m deploy.verify`, and its table."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from deploy.cli import ArgumentParser, fail, positive_int, positive_seconds
+from deploy.errors import ServerError
+from deploy.triton_client import GenerateClient, TritonAddress
+from deploy.verify.checks import Checks
+from deploy.verify.reference import Reference
+
+PROMPTS = (
+    "The capital of France is",
+    "def fibonacci(n):\n    ",
+    "Ein kleiner Fuchs 🦊 lief über die Straße und",
+    "A harbour master keeps a log of every ship: its name, its cargo, the tide on which it came and the berth "
+    "that it was given. One foggy morning she found an entry in a hand that was not her own. It said that",
+)
+
+
+def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.verify") -> None:
+    parser = _build_parser(prog)
+    flags = parser.parse_args(argv)
+    if not flags.tolerance >= 0:
+        parser.error(f"--tolerance must be at least 0, got {flags.tolerance}")
+    try:
+        client = GenerateClient(TritonAddress.parse(flags.url), flags.model_name, flags.api_key, flags.timeout)
+    except ValueError as error:
+        parser.error(str(error))
+    try:
+        # The server first, so that a wrong address shows before a large model loads.
+        checks = Checks(client, flags.prompt or PROMPTS, flags.max_output_len, flags.tolerance)
+        passed = True
+        for verdict in checks.run(_load_reference(flags)):
+            print(f"{'pass' if verdict.passed else 'FAIL'}  {verdict.name:<23} {verdict.detail}", flush=True)
+            passed &= verdict.passed
+    except ServerError as error:
+        fail(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(0 if passed else 1)
+
+
+def _load_reference(flags: argparse.Namespace) -> Reference:
+    try:
+        return Reference(
+            flags.hf_model_id_path,
+            adapter=flags.hf_peft_model_id_path,
+            tokenizer=flags.tokenizer_id_path,
+            dtype=flags.torch_dtype,
+            device=flags.device,
+            trust_remote_code=flags.trust_remote_code,
+        )
+    except Exception as error:  # transformers has no error type of its own
+        raise ServerError(f"transformers cannot load {flags.hf_model_id_path}: {error}") from error
+
+
+def _build_parser(prog: str) -> ArgumentParser:
+    parser = ArgumentParser(prog=prog, description="Check a running server against transformers.", allow_abbrev=False)
+    add = parser.add_argument_group("server").add_argument
+    add("-u", "--url", default="http://127.0.0.1:8000", help="http:// or grpc:// (default: %(default)s)")
+    add("-mn", "--model_name", default="llm", help="the server's model name (default: llm)")
+    add("--api_key", default=os.environ.get("TIDELOOP_API_KEY"), help="(default: TIDELOOP_API_KEY)")
+    add("--timeout", type=positive_seconds, default=600.0, metavar="SECONDS", help="for each call (default: 600)")
+    add = parser.add_argument_group("reference").add_argument
+    add("-hp", "--hf_model_id_path", required=True, metavar="MODEL", help="what the server should be serving")
+    add("--hf_peft_model_id_path", metavar="ADAPTER", help="its LoRA adapter")
+    add("--tokenizer_id_path", metavar="TOKENIZER", help="(default: the model's)")
+    add("-trc", "--trust_remote_code", action="store_true", help="run Python code that comes with the checkpoint")
+    add(
+        "-td", "--torch_dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="(default: float32)"
+    )
+    add("--device", default="cpu", help="where transformers runs (default: cpu)")
+    add = parser.add_argument_group("checks").add_argument
+    add("-p", "--prompt", action="append", help="a prompt to use instead of ours; repeat it for more")
+    add("-mol", "--max_output_len", type=positive_int, default=24, metavar="N", help="tokens to compare (default: 24)")
+    add("--tolerance", type=float, default=0.1, help="the mean log-prob error that rounding may cause (default: 0.1)")
+    return parser
+
+
+if __name__ == "__main__":
+    main()

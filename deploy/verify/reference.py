@@ -1,0 +1,45 @@
+"""The model in plain transformers. It shares no code with the engine, so their faults cannot cancel."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class Judgement(NamedTuple):
+    prompt_length: int
+    log_probs: list[float]  # of each token of the answer
+    best_log_probs: list[float]  # of the likeliest token in its place
+
+
+class Reference:
+    def __init__(
+        self,
+        model: str,
+        *,
+        adapter: str | None,
+        tokenizer: str | None,
+        dtype: str,
+        device: str,
+        trust_remote_code: bool,
+    ) -> None:
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        trust = {"trust_remote_code": trust_remote_code}
+        self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(tokenizer or model, **trust)
+        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **trust)
+        if adapter is not None:
+            from peft import PeftModel
+
+            self._model = PeftModel.from_pretrained(self._model, adapter)
+        self._model.to(device).eval().requires_grad_(False)
+
+    def judge(self, prompt: str, answer: Sequence[int]) -> Judgement:
+        """Follows the server's own tokens, so that one near tie does not spoil every later comparison."""
+        ids = self._tokenizer(prompt, return_tensors="pt").input_ids.to(self._model.device)
+        length = ids.shape[1]
+        if max(answer) >= self._model.get_input_embeddings().weight.shape[0]:
+            return Judgement(length, [-math.inf] * len(answer), [0.0] * len(answer))
+        whole = ids.new_tensor([[*ids[0].tolist(), *answer[:-1]]])
+        log_probs = self._model(whole).logits[0, length - 1 :].float().log_softmax(-1)
+        return Judgement(length, log_probs[range(len(answer)), answer].tolist(), log_probs.amax(-1).tolist())
