@@ -32,9 +32,9 @@ class FusedDecoder:
 
     def forward(self, layout: Layout[torch.Tensor], cache: list[torch.Tensor], sampled: torch.Tensor) -> torch.Tensor:
         """The final hidden state of `layout.logit_rows`. `cache` has each layer's keys, then its values."""
-        shape = self.weights.architecture
+        shape, shard, table = self.weights.architecture, self.weights.shard, self.weights.embedding()
         epsilon = shape.norm_epsilon
-        residual = embed(self.weights.embedding(), layout.tokens, layout.sources, sampled)
+        residual = shard.embed(lambda tokens: embed(table, tokens, layout.sources, sampled), layout.tokens)
         update = None
         for index, layer in enumerate(self.weights.layers):
             keys, values = cache[2 * index], cache[2 * index + 1]
@@ -61,10 +61,11 @@ class FusedDecoder:
                 prefill_tiles=layout.prefill_tiles,
                 window=shape.windows[index],
             )
-            x = add_and_norm(residual, linear(x, layer.output.weight, layer.output.bias), layer.mlp_norm, epsilon)
+            update = shard.sum(linear(x, layer.output.weight, layer.output.bias))
+            x = add_and_norm(residual, update, layer.mlp_norm, epsilon)
             x = gated_silu(linear(x, layer.gate_and_up.weight, layer.gate_and_up.bias))
-            update = linear(x, layer.down.weight, layer.down.bias)
+            update = shard.sum(linear(x, layer.down.weight, layer.down.bias))
         return add_and_norm(residual, update, self.weights.final_norm(), epsilon).index_select(0, layout.logit_rows)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        return torch.mm(hidden, self._head.T, out=out)
+        return self.weights.shard.logits(hidden, self._head, out)

@@ -23,7 +23,7 @@ class FusedWeights(DecoderWeights):
     """Also offers the separate projections, as views, so the reference decoder can run without a second copy."""
 
     def __init__(self, source: DecoderWeights, device: torch.device, dtype: torch.dtype) -> None:
-        self.architecture = source.architecture
+        self.architecture, self.shard = source.architecture, source.shard
         self._device, self._dtype = device, dtype
         self._embedding = self._place(source.embedding())
         self._head = None if (head := source.head()) is None else self._place(head)

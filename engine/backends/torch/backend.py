@@ -23,10 +23,8 @@ class TorchBackend:
         self._cache: torch.Tensor | None = None
         shape = weights.architecture
         self.description = f"torch ({device}, {dtype})"
-        self.weight_bytes = shape.parameters * self._dtype.itemsize
-        self.block_bytes = (
-            2 * shape.num_layers * BLOCK_SIZE * shape.num_kv_heads * shape.head_size * self._dtype.itemsize
-        )
+        self.weight_bytes = shape.weight_bytes(self._dtype)
+        self.block_bytes = shape.block_bytes(self._dtype)
 
     def load_weights(self) -> None:
         with self.device.in_use():

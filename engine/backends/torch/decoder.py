@@ -22,7 +22,7 @@ def _linear(x: torch.Tensor, layer: Linear) -> torch.Tensor:
 class Decoder:
     def __init__(self, weights: DecoderWeights, device: torch.device, dtype: torch.dtype) -> None:
         self.shape = weights.architecture
-        self._device, self._dtype = device, dtype
+        self._shard, self._device, self._dtype = weights.shard, device, dtype
         self._embedding = self._place(weights.embedding())
         self._head = self._embedding if (head := weights.head()) is None else self._place(head)
         self._final_norm = self._place(weights.final_norm())
@@ -37,7 +37,7 @@ class Decoder:
         angles = (positions[:, None] * self._frequencies).repeat(1, 2)[:, None]
         cos, sin = ((wave * self.shape.rope_scale).to(self._dtype) for wave in (angles.cos(), angles.sin()))
 
-        x = self._embedding[self._indices(batch.tokens)]
+        x = self._shard.embed(self._embedding.__getitem__, self._indices(batch.tokens))
         for index, layer in enumerate(self._layers):
             query, key, value = self._project(self._norm(x, layer.attention_norm), layer)
             if self.shape.rotated[index]:
@@ -45,13 +45,14 @@ class Decoder:
             cache[index, 0, new_slots], cache[index, 1, new_slots] = key, value
             window = self.shape.windows[index]
             mixed = [self._attend(query[s.rows], cache[index][:, s.slots], window) for s in sequences]
-            x = x + _linear(torch.cat(mixed), layer.output)
+            x = x + self._shard.sum(_linear(torch.cat(mixed), layer.output))
             normed = self._norm(x, layer.mlp_norm)
-            x = x + _linear(functional.silu(_linear(normed, layer.gate)) * _linear(normed, layer.up), layer.down)
+            gated = functional.silu(_linear(normed, layer.gate)) * _linear(normed, layer.up)
+            x = x + self._shard.sum(_linear(gated, layer.down))
         return self._norm(x[self._indices(batch.logit_rows)], self._final_norm)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return functional.linear(hidden, self._head)
+        return self._shard.logits(hidden, self._head)
 
     def _sequences(self, batch: Batch) -> list[_Sequence]:
         slots = self._indices(batch.blocks)[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE, device=self._device)

@@ -1,0 +1,1 @@
+"""Tensor parallelism: one model, divided among several processes that run each step together."""

@@ -1,0 +1,105 @@
+"""A rank's process: an ordinary backend on its shard of the weights, which runs the calls that it is sent."""
+
+import contextlib
+import os
+import pickle
+import threading
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+from torch import distributed
+
+from engine.backends.protocol import Batch
+from engine.backends.select import select_backend
+from engine.backends.torch.device import DeviceLostError
+from engine.config import EngineConfig
+from engine.errors import EngineError, ModelLoadError, describe
+from engine.models.weights import DecoderWeights
+from engine.parallel.tensor.sharding import ShardedWeights
+from engine.sampling.rows import Sampled, SamplingRows
+
+HEARTBEAT = b""
+HEARTBEAT_INTERVAL = 1.0
+_COLLECTIVE_TIMEOUT = timedelta(days=1)  # never reached: the engine's process keeps the time, and ends every rank
+_PASSED_ON = (DeviceLostError, ModelLoadError, MemoryError, ValueError)
+
+
+class Answer(NamedTuple):
+    value: Any = None
+    error: Exception | None = None
+
+
+class Started(NamedTuple):
+    name: str
+    description: str
+    free_memory: int  # before any weights
+
+
+class _Rank:
+    def __init__(self) -> None:
+        self.backend: Any = None
+
+    def start(self, weights: DecoderWeights, configs: list[EngineConfig], rendezvous: str) -> Started:
+        self._rank, size = int(os.environ["RANK"]), len(configs)
+        config = configs[self._rank]
+        device = torch.device(config.device)
+        torch.set_num_threads(config.num_threads or 1)
+        if on_gpu := device.type == "cuda":
+            torch.cuda.set_device(device)
+        distributed.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            # By descriptor, so that the file can be deleted while NCCL still reads it.
+            store=distributed.FileStore(f"/dev/fd/{os.open(rendezvous, os.O_RDWR)}", size),
+            rank=self._rank,
+            world_size=size,
+            timeout=_COLLECTIVE_TIMEOUT,
+            device_id=device if on_gpu else None,
+        )
+        self.backend = select_backend(ShardedWeights(weights, self._rank, size), config)
+        return Started(self.backend.name, self.backend.description, self.backend.device.free_at_start)
+
+    def step(self, batch: Batch, rows: SamplingRows) -> Sampled | None:
+        sampled = self.backend.step(batch, rows)
+        return sampled if self._rank == 0 else None
+
+    def answer(self, call: bytes) -> Answer:
+        try:
+            method, arguments = pickle.loads(call)
+            return Answer(getattr(self if hasattr(self, method) else self.backend, method)(*arguments))
+        except Exception as error:
+            # NCCL only queues collectives. Once they have ended, an answer shows that nobody waits for this rank.
+            if self.backend is not None:
+                with contextlib.suppress(RuntimeError):
+                    self.backend.device.synchronize()
+            return Answer(error=_portable(error))
+
+
+def _portable(error: Exception) -> Exception:
+    """Not every exception survives pickling."""
+    kind = next((kind for kind in _PASSED_ON if isinstance(error, kind)), None)
+    copy = EngineError(describe(error)) if kind is None else kind(str(error))
+    copy.add_note("".join(traceback.format_exception(error)))
+    return copy
+
+
+def main(connection: Connection) -> None:
+    sending = threading.Lock()
+
+    def send(message: bytes) -> None:
+        with sending:
+            connection.send_bytes(message)
+
+    def beat() -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                time.sleep(HEARTBEAT_INTERVAL)
+                send(HEARTBEAT)
+
+    threading.Thread(target=beat, daemon=True).start()
+    rank = _Rank()
+    while True:
+        send(pickle.dumps(rank.answer(connection.recv_bytes())))
