@@ -1,0 +1,1 @@
+"""The bulk client against a stub server. Start with `python -m benchmarks.bulk --help`."""

@@ -1,0 +1,106 @@
+"""One answer, gathered from an OpenAI reply or from the chunks of a streamed one."""
+
+from typing import Any
+
+from deploy.bulk.errors import RowError, ServerFault
+
+
+class Answer:
+    def __init__(self) -> None:
+        self.finish_reason: str | None = None
+        self.usage: dict[str, Any] | None = None
+        self._has_choice = False
+        self._texts: dict[str, list[str]] = {"generation": []}
+        self._tool_calls: dict[int, dict[str, Any]] = {}
+        self._logprobs: dict[str, list[Any]] = {}
+
+    @classmethod
+    def of(cls, reply: Any) -> "Answer":
+        answer = cls()
+        answer.add(reply)
+        return answer
+
+    def add(self, reply: Any) -> None:
+        try:
+            if error := reply.get("error"):
+                # A stream that has begun can report a failure only in this way.
+                is_the_rows = isinstance(error, dict) and (
+                    error.get("type") == "invalid_request_error" or error.get("code") == 400
+                )
+                raise (RowError if is_the_rows else ServerFault)(f"the server reported: {error_message(reply)}")
+            if reply.get("usage"):
+                self.usage = {**reply["usage"]}
+            for choice in reply.get("choices") or ():
+                if not choice.get("index"):
+                    self._add_choice(choice)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise RowError(f"the reply is not in OpenAI's format: {str(reply)[:200]}") from None
+
+    def fields(self) -> dict[str, Any]:
+        """For the output row."""
+        if not self._has_choice:
+            raise RowError("the reply has no choices")
+        fields: dict[str, Any] = {name: "".join(parts) for name, parts in self._texts.items()}
+        if self._tool_calls:
+            fields["tool_calls"] = [call for _, call in sorted(self._tool_calls.items())]
+        return {**fields, "finish_reason": self.finish_reason, **self._logprobs}
+
+    def _add_choice(self, choice: dict[str, Any]) -> None:
+        self._has_choice = True
+        self.finish_reason = choice.get("finish_reason") or self.finish_reason
+        message = choice.get("delta") or choice.get("message") or {}
+        content = message.get("content") or choice.get("text")
+        if isinstance(content, list):
+            content = "".join(part.get("text", "") for part in content)
+        self._add_text("generation", content)
+        # Some servers send the same text under both names.
+        self._add_text("reasoning_content", message.get("reasoning_content") or message.get("reasoning"))
+        self._add_text("refusal", message.get("refusal"))
+        for part in message.get("tool_calls") or ():
+            self._add_tool_call(part, is_whole=not choice.get("delta"))
+        if logprobs := choice.get("logprobs"):
+            self._add_logprobs(logprobs)
+
+    def _add_text(self, name: str, text: Any) -> None:
+        if not isinstance(text, str | None):
+            raise TypeError(name)
+        if text:
+            self._texts.setdefault(name, []).append(text)
+
+    def _add_tool_call(self, part: dict[str, Any], is_whole: bool) -> None:
+        index = None if is_whole else part.get("index")
+        if index is None:  # without an index, an id starts the next call
+            index = len(self._tool_calls) - (0 if is_whole or part.get("id") else 1)
+        blank = {"id": None, "type": "function", "function": {"name": "", "arguments": ""}}
+        call = self._tool_calls.setdefault(int(index), part if is_whole else blank)
+        if not is_whole:
+            call["id"] = part.get("id") or call["id"]
+            function, piece = call["function"], part.get("function") or {}
+            if piece.get("name") != function["name"]:  # some servers repeat the name, and others split it
+                function["name"] += piece.get("name") or ""
+            function["arguments"] += piece.get("arguments") or ""
+
+    def _add_logprobs(self, logprobs: dict[str, Any]) -> None:
+        if entries := logprobs.get("content"):
+            tokens = [entry["token"] for entry in entries]
+            values = [entry["logprob"] for entry in entries]
+            tops = [top_logprobs(entry.get("top_logprobs") or []) for entry in entries]
+        else:
+            tokens, values, tops = (logprobs.get(name) for name in ("tokens", "token_logprobs", "top_logprobs"))
+        for name, more in (("logprobs", values), ("tokens", tokens), ("top_logprobs", tops)):
+            self._logprobs.setdefault(name, []).extend(more or ())
+
+
+def top_logprobs(best_first: list[dict[str, Any]], text_key: str = "token") -> dict[str, float]:
+    """Where two tokens have one text, the likelier is kept."""
+    top: dict[str, float] = {}
+    for entry in best_first:
+        top.setdefault(entry[text_key], entry["logprob"])
+    return top
+
+
+def error_message(reply: Any) -> str:
+    """Servers nest it in different ways."""
+    while isinstance(reply, dict) and (inner := reply.get("error") or reply.get("message") or reply.get("detail")):
+        reply = inner
+    return " ".join(str(reply)[:500].split())

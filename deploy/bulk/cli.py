@@ -1,0 +1,153 @@
+"""The command: `python -m deploy.bulk`."""
+
+import argparse
+import gc
+import json
+import os
+import pkgutil
+import runpy
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, Field, fields
+from functools import partial
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from deploy.bulk.errors import BulkError
+from deploy.bulk.job import Job
+from deploy.bulk.options import Options
+from deploy.bulk.progress import FailedRowsError
+from deploy.cli import ArgumentParser, fail
+from deploy.engine_flags import add_engine_flags, load_engine
+from deploy.errors import ServerError
+
+_FLAGS = [option for option in fields(Options) if option.metadata]
+# The option that opens each section of --help.
+_SECTIONS = {
+    "input_file": "files",
+    "base_url": "target: --base_url, --triton_url, or --hf_model_id_path below",
+    "prompt_config": "prompts",
+    "tokens_to_generate": "generation",
+    "generation_key": "output rows",
+    "max_concurrent_requests": "pace",
+}
+# With Python's 700, the collector keeps walking the objects of thousands of requests in flight.
+_ALLOCATIONS_PER_COLLECTION = 50_000
+
+
+def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.bulk") -> None:
+    parser = build_parser(prog)
+    flags = parser.parse_args(argv)
+    try:
+        job = Job(Options(engine=_engine_loader(flags), **{flag.name: getattr(flags, flag.name) for flag in _FLAGS}))
+    except ValueError as error:
+        parser.error(str(error))
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    previous_handler = signal.signal(signal.SIGTERM, _as_ctrl_c)
+    try:
+        summary = job.run()
+    except FailedRowsError as error:
+        print(error.summary, file=sys.stderr)
+        fail(str(error))
+    except (BulkError, ServerError) as error:
+        fail(str(error))
+    except KeyboardInterrupt:
+        fail("interrupted. Finished rows are kept: run again with --skip_filled to resume", status=130)
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
+    if not flags.dry_run:
+        print(summary, file=sys.stderr)
+
+
+def build_parser(prog: str) -> ArgumentParser:
+    parser = ArgumentParser(
+        prog=prog,
+        usage="%(prog)s --input_file FILE --output_file FILE --base_url URL [options]",
+        description="Generate an answer for every row of a file.",
+        allow_abbrev=False,
+    )
+    for option in _FLAGS:
+        if option.name in _SECTIONS:
+            section = parser.add_argument_group(_SECTIONS[option.name])
+        names = [f"--{option.name}", *([f"--inference.{option.name}"] if "inference" in option.metadata else [])]
+        section.add_argument(*names, **_argument(option))
+    add_engine_flags(parser, model_required=False)
+    return parser
+
+
+def _argument(option: Field[Any]) -> dict[str, Any]:
+    kind, default, meaning = option.metadata["kind"], option.default, option.metadata["help"]
+    if kind is bool:
+        return {
+            "action": argparse.BooleanOptionalAction if default else "store_true",
+            "default": default,
+            "help": meaning,
+        }
+    if kind is list:
+        return {
+            "action": "extend",
+            "nargs": "+",
+            "default": [],
+            "metavar": option.name.split("_")[-1].upper(),
+            "help": meaning,
+        }
+    readers: dict[str, Callable[[str], Any]] = {
+        "extra_body": _json,
+        "response_format": _response_format,
+        "postprocess": _imported,
+    }
+    choices = option.metadata.get("choices")
+    return {
+        "type": readers.get(option.name, kind),
+        "required": default is MISSING,
+        "default": None if default is MISSING else default,
+        "choices": choices,
+        "metavar": None if choices else {int: "N", float: "X", Path: "FILE", Mapping: "JSON"}.get(kind, "TEXT"),
+        "help": meaning if default in (None, MISSING) else f"{meaning} (default: {default})",
+    }
+
+
+def _engine_loader(flags: argparse.Namespace) -> Callable[[], Any] | None:
+    if flags.hf_model_id_path is not None:
+        return partial(load_engine, flags)
+    engine_flags = argparse.ArgumentParser()
+    add_engine_flags(engine_flags, model_required=False)
+    for name, default in vars(engine_flags.parse_args([])).items():
+        if getattr(flags, name) != default:
+            raise ValueError(f"--{name} is for a model in this process, and needs --hf_model_id_path")
+    return None
+
+
+def _json(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"is not valid JSON: {error}") from None
+
+
+def _response_format(text: str) -> Any:
+    if text.lstrip().startswith("{"):
+        return _json(text)
+    if ":" in text and not os.path.exists(text):
+        return _imported(text)
+    try:
+        return _json(Path(text).read_bytes())
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {text}: {error.strerror}") from None
+
+
+def _imported(text: str) -> Any:
+    module, _, name = text.rpartition(":")
+    if "" not in sys.path:
+        sys.path.append("")  # `python -m` has the working folder there, and an installed command does not
+    try:
+        return runpy.run_path(module)[name] if module.endswith(".py") else pkgutil.resolve_name(text)
+    except Exception as error:  # the user's module can raise anything
+        raise argparse.ArgumentTypeError(f"cannot load {text}: {type(error).__name__}: {error}") from None
+
+
+def _as_ctrl_c(number: int, frame: FrameType | None) -> None:
+    handler = signal.getsignal(signal.SIGINT)  # while the loop runs, this one cancels the job cleanly
+    (handler if callable(handler) else signal.default_int_handler)(number, frame)

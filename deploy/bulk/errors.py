@@ -1,0 +1,26 @@
+"""Three sizes of failure: one attempt, one row, the job."""
+
+from enum import Enum, auto
+
+
+class BulkError(RuntimeError):
+    """The job did not start, stopped early, or has failed rows. The message is one line."""
+
+
+class RowError(Exception):
+    """This row cannot be answered. It is written with the message, and the job goes on."""
+
+
+class Cause(Enum):
+    TRANSIENT = auto()  # a reset, a timeout, 429 or 5xx
+    UNREACHABLE = auto()  # no connection could be made
+    REFUSED = auto()  # 403 or 404: nearly always the key or the model, but some gateways say it of one prompt
+
+
+class ServerFault(RowError):
+    """An attempt failed for a reason that may lie with the server rather than the row."""
+
+    def __init__(self, message: str, cause: Cause = Cause.TRANSIENT, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.retry_after = retry_after

@@ -1,0 +1,37 @@
+"""Where requests go. A target's libraries are imported only once it is chosen."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
+from functools import partial
+
+from deploy.bulk.answer import Answer
+from deploy.bulk.errors import BulkError
+from deploy.bulk.options import Options
+from deploy.bulk.requests import Body
+
+# Makes one attempt, given the body, the request's id and whether this is a retry. Cancelling it frees the request.
+Target = Callable[[Body, str, bool], Awaitable[Answer]]
+Connect = Callable[[], AbstractAsyncContextManager[Target]]
+
+
+@contextmanager
+def prepare_target(options: Options, rows: int) -> Iterator[Connect]:
+    """Does the slow, blocking part outside the job's loop, where Ctrl-C can reach it."""
+    with ExitStack() as stack:
+        try:
+            if options.base_url:
+                from deploy.bulk.targets import openai
+
+                connect = partial(openai.connect, options, min(rows, options.max_concurrent_requests))
+            elif options.triton_url:
+                from deploy.bulk.targets import triton
+
+                connect = partial(triton.connect, options)
+            else:
+                from deploy.bulk.targets import in_process
+
+                engine = stack.enter_context(options.engine()) if callable(options.engine) else options.engine
+                connect = partial(in_process.connect, engine, options)
+        except ModuleNotFoundError as error:
+            raise BulkError(f"this target needs the package {error.name}, which is not installed") from None
+        yield connect

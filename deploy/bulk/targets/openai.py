@@ -1,0 +1,133 @@
+"""OpenAI-compatible servers. Each request goes to the healthy one with the fewest in flight."""
+
+import json
+import os
+import resource
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+import openai
+from yarl import URL
+
+from deploy.bulk.answer import Answer
+from deploy.bulk.errors import BulkError, Cause, ServerFault
+from deploy.bulk.options import Options
+from deploy.bulk.requests import Body
+from deploy.bulk.targets import Target
+from deploy.bulk.targets.reply import failure
+from deploy.bulk.targets.transports import CONNECT_SECONDS, Post, aiohttp_post, httpx_post, request_headers
+
+_SPARE_FILES = 64
+_REST_SECONDS = {Cause.TRANSIENT: 1.0, Cause.REFUSED: 10.0, Cause.UNREACHABLE: 10.0}
+_encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
+
+
+@dataclass
+class _Server:
+    post: Post
+    chat_url: URL
+    text_url: URL
+    in_flight: int = 0
+    sent: int = 0
+    # A server that fails at once has the fewest in flight, and would draw every request if it were not rested.
+    rests_until: float = 0.0
+    last_fault: Cause | None = None
+
+
+class _Balancer:
+    def __init__(self, servers: list[_Server], model: str) -> None:
+        self._servers = servers
+        self._model = model
+
+    async def __call__(self, body: Body, request_id: str, is_retry: bool) -> Answer:
+        server = self._choose(is_retry)
+        url = server.chat_url if "messages" in body else server.text_url
+        server.in_flight += 1
+        server.sent += 1
+        try:
+            answer = await server.post(url, _encode({"model": self._model, **body}).encode(), request_id)
+        except ServerFault as fault:
+            server.rests_until, server.last_fault = time.monotonic() + _REST_SECONDS[fault.cause], fault.cause
+            if any(other.last_fault is not fault.cause for other in self._servers):
+                fault.cause = Cause.TRANSIENT  # another server may take it
+            raise
+        finally:
+            server.in_flight -= 1
+        server.rests_until, server.last_fault = 0.0, None
+        return answer
+
+    def _choose(self, is_retry: bool) -> _Server:
+        # Only a first attempt is risked on a server that has rested but not yet proved itself.
+        now = 0.0 if is_retry else time.monotonic()
+        return min(self._servers, key=lambda server: (max(server.rests_until, now), server.in_flight, server.sent))
+
+
+@asynccontextmanager
+async def connect(options: Options, in_flight: int) -> AsyncIterator[Target]:
+    urls = [_base_url(text) for text in options.base_url]
+    _raise_file_limit(in_flight, len(urls))
+    key = options.api_key or os.environ.get("TIDELOOP_API_KEY") or os.environ.get("OPENAI_API_KEY")
+    uses_aiohttp = options.transport == "aiohttp"
+    async with AsyncExitStack() as stack:
+        client = openai.AsyncOpenAI(
+            api_key=(key or "none").strip(),
+            max_retries=options.max_retries,
+            timeout=min(options.timeout, CONNECT_SECONDS),
+            http_client=openai.DefaultAioHttpClient() if uses_aiohttp else openai.DefaultAsyncHttpxClient(),
+        )
+        await stack.enter_async_context(client)
+        headers = request_headers(client, has_key=bool(key))
+        servers = []
+        for url in urls:
+            post = await stack.enter_async_context((aiohttp_post if uses_aiohttp else httpx_post)(url, headers))
+            chat_url, text_url = ((url / path).with_query(url.query) for path in ("chat/completions", "completions"))
+            servers.append(_Server(post, chat_url, text_url))
+        yield _Balancer(servers, options.model or await _only_model(client, urls))
+
+
+def _base_url(text: str) -> URL:
+    try:
+        url = URL(text if "://" in text else f"http://{text}")
+    except ValueError as error:
+        raise BulkError(f"base_url {text!r} is not a URL: {error}") from None
+    if url.scheme not in ("http", "https") or not url.host or url.user:
+        raise BulkError("base_url must be like http://HOST:PORT/v1, with no user name; for gRPC, use triton_url")
+    path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+    return url.with_path(path if url.path != "/" else "/v1", keep_query=True)
+
+
+async def _only_model(client: openai.AsyncOpenAI, urls: list[URL]) -> str:
+    for url in urls:
+        base = str(url.with_query(None))
+        try:
+            page = await client.with_options(base_url=base, default_query=dict(url.query)).models.list()
+            # Two names with one root are one model.
+            models = {getattr(model, "root", None) or model.id: model.id for model in page.data}
+        except openai.APIStatusError as error:
+            problem = str(failure(f"{base}/models", error.status_code, {}, error.response.content))
+        except openai.APIConnectionError as error:
+            problem = f"the server is down: cannot connect to {url.origin()}: {error.__cause__ or error}"
+        except (openai.APIError, AttributeError, TypeError, ValueError):
+            problem = f"{base}/models is not a list of models; name one with --model"
+        else:
+            if len(models) == 1:
+                return models.popitem()[1]
+            problem = f"choose a model with --model; the server has: {', '.join(list(models.values())[:20]) or 'none'}"
+    raise BulkError(problem)
+
+
+def _raise_file_limit(in_flight: int, servers: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    others = len(os.listdir("/dev/fd")) + _SPARE_FILES
+    if hard != resource.RLIM_INFINITY and hard < in_flight + others:
+        raise BulkError(
+            f"{in_flight} requests in flight need an open-file limit of {in_flight + others}, and the hard limit is "
+            f"{hard}: raise it (ulimit -Hn), or lower --max_concurrent_requests"
+        )
+    wanted = in_flight * (servers + 1) + others  # idle and closing connections count too
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
+        )
