@@ -1,0 +1,177 @@
+"""The routes, and the OpenAPI document that FastAPI makes of them."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, NoReturn
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic_core import from_json, to_json
+from starlette.exceptions import HTTPException
+
+from deploy.health import Health
+from deploy.metrics import Metrics
+from deploy.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from deploy.openai.chat import ChatJob
+from deploy.openai.completions import CompletionJob
+from deploy.openai.errors import ApiError, ErrorReply, from_validation, invalid
+from deploy.openai.events import EventStream
+from deploy.openai.job import Job, Json
+from deploy.openai.run import Run
+from deploy.openai.template import ChatTemplate
+from engine import InferenceEngine
+
+MAX_DETOKENIZED = 2**17
+
+
+class Routes:
+    def __init__(
+        self,
+        engine: InferenceEngine,
+        model_names: Sequence[str],
+        request_timeout: float,
+        health: Health,
+        metrics: Metrics,
+        triton_problem: Callable[[], str | None] | None,
+    ) -> None:
+        self._engine = engine
+        self._tokenizer = engine.tokenizer
+        self._template = ChatTemplate(engine.tokenizer, engine.max_seq_len)
+        self._names = list(dict.fromkeys(model_names))
+        self._request_timeout = request_timeout
+        self._health = health
+        self._metrics = metrics
+        self._triton_problem = triton_problem or (lambda: "no Triton server runs beside this API")
+        self._created = int(time.time())
+
+    def app(self) -> FastAPI:
+        app = FastAPI(
+            title="tideloop",
+            docs_url=None,  # its page loads scripts from elsewhere
+            redoc_url=None,
+            redirect_slashes=False,
+            responses={status: {"model": ErrorReply} for status in ("4XX", "5XX")},
+            exception_handlers={HTTPException: _raise_http_error, RequestValidationError: _raise_validation_error},
+        )
+        app.router.route_class = _StrictJsonRoute
+        generated: Any = {200: {"content": {"text/event-stream": {}}}}
+        app.post("/v1/chat/completions", responses=generated)(self.chat_completions)
+        app.post("/v1/completions", responses=generated)(self.completions)
+        app.get("/v1/models")(self.models)
+        app.get("/v1/models/{name:path}")(self.model)
+        app.post("/tokenize")(self.tokenize)
+        app.post("/detokenize")(self.detokenize)
+        app.get("/tokenizer_info")(self.tokenizer_info)
+        app.get("/health")(self.health)
+        app.get("/v1/health")(self.health)
+        app.get("/v1/triton_health")(self.triton_health)
+        app.get("/metrics", response_class=Response)(self.metrics)
+        return app
+
+    async def chat_completions(self, body: ChatBody, request: Request) -> Response:
+        return await self._reply(ChatJob(body, self._template), request)
+
+    async def completions(self, body: CompletionBody, request: Request) -> Response:
+        return await self._reply(CompletionJob(body, self._tokenizer), request)
+
+    async def models(self) -> Json:
+        return {"object": "list", "data": [await self.model(name) for name in self._names]}
+
+    async def model(self, name: str) -> Json:
+        return {
+            "id": self._known(name),
+            "object": "model",
+            "created": self._created,
+            "owned_by": "tideloop",
+            "max_model_len": self._engine.max_seq_len,
+        }
+
+    async def tokenize(self, body: TokenizeBody) -> Json:
+        self._known(body.model)
+        if (body.prompt is None) == (not body.messages):
+            raise invalid("prompt", "or messages is required, and not both")
+        if body.prompt is None:
+            tokens = await asyncio.to_thread(self._template.render, body, body.tools)
+        else:
+            self._template.check_length("prompt", body.prompt)
+            encode = self._tokenizer.encode
+            tokens = await asyncio.to_thread(encode, body.prompt, add_special_tokens=body.add_special_tokens)
+        return {"count": len(tokens), "max_model_len": self._engine.max_seq_len, "tokens": tokens}
+
+    async def detokenize(self, body: DetokenizeBody) -> Json:
+        self._known(body.model)
+        if len(body.tokens) > (limit := max(MAX_DETOKENIZED, self._engine.max_seq_len)):
+            raise invalid("tokens", f"has {len(body.tokens)} entries; the limit is {limit}")
+        if max(body.tokens, default=0) >= (size := max(self._tokenizer.size, self._engine.vocab_size)):
+            raise invalid("tokens", f"has a token id outside 0 to {size - 1}")
+        return {"prompt": await asyncio.to_thread(self._tokenizer.decode, body.tokens)}
+
+    async def tokenizer_info(self) -> Json:
+        """With this, lm-eval needs no tokenizer of its own."""
+        names = ("bos_token", "eos_token", "pad_token", "chat_template")
+        return {name: getattr(self._tokenizer.pretrained, name, None) for name in names}
+
+    async def health(self) -> Json:
+        _refuse_if(self._health.problem())
+        return {"status": "ok"}
+
+    async def triton_health(self) -> Json:
+        _refuse_if(self._health.problem() or self._triton_problem())
+        return {"status": "Triton server is reachable and ready"}
+
+    async def metrics(self) -> Response:
+        return Response(self._metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    async def _reply(self, job: Job, request: Request) -> Response:
+        name = self._known(job.body.model)
+        _refuse_if(self._health.problem())
+        run = Run(self._engine, job, name, deadline=request.state.arrival + self._request_timeout)
+        if job.body.stream:
+            return EventStream(run)
+        return Response(to_json(await run.whole()), media_type="application/json")
+
+    def _known(self, name: str | None) -> str:
+        if name is not None and name not in self._names:
+            message = f"model {name[:200]!r} does not exist; this server has {', '.join(self._names)}"
+            raise ApiError(404, message, "model", "model_not_found")
+        return name or self._names[0]
+
+
+def _refuse_if(problem: str | None) -> None:
+    if problem is not None:
+        raise ApiError(503, problem)
+
+
+class _StrictJsonRequest(Request):
+    async def json(self) -> Any:
+        """Unlike Python's, this parser refuses NaN, half a surrogate pair, and nesting deeper than 200."""
+        try:
+            return from_json(await self.body(), allow_inf_nan=False)
+        except ValueError as error:
+            problem = str(error).replace("recursion limit exceeded", "it nests deeper than 200 levels")
+            raise HTTPException(400, f"the body cannot be read as JSON: {problem}") from None
+
+
+class _StrictJsonRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_strictly(request: Request) -> Response:
+            return await handle(_StrictJsonRequest(request.scope, request.receive))
+
+        return handle_strictly
+
+
+# The gate sends every error, so these two only translate.
+async def _raise_http_error(request: Request, error: HTTPException) -> NoReturn:
+    where = f": {request.method} {request.scope['path']}" if error.status_code in (404, 405) else ""
+    translated = ApiError(error.status_code, error.detail + where)
+    translated.headers |= error.headers or {}
+    raise translated
+
+
+async def _raise_validation_error(request: Request, error: RequestValidationError) -> NoReturn:
+    raise from_validation(error.errors(), error.body)

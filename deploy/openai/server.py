@@ -1,0 +1,145 @@
+"""Runs the API on a thread of its own."""
+
+import asyncio
+import resource
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import uvicorn
+
+from deploy.errors import ServerError
+from deploy.health import Health
+from deploy.metrics import Metrics
+from deploy.openai.connection import connection_type
+from deploy.openai.gate import Exchange, Gate
+from deploy.openai.routes import Routes
+from deploy.settings import LOOPBACK
+from engine import InferenceEngine
+from engine.errors import describe
+
+OPEN_FILES = 65536
+BACKLOG = 8192
+# Longer than clients keep an idle connection, so that none sends a request into one that is closing.
+KEEP_ALIVE_S = 120
+# How long a reply has to reach its client, after the request's deadline or the server's stop.
+GRACE_S = 2.0
+# Two, so that one long prompt holds up no other. More would only take the GIL from the engine.
+PREPARING_THREADS = 2
+
+
+class OpenAIServer:
+    """`model_names` are the names that the engine answers to. Port 0 takes a free one, which `port` then holds."""
+
+    def __init__(
+        self,
+        engine: InferenceEngine,
+        *,
+        model_names: Sequence[str] = ("llm",),
+        address: str = LOOPBACK,
+        port: int = 8080,
+        api_key: str | None = None,
+        request_timeout: float = 600.0,
+        health: Health | None = None,
+        metrics: Metrics | None = None,
+        triton_problem: Callable[[], str | None] | None = None,
+    ) -> None:
+        if isinstance(model_names, str) or not model_names:
+            raise ValueError(f"model_names must be a non-empty list of names, got {model_names!r}")
+        if api_key is not None and not api_key.strip():
+            raise ValueError("api_key must not be empty")
+        self.address = address
+        self.port = port
+        self.failure: ServerError | None = None
+        self._engine = engine
+        self._exchanges: set[Exchange] = set()
+        health = health or Health(engine)
+        routes = Routes(
+            engine, model_names, request_timeout, health, metrics or Metrics(engine, health), triton_problem
+        )
+        app = routes.app()
+        app.add_middleware(Gate, api_key=api_key, exchanges=self._exchanges)
+        config = uvicorn.Config(
+            app,
+            loop="uvloop",
+            http=connection_type(request_timeout + GRACE_S),
+            ws="none",
+            lifespan="off",
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            proxy_headers=False,
+            server_header=False,
+            access_log=False,
+            log_config=None,
+            log_level="warning",
+        )
+        self._uvicorn = _Uvicorn(config, self._exchanges)
+        self._thread: threading.Thread | None = None
+
+    @property
+    def requests_in_flight(self) -> int:
+        return len(self._exchanges)
+
+    def start(self) -> None:
+        """Returns once the server is listening, or raises `ServerError`."""
+        if self._thread is not None:
+            raise ServerError("this OpenAI server was started before; make a new one")
+        self._engine.tokenizer.vocabulary()  # built later, it would hold up every request
+        _raise_open_file_limit()
+        family = socket.AF_INET6 if ":" in self.address else socket.AF_INET
+        try:
+            listener = socket.create_server((self.address, self.port), family=family, backlog=BACKLOG)
+        except (OSError, OverflowError) as error:
+            raise ServerError(f"cannot listen for the OpenAI API on {self.address}:{self.port}: {error}") from None
+        self.port = listener.getsockname()[1]
+        self._thread = threading.Thread(target=self._run, args=(listener,), name="tideloop-openai", daemon=True)
+        self._thread.start()
+        self._uvicorn.settled.wait()
+        if self.failure is not None:
+            raise self.failure
+
+    def stop(self) -> None:
+        """Requests that are still open get an error. The engine stays usable."""
+        if self._thread is not None:
+            self._uvicorn.should_exit = True
+            self._thread.join(5 * GRACE_S)
+
+    def _run(self, listener: socket.socket) -> None:
+        try:
+            self._uvicorn.run([listener])
+        except BaseException as error:  # uvicorn reports some failures through SystemExit
+            self.failure = ServerError(f"the OpenAI server failed: {describe(error)}")
+        finally:
+            listener.close()
+            self._uvicorn.settled.set()
+
+
+class _Uvicorn(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, exchanges: set[Exchange]) -> None:
+        super().__init__(config)
+        self.settled = threading.Event()  # it is listening, or never will be
+        self._exchanges = exchanges
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(PREPARING_THREADS, "tideloop-openai"))
+        await super().startup(sockets)
+        self.settled.set()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for exchange in self._exchanges:
+            exchange.interrupt()
+        asyncio.get_running_loop().call_later(GRACE_S, self._drop_connections)
+        await super().shutdown(sockets)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def _raise_open_file_limit() -> None:
+    """Each connection is a file, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
