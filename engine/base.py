@@ -86,7 +86,6 @@ class InferenceEngine:
         sampling_params: Params = None,
         *,
         abort_on_failure: bool = False,
-        request_ids: Sequence[RequestId] | None = None,
     ) -> list[InferenceRequest]:
         """One result per prompt, in order. With `abort_on_failure`, one that fails aborts those submitted with it.
 
@@ -98,7 +97,6 @@ class InferenceEngine:
                 self._core,
                 prompts,
                 sampling_params,
-                request_ids,
                 wait_for_room=True,
                 watch_task=False,
                 abort_on_failure=abort_on_failure,
@@ -112,7 +110,6 @@ class InferenceEngine:
         *,
         wait_for_room: bool = True,
         abort_on_failure: bool = False,
-        request_ids: Sequence[RequestId] | None = None,
     ) -> list[InferenceRequest]:
         """With `wait_for_room=False`, a full queue raises `QueueFullError`."""
         return await run_async(
@@ -120,7 +117,6 @@ class InferenceEngine:
                 self._core,
                 prompts,
                 sampling_params,
-                request_ids,
                 wait_for_room=wait_for_room,
                 watch_task=True,
                 abort_on_failure=abort_on_failure,

@@ -11,7 +11,7 @@ from engine.errors import InvalidRequestError
 from engine.loading import LoadedModel
 from engine.parallel.fleet import Fleet
 from engine.params import SamplingParams
-from engine.result import InferenceRequest, RequestId
+from engine.result import InferenceRequest
 from engine.scheduler import StaticScheduler
 from engine.stepping import SteppableEngine
 from engine.submit import checked_params, new_request, pair_up
@@ -35,7 +35,6 @@ class StaticInferenceEngine(SteppableEngine):
         common_inference_params: SamplingParams | None = None,
         inference_requests: Sequence[InferenceRequest] | None = None,
         abort_on_failure: bool = False,
-        request_ids: Sequence[RequestId] | None = None,
     ) -> list[InferenceRequest]:
         """As on the dynamic engine. The other keyword arguments are Megatron's."""
         _refuse_encoder("encoder_prompts", encoder_prompts)

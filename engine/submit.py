@@ -59,22 +59,13 @@ def pair_up(prompts: Any, params: Any) -> tuple[list[Any], list[Any]]:
     return prompts, list(params)
 
 
-def _checked_ids(ids: Any, count: int) -> list[Any]:
-    if ids is None:
-        return [None] * count
-    if not isinstance(ids, list | tuple | range) or not len(ids) == len(set(map(checked_id, ids))) == count:
-        raise InvalidRequestError("request_ids", f"must be a list of {count} different ids, one for each prompt")
-    return list(ids)
-
-
 def generate(
-    core: Core, prompts: Any, params: Any, ids: Any, *, wait_for_room: bool, watch_task: bool, abort_on_failure: bool
+    core: Core, prompts: Any, params: Any, *, wait_for_room: bool, watch_task: bool, abort_on_failure: bool
 ) -> Procedure[list[InferenceRequest]]:
     """Leaving this early, by an error, a cancellation or Ctrl-C, aborts whatever it submitted."""
     core.thread.check_usable()
     core.thread.check_may_wait()
     prompts, params = pair_up(prompts, params)
-    ids = _checked_ids(ids, len(prompts))
     if not wait_for_room and len(prompts) > core.intake.capacity:
         raise InvalidRequestError("prompts", f"has {len(prompts)} entries; the limit is {core.intake.capacity}")
     arrival = time.monotonic()
@@ -88,8 +79,8 @@ def generate(
 
     try:
         for start in range(0, len(prompts), group_size):
-            indices = range(start, min(start + group_size, len(prompts)))
-            group = [Channel(new_request(prompts[i], params[i], ids[i], arrival)) for i in indices]
+            pairs = zip(prompts[start : start + group_size], params[start : start + group_size], strict=True)
+            group = [Channel(new_request(*pair, arrival=arrival)) for pair in pairs]
             for channel in group if watch_task else ():
                 channel.watch_reader(current_task())
             for channel in group if abort_on_failure else ():

@@ -41,16 +41,19 @@ class Backlog:
 
     def take_back(self, dead: ReplicaProxy) -> list[Request]:
         """Returns those that are blamed for the second time, which must fail."""
+        # Replicas on one machine die together, and a request must not be blamed for each.
+        arrived = [request for request, key in dead.keys.items() if key not in dead.in_transit]
         on_trial, killers = dead.on_trial, []
+        blamed = {on_trial} if on_trial in arrived else set(arrived)
         for request in list(dead.keys):
             dead.forget(request)
-            if on_trial not in (None, request):
-                self._bystanders[request] = None
-            elif request in self._blamed:
+            if request in blamed and request in self._blamed:
                 killers.append(request)
-            else:
+            elif request in blamed or request is on_trial:
                 self._blamed.add(request)
                 self._suspects[request] = None
+            else:
+                self._bystanders[request] = None
         return killers
 
     def dispatch(self, replicas: Sequence[ReplicaProxy]) -> None:

@@ -86,6 +86,12 @@ class Ready(NamedTuple):
     stats: EngineStats
 
 
+class Received(NamedTuple):
+    """Sent before it touches these resumed requests. If it dies without that, they had no part in it."""
+
+    keys: list[int]
+
+
 class Failed(NamedTuple):
     """The replica's last message."""
 

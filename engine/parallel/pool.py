@@ -10,7 +10,7 @@ from engine.errors import EngineError, EngineUnavailableError, StepError
 from engine.loop import EngineThread
 from engine.parallel.backlog import Backlog
 from engine.parallel.fleet import Fleet
-from engine.parallel.messages import Call, Report
+from engine.parallel.messages import Call, Received, Report
 from engine.parallel.proxy import ReplicaProxy
 from engine.parallel.supervisor import Down, Up
 from engine.request import Request
@@ -142,6 +142,8 @@ class ReplicaPool:
             match event:
                 case Report():
                     self.replicas[index].absorb(event, self._outcomes)
+                case Received(keys):
+                    self.replicas[index].in_transit.difference_update(keys)
                 case Up():
                     self._welcome(index, event)
                 case Down(error):
@@ -149,7 +151,8 @@ class ReplicaPool:
 
     def _welcome(self, index: int, up: Up) -> None:
         logger.info("Replica %d is up (%s)", index, up.name)
-        replica = self.replicas[index] = ReplicaProxy(up, self.context)
+        replica = ReplicaProxy(up, self.context)
+        self.replicas = dict(sorted({**self.replicas, index: replica}.items()))
         self._failed_starts[index], self.outage = 0, None
         if self.sleep_level != AWAKE:
             replica.call(Call("set_sleep_level", (self.sleep_level,)))

@@ -20,6 +20,7 @@ class ReplicaProxy:
         self.seen = Seen()
         self.keys: dict[Request, int] = {}
         self.on_trial: Request | None = None  # a suspect of another replica's death, until it has a new token
+        self.in_transit: set[int] = set()  # the keys of resumed requests that it may not have seen
         self.unanswered_calls = 0
         self.call_error: Exception | None = None
         self._send = up.send
@@ -36,6 +37,8 @@ class ReplicaProxy:
     def add(self, request: Request, *, resumed: bool = False) -> None:
         key = self.keys[request] = next(self._next_key)
         self._requests[key] = request
+        if resumed:
+            self.in_transit.add(key)
         self._commands.append(Add.of(key, request, resumed=resumed))
 
     def remove(self, request: Request) -> None:

@@ -23,6 +23,7 @@ from engine.parallel.messages import (
     Failed,
     KeepStepping,
     Ready,
+    Received,
     Remove,
     Report,
     Start,
@@ -78,6 +79,8 @@ class Replica:
             self._load(pickle.loads(receive()))
             while True:
                 commands = pickle.loads(receive())
+                if resumed := [each.key for each in commands if type(each) is Add and each.resumed]:
+                    self._send(Received(resumed))
                 self._thread.post(self._obey, [self._unpack(each) if type(each) is Add else each for each in commands])
         except (EOFError, ConnectionError):  # the front has gone
             self._ended.set()
@@ -167,7 +170,7 @@ class Replica:
         self._send(Failed(_portable(error)))
         self._ended.set()
 
-    def _send(self, message: Ready | Report | Failed | None) -> None:
+    def _send(self, message: Ready | Received | Report | Failed | None) -> None:
         data = HEARTBEAT if message is None else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         with self._sending, contextlib.suppress(ConnectionError):  # the front has gone, as `_listen` will find
             self._send_bytes(data)

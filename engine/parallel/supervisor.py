@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from engine.errors import EngineError, ModelLoadError
-from engine.parallel.messages import HEARTBEAT, Command, Failed, Ready, Report, Start
+from engine.parallel.messages import HEARTBEAT, Command, Failed, Ready, Received, Report, Start
 from engine.parallel.transport import Link, Transport
 
 START_TIMEOUT = 600.0  # until its first heartbeat. Loading the model may take longer.
@@ -32,7 +32,7 @@ class Down(NamedTuple):
     error: Exception
 
 
-Event = Up | Report | Down
+Event = Up | Received | Report | Down
 
 
 class Supervisor:
@@ -90,8 +90,8 @@ class Supervisor:
                 raise EngineError(f"contact with the replica was lost: {cause}") from None
             timeout = SILENCE_TIMEOUT
             match None if data == HEARTBEAT else pickle.loads(data):
-                case Report() as report:
-                    self._tell(self._index, report)
+                case Report() | Received() as event:
+                    self._tell(self._index, event)
                 case Ready() as ready if ready.max_seq_len >= self.needed_seq_len:
                     self._up_since = time.monotonic()
                     self._tell(self._index, Up(link.name, ready, lambda commands: outbox.put(pickle.dumps(commands))))

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.engine.support import ENGINES, OPTIONS, save_long
+from tests.engine.threaded_replicas import ThreadTransport
 
 
 @pytest.fixture(scope="session")
@@ -11,6 +12,21 @@ def long_model(tmp_path_factory):
 @pytest.fixture(params=list(ENGINES))
 def kind(request):
     return request.param
+
+
+@pytest.fixture
+def threaded_replicas(monkeypatch):
+    """From now on, `build` gives engines with two replicas, on threads. Returns their transport."""
+    transport = ThreadTransport()
+    monkeypatch.setattr("engine.parallel.fleet._choose_transport", transport.choose)
+    monkeypatch.setitem(OPTIONS, "data_parallel_size", 2)
+    return transport
+
+
+@pytest.fixture(params=["alone", "replicas"])
+def with_and_without_replicas(request):
+    if request.param == "replicas":
+        request.getfixturevalue("threaded_replicas")
 
 
 @pytest.fixture

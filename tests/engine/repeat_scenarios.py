@@ -27,12 +27,12 @@ from tests.engine.scenarios import ABOUT_EXIT, IN_PROCESS
 from tests.engine.support import ENGINES, OPTIONS, PATIENCE, complaints, save_long
 
 
-def run_child(scenario, model, repeats):
+def run_child(scenario, options, repeats):
     faulthandler.register(signal.SIGALRM, chain=True)  # a hang shows its stacks, then dies
     for repeat in repeats:
         for engine_type in list(ENGINES.values())[:: -1 if repeat % 2 else 1]:
             signal.alarm(PATIENCE)
-            scenario(partial(engine_type.from_pretrained, model, **OPTIONS))
+            scenario(partial(engine_type.from_pretrained, **options))
     sys.exit(0)
 
 
@@ -45,14 +45,14 @@ def start_child(log, *job):
     return run_child(*job)
 
 
-def count_failures(scenario, model, repeats, folder, parallel):
+def count_failures(scenario, options, repeats, folder, parallel):
     children = repeats if scenario in ABOUT_EXIT else min(parallel, repeats)
     jobs = [range(child, repeats, children) for child in range(children)]
     logs, failures = {}, 0
     while jobs or logs:
         if jobs and len(logs) < parallel:
             log = f"{folder}/{len(jobs)}.log"
-            logs[start_child(log, scenario, model, jobs.pop())] = log
+            logs[start_child(log, scenario, options, jobs.pop())] = log
             continue
         pid, status = os.wait()
         with open(logs.pop(pid)) as file:
@@ -69,6 +69,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=200)
     parser.add_argument("--parallel", type=int, default=usable_cores(), help="children at a time")
     parser.add_argument("--only", nargs="+", choices=list(scenarios), default=list(scenarios))
+    parser.add_argument("--data_parallel_size", type=int, default=1, help="each engine starts this many replicas")
     arguments = parser.parse_args()
     if min(arguments.repeats, arguments.parallel) < 1:
         parser.error("--repeats and --parallel must be at least 1")
@@ -80,10 +81,11 @@ def main():
     gc.collect()
     gc.freeze()  # or each child spends a second on collecting the imported modules
 
+    options = {**OPTIONS, "model": model, "data_parallel_size": arguments.data_parallel_size}
     failures = 0
     for name in arguments.only:
         start = time.monotonic()
-        failed = count_failures(scenarios[name], model, arguments.repeats, folder, arguments.parallel)
+        failed = count_failures(scenarios[name], options, arguments.repeats, folder, arguments.parallel)
         verdict = "FAILED" if failed else "passed"
         print(f"{name}: {verdict}, {arguments.repeats} repeats on each engine, {time.monotonic() - start:.1f} s")
         failures += failed

@@ -43,8 +43,10 @@ def eventually(condition):
 def assert_idle(engine):
     """Every slot and block comes back."""
     eventually(lambda: engine.stats().running == engine.stats().waiting == 0)
-    engine.run_on_engine_thread(engine._core.runner.scheduler.pool.audit)
-    assert engine.stats().used_kv_blocks == 0
+    if engine.config.data_parallel_size == 1:
+        engine.run_on_engine_thread(engine._core.runner.scheduler.pool.audit)
+        assert engine.stats().used_kv_blocks == 0
+    eventually(lambda: engine.stats().used_kv_blocks == 0)  # replicas report a moment later
     assert engine.run_on_engine_thread(lambda: engine.context.request_ids) == []
 
 

@@ -7,7 +7,7 @@ from tests.engine.support import run_python
 
 
 @pytest.mark.parametrize("scenario", IN_PROCESS)
-def test_scenario(scenario, kind, build):
+def test_scenario(with_and_without_replicas, scenario, kind, build):
     scenario(partial(build, kind))
 
 

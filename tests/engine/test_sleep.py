@@ -11,7 +11,7 @@ from tests.engine.support import PROMPT, add, assert_idle, endless, eventually, 
 
 
 @pytest.mark.parametrize("level", [1, 2])
-def test_answers_are_the_same_after_waking(either, level):
+def test_answers_are_the_same_after_waking(with_and_without_replicas, either, level):
     prompt = list(range(3, 103))
     (before,) = either.generate([prompt], greedy(5))
     for _ in range(2):
@@ -24,7 +24,7 @@ def test_answers_are_the_same_after_waking(either, level):
     assert (after.generated_tokens, after.cached_tokens) == (before.generated_tokens, 0)
 
 
-def test_sleep_finishes_running_queued_and_added_requests(build, kind):
+def test_sleep_finishes_running_queued_and_added_requests(with_and_without_replicas, build, kind):
     engine = build(kind, max_batch_size=1)
     streams = [engine.stream(PROMPT, greedy(20)) for _ in range(3)]
     added = add(engine, PROMPT, greedy(20))
@@ -32,7 +32,7 @@ def test_sleep_finishes_running_queued_and_added_requests(build, kind):
     assert [result.generated_length for result in (*map(last, streams), engine.get_request(added))] == [20] * 4
 
 
-def test_requests_that_arrive_during_sleep(either):
+def test_requests_that_arrive_during_sleep(with_and_without_replicas, either):
     either.sleep()
     patient, hurried = either.stream(PROMPT, greedy(3, timeout=600)), either.stream(PROMPT, greedy(3, timeout=0.01))
     aborted = either.stream(PROMPT, greedy(3, timeout=600))
@@ -46,7 +46,7 @@ def test_requests_that_arrive_during_sleep(either):
     assert_idle(either)
 
 
-def test_waking_calls_off_a_sleep_that_is_still_waiting(dynamic):
+def test_waking_calls_off_a_sleep_that_is_still_waiting(with_and_without_replicas, dynamic):
     stream = dynamic.stream(PROMPT, endless())
     with ThreadPoolExecutor(1) as pool:
         sleeper = pool.submit(dynamic.sleep)
@@ -57,7 +57,7 @@ def test_waking_calls_off_a_sleep_that_is_still_waiting(dynamic):
     assert not dynamic.is_sleeping() and not next(stream).finished
 
 
-def test_a_failed_wake_up_can_be_tried_again(build, tmp_path):
+def test_a_failed_wake_up_can_be_tried_again(with_and_without_replicas, build, tmp_path):
     engine = build(model=save_tiny(tmp_path / "model"))
     engine.sleep(2)
     os.rename(tmp_path / "model", tmp_path / "away")

@@ -1,0 +1,1 @@
+"""What replicas gain, and how much one front can relay."""
