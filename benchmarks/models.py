@@ -1,4 +1,4 @@
-"""The three model shapes: their folders, sizes and the token ids that prompts are drawn from."""
+"""The models: their folders, sizes and the token ids that prompts are drawn from."""
 
 import json
 import re
@@ -10,8 +10,13 @@ from tokenizers import Tokenizer
 
 from benchmarks.peers import peers_folder
 
-HUB_MODELS = {"135m": "HuggingFaceTB/SmolLM2-135M-Instruct", "360m": "HuggingFaceTB/SmolLM2-360M-Instruct"}
-MODELS = (*HUB_MODELS, "1b")
+HUB_MODELS = {
+    "135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "gpt2": "openai-community/gpt2",
+}
+MODELS = ("135m", "360m", "1b")  # those of our own decoder, which run by default
+ALL_MODELS = (*MODELS, "gpt2")
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,9 @@ class ModelShape:
     @classmethod
     def of(cls, folder: Path) -> "ModelShape":
         config = json.loads((folder / "config.json").read_text())
+        if config["model_type"] == "gpt2":  # its two MLP matrices of 4 × hidden weigh as much as three of 8/3 × hidden
+            hidden, heads = config["n_embd"], config["n_head"]
+            return cls(config["n_layer"], hidden, 8 * hidden // 3, heads, heads, config["vocab_size"])
         return cls(
             layers=config["num_hidden_layers"],
             hidden=config["hidden_size"],
@@ -57,7 +65,7 @@ LLAMA_1B = ModelShape(layers=16, hidden=2048, intermediate=8192, heads=32, kv_he
 
 
 def model_folder(model: str) -> Path:
-    """The checkpoint of one of MODELS, downloaded or generated on first use."""
+    """The checkpoint of one of ALL_MODELS, downloaded or generated on first use."""
     if model in HUB_MODELS:
         patterns = ["config.json", "generation_config.json", "tokenizer*.json", "model*.safetensors"]
         return Path(snapshot_download(HUB_MODELS[model], allow_patterns=patterns))

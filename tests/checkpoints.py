@@ -1,5 +1,7 @@
 """Tiny random checkpoints, and transformers as the reference for them."""
 
+import random
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -49,3 +51,19 @@ def reference_greedy(reference, prompt, count, **options):
     ids = torch.tensor([prompt])
     out = reference.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options)
     return out[0, len(prompt) :].tolist()
+
+
+def assert_matches(results, reference, tolerance=3e-4):
+    """Greedy results with log-probs, against one forward pass of the reference for each."""
+    for result in results:
+        assert result.error is None
+        ids = result.prompt_tokens + result.generated_tokens
+        truth = reference_log_probs(reference, ids[:-1])
+        assert result.generated_tokens == truth[len(result.prompt_tokens) - 1 :].argmax(-1).tolist()
+        ours = torch.tensor(result.prompt_log_probs + result.generated_log_probs)
+        torch.testing.assert_close(ours, truth[range(len(truth)), ids[1:]], atol=tolerance, rtol=0)
+
+
+def random_prompts(*lengths):
+    generator = random.Random(0)
+    return [[generator.randrange(3, TINY["vocab_size"]) for _ in range(length)] for length in lengths]

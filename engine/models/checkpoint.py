@@ -1,6 +1,7 @@
 """A Hugging Face model, on disk or in memory: its configuration, tokenizer, tensors and adapter."""
 
 import copy
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from engine.models.adapter import ADAPTER_CONFIG, Adapter
 from engine.models.configuration import read_config, require_causal
 from engine.models.files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, find_folder, read_json, reading, refuse_foreign
 from engine.models.tensors import MODEL_FILES, Tensors, first_file
+
+logger = logging.getLogger(__name__)
 
 ModelSource = str | os.PathLike[str] | torch.nn.Module
 
@@ -121,7 +124,10 @@ class Checkpoint:
         try:
             folder = find_folder(source, with_code=trusted)
         except ModelLoadError as error:
-            raise ModelLoadError(f"cannot find the tokenizer: {error}") from error
+            if given is not None:
+                raise ModelLoadError(f"cannot find the tokenizer: {error}") from error
+            logger.warning("Prompts must be token ids, as no tokenizer was given and %s", error)
+            return None
         if first_file(folder, _TOKENIZER_FILES):
             return folder
         if given is not None:

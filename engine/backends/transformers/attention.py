@@ -1,6 +1,8 @@
 """Attention over a paged KV cache, registered with transformers in place of a model's own."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +13,16 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from engine.backends.protocol import BLOCK_SIZE
 from engine.backends.transformers.spans import Span, similar_lengths
 
-IMPLEMENTATION = "tideloop"
+_IMPLEMENTATION = "tideloop"
 # How many cache slots are gathered for one call: on a CPU they should stay in its cache, and a GPU wants few calls.
 _GATHERED_SLOTS = {"cpu": 2**10, "cuda": 2**16}
 _MAX_SCORES_PER_HEAD = 2**22
 _HARMLESS_TENSORS = {"position_ids", "cache_position"}
 
 LayerCache = tuple[torch.Tensor, torch.Tensor]  # keys and values, each [slots, KV heads, head size]
+
+# Some models hand no keyword arguments down to their attention. Each thread sees its own value.
+_current_pass: ContextVar["PagedPass"] = ContextVar("paged_pass")
 
 
 class _Window(NamedTuple):
@@ -46,6 +51,17 @@ class PagedPass:
         new_slots = [slots[span.start : span.end] for span, slots in zip(spans, self._slots, strict=True)]
         self._new_slots = torch.as_tensor(np.concatenate(new_slots), device=device)
         self._groups: dict[int, list[_Group]] = {}
+
+    @contextmanager
+    def serving(self, config: Any) -> Iterator[None]:
+        """Meanwhile, the model with this configuration attends through this pass."""
+        own, config._attn_implementation = config._attn_implementation, _IMPLEMENTATION
+        token = _current_pass.set(self)
+        try:
+            yield
+        finally:
+            _current_pass.reset(token)
+            config._attn_implementation = own
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int, **scoring: Any
@@ -140,7 +156,6 @@ def _attention(
     value: torch.Tensor,
     attention_mask: object,
     *,
-    paged_pass: PagedPass,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
@@ -151,10 +166,10 @@ def _attention(
         raise NotImplementedError(f"the model's attention takes {', '.join(sorted(unknown)) or 'a mask of its own'}")
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return paged_pass.attend(query, key, value, attention_mask.size, scale=scale, softcap=softcap, sinks=s_aux)[
-        None
-    ], None
+    return _current_pass.get().attend(
+        query, key, value, attention_mask.size, scale=scale, softcap=softcap, sinks=s_aux
+    )[None], None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+AttentionInterface.register(_IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(_IMPLEMENTATION, _mask)

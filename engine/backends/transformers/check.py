@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from engine.backends.transformers.model import Model
-from engine.backends.transformers.packed import Packed, why_not_packed
+from engine.backends.transformers.packed import Packed
 from engine.backends.transformers.separate import Reuse, Separate
 from engine.backends.transformers.spans import Batching, Span
 from engine.errors import ModelLoadError, describe
@@ -48,15 +48,17 @@ def require_agreement(logits: torch.Tensor, expected: torch.Tensor, dtype: torch
 
 def choose_batching(model: Model, vocab_size: int) -> Batching:
     expected = own_logits(model, vocab_size)
-    candidates = [
-        *([] if why_not_packed(model) else [partial(Packed, model)]),
-        partial(Separate, model, Reuse.ANY, batch_decodes=True),
-        partial(Separate, model, Reuse.ONE_TOKEN, batch_decodes=True),
-        *(partial(Separate, model, reuse) for reuse in Reuse),
+    # Some recurrent models drop their state before a second chunk. In 16 bits, that can pass for rounding.
+    is_checkable = model.dtype == torch.float32 or not model.is_recurrent
+    cached = [Reuse.ANY, Reuse.ONE_TOKEN] if is_checkable else [Reuse.ONE_TOKEN]
+    candidates: list[partial[Batching]] = [
+        partial(Packed, model),
+        *(partial(Separate, model, reuse, batch_decodes=True) for reuse in cached),
+        *(partial(Separate, model, reuse) for reuse in (*cached, Reuse.NEVER)),
     ]
     for candidate in candidates:
         try:
-            batching: Batching = candidate()
+            batching = candidate()
             require_agreement(_logits_in_steps(batching, vocab_size), expected, model.dtype)
         except torch.OutOfMemoryError:
             raise

@@ -33,6 +33,11 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
                 generation_config=transformers.GenerationConfig(),  # the checkpoint's has been read already
                 **settings,
             )
+        quantization = getattr(checkpoint.config, "quantization_config", None)
+        if quantization is not None and not getattr(module, "is_quantized", False):  # transformers only warns
+            raise ModelLoadError(
+                f"transformers cannot apply the quantization {dict(quantization).get('quant_method')!r}"
+            )
         if missing := report["missing_keys"]:  # transformers fills them with noise
             raise ModelLoadError(f"{checkpoint.name} lacks the tensor {min(missing)}")
         # They may still be mapped from a file or be the caller's, and either can change.

@@ -1,36 +1,36 @@
 """All of a step's tokens in one row and one forward pass, over the paged KV cache."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
 from engine.backends.protocol import BLOCK_SIZE
-from engine.backends.transformers.attention import IMPLEMENTATION, LayerCache, PagedPass
+from engine.backends.transformers.attention import LayerCache, PagedPass
 from engine.backends.transformers.model import Model
 from engine.backends.transformers.spans import Span
 
 
-def why_not_packed(model: Model) -> str | None:
-    """What is known to go wrong, perhaps only at lengths that the check at load does not reach."""
-    kinds = getattr(model.module.config.get_text_config(decoder=True), "layer_types", None) or ()
-    if others := set(kinds) - {"full_attention", "sliding_attention"}:
-        return f"it has {min(others)} layers"
-    return "it has recurrent layers" if getattr(model.module, "_is_stateful", False) else None
+def _empty_like(keys: torch.Tensor, values: torch.Tensor, num_blocks: int) -> LayerCache:
+    slots = num_blocks * BLOCK_SIZE
+    return keys.new_empty(slots, *keys.shape[1:]), values.new_empty(slots, *values.shape[1:])
 
 
 class Packed:
     description = "packed batches"
 
     def __init__(self, model: Model) -> None:
+        # These go wrong in ways that a check on a few tokens could miss.
+        if model.is_recurrent or model.layer_types - {"full_attention", "sliding_attention"}:
+            raise NotImplementedError("the model has layers other than full and sliding attention")
+        if "position_ids" not in model.arguments:
+            raise NotImplementedError("the model counts positions itself")
         self._model = model
         self._caches: list[LayerCache] = []
 
-        def note_shape(*parts: torch.Tensor) -> LayerCache:
-            keys, values = (part.new_empty(BLOCK_SIZE, *part.shape[1:]) for part in parts)
-            self._caches.append((keys, values))
-            return keys, values
+        def note_shape(key: torch.Tensor, value: torch.Tensor) -> LayerCache:
+            self._caches.append(_empty_like(key, value, 1))
+            return self._caches[-1]
 
         zero = np.zeros(1, np.int32)
         self._run([Span(zero, 0, zero, zero)], note_shape)
@@ -39,11 +39,7 @@ class Packed:
         self.block_bytes = sum(keys.nbytes + values.nbytes for keys, values in self._caches)
 
     def allocate(self, num_blocks: int) -> None:
-        self._caches = [
-            (keys.new_empty(slots, *keys.shape[1:]), values.new_empty(slots, *values.shape[1:]))
-            for keys, values in self._caches
-            for slots in [num_blocks * BLOCK_SIZE]
-        ]
+        self._caches = [_empty_like(keys, values, num_blocks) for keys, values in self._caches]
 
     def begin_step(self, spans: list[Span]) -> None:
         """The block pool knows what is in use."""
@@ -58,10 +54,9 @@ class Packed:
         tokens = np.concatenate([span.tokens for span in spans])[None]
         positions = np.concatenate([np.arange(span.start, span.end) for span in spans])[None]
         rows = np.concatenate([span.logit_rows + first for span, first in zip(spans, first_rows, strict=False)])
-        inputs: dict[str, Any] = {
-            "position_ids": model.indices(positions),
-            "attention_mask": model.indices(np.ones_like(tokens)),  # with none, transformers looks for sequences itself
-            "paged_pass": PagedPass(spans, next_cache, model.device),
-        }
-        with model.attention(IMPLEMENTATION):
-            return model.run(tokens, rows, use_cache=False, **inputs).logits[0]
+        mask = model.indices(np.ones_like(tokens))  # with none, transformers looks for packed sequences itself
+        with PagedPass(spans, next_cache, model.device).serving(model.text_config):
+            output = model.run(
+                tokens, rows, position_ids=model.indices(positions), attention_mask=mask, use_cache=False
+            )
+        return output.logits[0]

@@ -57,7 +57,8 @@ class Separate:
     def forward(self, spans: list[Span]) -> torch.Tensor:
         logits: dict[int, torch.Tensor] = {}
         if self._batch_decodes:
-            decodes = [index for index, span in enumerate(spans) if span.start and len(span.tokens) == 1]
+            cached = {block for block, sequence in self._sequences.items() if sequence.cache is not None}
+            decodes = [index for index, span in enumerate(spans) if span.blocks[0] in cached and len(span.tokens) == 1]
             for members in similar_lengths(decodes, lambda index: spans[index].end, _MAX_PADDED_TOKENS):
                 if len(members) > 1:
                     logits |= zip(members, self._decode([spans[index] for index in members]), strict=True)
@@ -72,11 +73,15 @@ class Separate:
 
     def _alone(self, span: Span) -> torch.Tensor:
         sequence = self._extend(span)
-        if span.start and len(span.tokens) <= self._reuse.value:
+        if sequence.cache is not None and len(span.tokens) <= self._reuse.value:
             inputs = span.tokens[None], span.logit_rows, np.array([span.start])
             logits, sequence.cache = self._model.run_cached(*inputs, sequence.cache)
             return logits[0]
         sequence.cache = None
+        if self._reuse is not Reuse.ANY and not len(span.logit_rows):  # the next chunk would start over anyway
+            return torch.empty(
+                0, self._model.text_config.vocab_size, dtype=self._model.dtype, device=self._model.device
+            )
         logits, sequence.cache = self._start(sequence.tokens, span.logit_rows + span.start)
         return logits[0]
 

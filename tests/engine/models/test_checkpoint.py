@@ -1,14 +1,24 @@
 import json
 import shutil
+import socket
 
 import pytest
+from huggingface_hub import HfApi
 
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
+from engine.models import files
+from engine.models.checkpoint import Checkpoint
 
 
 @pytest.fixture
 def folder(tiny_ids_model, tmp_path):
     return shutil.copytree(tiny_ids_model, tmp_path / "a model")
+
+
+def changed(folder, change):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    return folder
 
 
 def refusal(model, error=ModelLoadError, **options):
@@ -21,19 +31,57 @@ def refusal(model, error=ModelLoadError, **options):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "model type 'gpt2'"),
+        ({"model_type": "abacus"}, "model type 'abacus' is unknown"),
+        ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "t5 is an encoder-decoder model"),
+        ({"is_causal": False}, "bidirectional"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
-        ({"partial_rotary_factor": 0.5}, "partial RoPE"),
+        ({"num_hidden_layers": 3, "hidden_act": "gelu"}, "lacks the tensor model.layers.2"),
+        ({"quantization_config": {"quant_method": "abacus"}}, "quantization 'abacus'"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"intermediate_size": 96}, "config.json implies"),
     ],
 )
 def test_a_configuration_that_we_would_misread_is_refused(folder, change, message):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    assert message in refusal(folder)
+    assert message in refusal(changed(folder, change))
+
+
+@pytest.mark.parametrize(
+    ("change", "feature", "options"),
+    [
+        ({"hidden_act": "gelu"}, "activation 'gelu'", {"backend": "cpu"}),
+        ({"partial_rotary_factor": 0.5}, "partial RoPE", {"quantization": "int8"}),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization", {"tensor_parallel_size": 2}),
+    ],
+)
+def test_a_setting_that_needs_our_decoder_says_what_that_lacks(folder, change, feature, options):
+    message = refusal(changed(folder, change), ValueError, **options)
+    assert next(iter(options)) in message and feature in message
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("model.nemo", "export_ckpt"),
+        ("context/model.yaml", "export_ckpt"),
+        ("latest_checkpointed_iteration.txt", "Megatron Bridge"),
+        ("model-q4.gguf", "gguf_file"),
+        ("rank0.engine", "TensorRT-LLM"),
+        ("consolidated.00.pth", "convert_llama_weights_to_hf"),
+    ],
+)
+def test_a_foreign_format_is_told_how_to_convert(tmp_path, name, advice):
+    (tmp_path / "context").mkdir()
+    (tmp_path / name).touch()
+    assert advice in refusal(tmp_path)
+    assert name.startswith("context") or advice in refusal(tmp_path / name)
+
+
+def test_a_silent_hub_ends_in_an_error_or_the_earlier_download(smollm, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(files, "model_info", HfApi(f"http://127.0.0.1:{silent.getsockname()[1]}").model_info)
+        monkeypatch.setattr(files, "HUB_TIMEOUT_SECONDS", 0.1)
+        assert "the Hugging Face hub did not give it" in refusal("nobody/nothing")
+        assert Checkpoint(smollm).vocab_size == 49152
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "model.safetensors"])
@@ -67,6 +115,9 @@ def test_a_configuration_saved_by_a_windows_editor_loads(folder, encoding):
         {"dtype": "int4"},
         {"backend": "tpu"},
         {"device": "abacus"},
+        {"trust_remote_code": "false"},
+        {"adapter": 3},
+        {"tokenizer": 3},
         {"device": "cuda:99"},
         {"max_batch_size": 0},
         {"max_seq_len": 4096},

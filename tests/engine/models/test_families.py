@@ -1,11 +1,9 @@
 """A tiny random checkpoint of each family and feature, against transformers in float32."""
 
-import random
-
 import pytest
 
 from engine import DynamicInferenceEngine, SamplingParams
-from tests.checkpoints import load_reference, reference_greedy, reference_log_probs, save_tiny
+from tests.checkpoints import assert_matches, load_reference, random_prompts, reference_greedy, save_tiny
 
 
 def rope(kind, **options):
@@ -20,6 +18,10 @@ CHECKPOINTS = {
     "llama-biases-dynamic-rope": ("llama", {"attention_bias": True, "mlp_bias": True, **rope("dynamic", factor=2.0)}),
     "mistral-window": ("mistral", {"sliding_window": 20, "num_key_value_heads": 1}),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 128}),
+    "ministral": (
+        "ministral",
+        {"sliding_window": 20, "head_dim": 16, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "qwen2-yarn": ("qwen2", rope("yarn", factor=32.0, **SHORT)),
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 48}),
@@ -32,15 +34,11 @@ def test_tokens_and_log_probs_equal_transformers(name, tmp_path):
     family, options = CHECKPOINTS[name]
     folder = save_tiny(tmp_path, family, **options)
     assert ("shard_size" in options) == (tmp_path / "model.safetensors.index.json").exists()
-    reference, generator = load_reference(folder), random.Random(0)
-    prompts = [[generator.randrange(3, 515) for _ in range(length)] for length in (1, 17, 90)]
+    reference, prompts = load_reference(folder), random_prompts(1, 17, 90)
     expected = [reference_greedy(reference, prompt, 24) for prompt in prompts]
     params = SamplingParams(top_k=1, num_tokens_to_generate=24, return_log_probs=True)
     for backend in ("cpu", "torch"):
         with DynamicInferenceEngine.from_pretrained(folder, backend=backend, max_step_tokens=64) as engine:
             results = engine.generate(prompts, params)
         assert [result.generated_tokens for result in results] == expected
-        for result in results:
-            ids = result.prompt_tokens + result.generated_tokens
-            truth = reference_log_probs(reference, ids)[range(len(ids) - 1), ids[1:]].tolist()
-            assert result.prompt_log_probs + result.generated_log_probs == pytest.approx(truth, abs=3e-4)
+        assert_matches(results, reference)

@@ -1,0 +1,148 @@
+"""Adapters, models in memory, other tokenizers, pickled weights and a model's own code."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
+from engine.config import EngineConfig
+from engine.loading import load_preparer
+from tests.checkpoints import assert_matches, load_reference, random_prompts, save_tiny
+
+SCORED = SamplingParams(top_k=1, num_tokens_to_generate=4, termination_id=-1, return_log_probs=True)
+
+
+def backend_that_matches(reference, model, **options):
+    with DynamicInferenceEngine.from_pretrained(model, device="cpu", num_threads=1, **options) as engine:
+        engine.sleep(2)  # so the weights are loaded twice
+        engine.wake_up()
+        assert_matches(engine.generate(random_prompts(3, 20), SCORED), reference)
+        return engine.stats().backend
+
+
+def save_adapter(base, folder, **settings):
+    """Returns the adapted model, not merged."""
+    adapted = peft.get_peft_model(load_reference(base), peft.LoraConfig(r=4, lora_alpha=12, **settings))
+    with torch.no_grad():
+        for parameter in adapted.parameters():
+            if parameter.requires_grad:
+                parameter += 0.05 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted.eval()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("family", "settings", "backend"),
+    [
+        ("llama", {"target_modules": "all-linear"}, "cpu"),
+        ("llama", {"use_rslora": True, "layers_to_transform": [1]}, "cpu"),
+        ("llama", {"use_dora": True}, "transformers"),
+        ("llama", {"alpha_pattern": {"q_proj": 40}}, "transformers"),
+        ("llama", {"target_modules": ["q_proj", "lm_head"]}, "transformers"),
+        ("llama", {"modules_to_save": ["lm_head"]}, "transformers"),
+        ("gpt2", {"fan_in_fan_out": True}, "transformers"),
+    ],
+)
+def test_an_adapter_is_merged(family, settings, backend, tmp_path):
+    base = save_tiny(tmp_path / "base", family, tie_word_embeddings=True)
+    adapted = save_adapter(base, tmp_path / "adapter", **settings)
+    assert backend_that_matches(adapted, base, adapter=tmp_path / "adapter") == backend
+
+
+def test_an_adapter_can_be_the_model(tiny_ids_model, tmp_path):
+    adapted = save_adapter(tiny_ids_model, tmp_path)
+    assert backend_that_matches(adapted, tmp_path) == backend_that_matches(adapted, adapted) == "cpu"
+    assert any("lora_A" in name for name in adapted.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"num_hidden_layers": 1}, "does not fit this model"), ({"hidden_size": 32}, "lora_B.weight has shape")],
+)
+def test_the_adapter_of_another_model_is_refused(tiny_ids_model, tmp_path, change, message):
+    save_adapter(tiny_ids_model, tmp_path / "adapter")
+    with pytest.raises(ModelLoadError, match=message):
+        DynamicInferenceEngine.from_pretrained(save_tiny(tmp_path / "other", **change), adapter=tmp_path / "adapter")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(("family", "backend"), [("llama", "cpu"), ("gpt2", "transformers")])
+def test_a_model_in_memory_is_served_and_left_as_it_was(family, backend, tmp_path):
+    folder = save_tiny(tmp_path / "base", family)
+    adapted, untouched = save_adapter(folder, tmp_path / "adapter"), load_reference(folder)
+    model = load_reference(folder).train()
+    shutil.rmtree(folder)
+    assert backend_that_matches(untouched, model) == backend
+    assert backend_that_matches(adapted, model, adapter=tmp_path / "adapter") == backend
+    DynamicInferenceEngine.from_pretrained(model, dtype="bfloat16").close()
+    assert model.training and all(parameter.requires_grad for parameter in model.parameters())
+    assert model.config._attn_implementation == untouched.config._attn_implementation
+    torch.testing.assert_close(model.state_dict(), untouched.state_dict(), atol=0, rtol=0)
+
+
+def test_the_tokenizer_can_come_from_elsewhere(tiny_ids_model, tiny_model):
+    given = transformers.AutoTokenizer.from_pretrained(tiny_model)
+    for tokenizer in (given, tiny_model):
+        preparer = load_preparer(tiny_ids_model, EngineConfig(tokenizer=tokenizer))
+        assert preparer.tokenizer.encode("Hello there") == given.encode("Hello there")
+    with pytest.raises(ModelLoadError, match="has no tokenizer"):
+        load_preparer(tiny_model, EngineConfig(tokenizer=tiny_ids_model))
+
+
+@pytest.mark.parametrize(("family", "backend"), [("llama", "cpu"), ("gpt2", "transformers")])
+def test_pickled_weights_load(family, backend, tmp_path):
+    reference = load_reference(save_tiny(tmp_path, family))
+    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    assert backend_that_matches(reference, tmp_path) == backend
+
+
+def test_pickled_weights_run_no_code(tiny_ids_model, tmp_path):
+    class Toucher:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    shutil.copy(Path(tiny_ids_model, "config.json"), tmp_path)
+    torch.save({"weight": Toucher()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ModelLoadError, match=r"pytorch_model\.bin"):
+        DynamicInferenceEngine.from_pretrained(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+OWN_CODE = """
+import pathlib
+from transformers import LlamaForCausalLM
+
+pathlib.Path({marker!r}).touch()
+
+class SharpForCausalLM(LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask=None, past_key_values=None, use_cache=None, return_dict=None):
+        output = super().forward(input_ids, attention_mask, past_key_values=past_key_values, use_cache=use_cache)
+        output.logits = output.logits * 2
+        return output
+"""
+
+
+def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    folder, marker = Path(save_tiny(tmp_path / "sharp")), tmp_path / "ran"
+    reference = load_reference(folder)
+    reference.lm_head.weight.data *= 2
+    (folder / "sharp.py").write_text(OWN_CODE.format(marker=str(marker)))
+    own = {"architectures": ["SharpForCausalLM"], "auto_map": {"AutoModelForCausalLM": "sharp.SharpForCausalLM"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
+    with pytest.raises(ModelLoadError, match="trust_remote_code"):
+        DynamicInferenceEngine.from_pretrained(folder)
+    assert not marker.exists()
+    assert backend_that_matches(reference, folder, trust_remote_code=True) == "transformers"
+    assert marker.exists()
