@@ -3,66 +3,97 @@
 import contextlib
 
 from deploy.errors import ServerError
-from deploy.settings import LOOPBACK, Endpoints, check_model_name
+from deploy.health import Health
+from deploy.metrics import Metrics
+from deploy.settings import LOOPBACK, TritonSettings, check_model_name
+from deploy.triton_server.blocking import blocking_model
 from deploy.triton_server.server import TritonServer
-from triton_models import NonBlockingDeployable
+from triton_models import ITritonDeployable, LLMDeployable, NonBlockingDeployable
 
 
 class DeployPyTriton:
     """Serves a deployable through Triton: call `deploy()`, then `serve()` or `run()`.
 
-    `max_batch_size` is the most rows that one request may have. Triton's Prometheus metrics are off
-    unless `metrics_port` is given. Any thread may call any method.
+    `max_batch_size` is the most rows that one request may have. With `streaming`, the model of this name
+    streams its replies. `health` decides when the models are ready, and `metrics` joins Triton's own on
+    `metrics_port`; an `LLMDeployable` gets both by default. Any thread may call any method.
     """
 
     def __init__(
         self,
         triton_model_name: str,
         triton_model_version: int = 1,
-        model: NonBlockingDeployable | None = None,
+        model: ITritonDeployable | None = None,
         max_batch_size: int = 128,
         http_port: int = 8000,
         grpc_port: int = 8001,
         address: str = LOOPBACK,
         allow_grpc: bool = True,
         allow_http: bool = True,
-        *,
+        streaming: bool = False,
         pytriton_log_verbose: int = 0,
+        *,
         metrics_port: int | None = None,
+        api_key: str | None = None,
         max_requests_in_flight: int = 20_000,
+        health: Health | None = None,
+        metrics: Metrics | None = None,
     ) -> None:
-        if not isinstance(model, NonBlockingDeployable):
-            raise TypeError(f"model must be a NonBlockingDeployable, such as LLMDeployable, got {model!r}")
         check_model_name(triton_model_name)
-        for name, value in (
-            ("triton_model_version", triton_model_version),
-            ("max_batch_size", max_batch_size),
-            ("max_requests_in_flight", max_requests_in_flight),
-        ):
-            if value < 1:
-                raise ValueError(f"{name} must be at least 1, got {value}")
+        self._settings = TritonSettings(
+            address=address,
+            http_port=http_port if allow_http else None,
+            grpc_port=grpc_port if allow_grpc else None,
+            metrics_port=metrics_port,
+            triton_model_version=triton_model_version,
+            max_batch_size=max_batch_size,
+            max_requests_in_flight=max_requests_in_flight,
+            log_verbose=int(pytriton_log_verbose),
+            api_key=api_key,
+        )
+        if model is None:
+            raise TypeError("model must be an ITritonDeployable, got None")
+        if isinstance(model, NonBlockingDeployable):
+            self._models = model.non_blocking_models(triton_model_name, streaming)
+        else:
+            self._models = [blocking_model(model, triton_model_name, streaming, max_batch_size)]
+        if isinstance(model, LLMDeployable):
+            health = health or Health(model.engine)
+            if metrics is None and metrics_port is not None:
+                metrics = Metrics(model.engine, health)
         self.model = model
         self.triton_model_name = triton_model_name
         self.triton_model_version = triton_model_version
         self.max_batch_size = max_batch_size
-        self.endpoints = Endpoints(
-            address, http_port if allow_http else None, grpc_port if allow_grpc else None, metrics_port
-        )
-        self._log_verbose = pytriton_log_verbose
-        self._max_requests_in_flight = max_requests_in_flight
+        self.streaming = streaming
+        self.model_names = [each.name for each in self._models]
+        self._health = health
+        self._metrics = metrics
         self._server: TritonServer | None = None
+
+    @property
+    def ready(self) -> bool:
+        """Whether Triton is up, with every model loaded."""
+        return self._server is not None and self._server.ready
+
+    @property
+    def failure(self) -> Exception | None:
+        """Why the server ended without being stopped, or None."""
+        return None if self._server is None else self._server.error
+
+    @property
+    def requests_in_flight(self) -> int:
+        return 0 if self._server is None else self._server.requests_in_flight
 
     def deploy(self) -> None:
         """Binds the model. Raises `ServerError` if a port is taken."""
-        self.endpoints.check_free()
+        self._settings.check_ports_free()
         self._server = TritonServer(
-            self.model.non_blocking_models(self.triton_model_name),
-            self.endpoints,
-            max_batch_size=self.max_batch_size,
-            max_requests_in_flight=self._max_requests_in_flight,
-            model_version=self.triton_model_version,
-            log_verbose=self._log_verbose,
-            failure=lambda: self.model.failure,
+            self._models,
+            self._settings,
+            failure=lambda: self.model.failure if isinstance(self.model, NonBlockingDeployable) else None,
+            problem=self._health.problem if self._health else lambda: None,
+            render_metrics=self._metrics.render if self._metrics else None,
         )
 
     def run(self) -> None:

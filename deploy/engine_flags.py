@@ -23,7 +23,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, model_required: bool = Tru
 def load_engine(flags: argparse.Namespace) -> "InferenceEngine":
     """Raises `ServerError` if the model cannot be loaded as the flags ask."""
     # Imported here, so that `--help` and a bad flag do not wait for torch.
-    from engine import DynamicInferenceEngine, ModelLoadError, StaticInferenceEngine
+    from engine import DynamicInferenceEngine, EngineError, StaticInferenceEngine
     from engine.config import EngineConfig
 
     names = [field.name for field in dataclasses.fields(EngineConfig)]
@@ -31,7 +31,7 @@ def load_engine(flags: argparse.Namespace) -> "InferenceEngine":
     engine_class = DynamicInferenceEngine if flags.engine == "dynamic" else StaticInferenceEngine
     try:
         return engine_class.from_pretrained(flags.hf_model_id_path, **options)
-    except (ModelLoadError, ValueError) as error:
+    except (EngineError, ValueError) as error:
         raise ServerError(str(error)) from error
 
 

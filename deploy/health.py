@@ -22,6 +22,8 @@ class Health:
             return str(failure)
         if self.draining:
             return "the server is shutting down"
+        if (outage := self._engine.outage) is not None:
+            return outage
         if self._engine.is_sleeping():
             return "the engine is asleep"
         if self._engine.stalled_seconds > self._stall_timeout:

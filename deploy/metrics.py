@@ -43,6 +43,7 @@ class Metrics:
         for name, meaning, value in (
             ("ready", "1 while the server takes new requests", self._health.problem() is None),
             ("stalled_seconds", "Time with work to do and no finished step", self._engine.stalled_seconds),
+            ("replicas", "Copies of the model that are up", stats.replicas),
             ("requests_running", "Requests in the batch", stats.running),
             ("requests_waiting", "Requests in the queue", stats.waiting),
             ("kv_blocks_used", "KV cache blocks that live requests hold", stats.used_kv_blocks),
@@ -52,6 +53,7 @@ class Metrics:
             yield GaugeMetricFamily(f"tideloop_{name}", meaning, value)
         for name, meaning, value in (
             ("steps", "Passes through the model", stats.steps),
+            ("replica_deaths", "Copies of the model that died", stats.replica_deaths),
             ("preemptions", "Requests sent back to the queue for lack of KV cache", stats.preemptions),
             ("prefix_hit_tokens", "Prompt tokens that were found in the cache", stats.prefix_hit_tokens),
         ):

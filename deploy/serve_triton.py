@@ -1,119 +1,158 @@
 """The launcher: `python -m deploy.serve_triton --hf_model_id_path MODEL`.
 
-The engine and PyTriton take seconds to import, so they are imported only once the flags and the ports
+The engine and the servers take seconds to import, so they are imported only once the flags and the ports
 are known to be good.
 """
 
 import argparse
 import contextlib
-import logging
 import os
+import queue
 import signal
 import sys
+import threading
 import time
-from collections.abc import Callable
-from types import FrameType
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from deploy.cli import fail
+from deploy.command_line import hide_arguments
 from deploy.engine_flags import load_engine
 from deploy.errors import ServerError
-from deploy.launcher_flags import build_parser
-from deploy.settings import Endpoints, check_model_name
+from deploy.launcher_flags import parse_flags
+from deploy.logs import Console, log_prompts_of
 
 if TYPE_CHECKING:
+    from deploy.front_ends import FrontEnds
     from engine import InferenceEngine
 
+_CHECK_INTERVAL_S = 0.25
+_DRAIN_CHECK_INTERVAL_S = 0.05
+_ENGINE_CLOSE_TIMEOUT_S = 3
 
-def main() -> None:
+
+def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.serve_triton") -> None:
     started = time.monotonic()
-    _on_stop_signal(_exit_at_once)
-    parser = build_parser()
-    flags = parser.parse_args()
-    try:
-        check_model_name(flags.triton_model_name)
-        endpoints = Endpoints(flags.triton_http_address, flags.triton_port, flags.grpc_port, flags.metrics_port)
-    except ValueError as error:
-        parser.error(str(error))
-    logging.basicConfig(format="%(levelname)s: %(message)s")
+    flags = parse_flags(argv, prog)
+    # Until the server is ready nothing needs us to clean up, and an exception could be swallowed by an
+    # import or held up by a download's threads.
+    _on_stop_signal(lambda _signal: os._exit(0))
+    console = Console()
+    console.take_over_logging(log_requests=not flags.no_request_log)
+    if flags.api_key is not None:
+        hide_arguments(os.getpid(), [flags.api_key])
+    for note in flags.notes:
+        console.say(f"Note: {note}")
 
+    engine = None
     try:
-        endpoints.check_free()
-        _say(f"Loading {flags.hf_model_id_path} ...")
-        with contextlib.closing(load_engine(flags)) as engine:
-            _serve(engine, flags, endpoints, started)
+        for listener in flags.listeners:
+            listener.check_free()
+        console.say(f"Loading {flags.hf_model_id_path} ...")
+        engine = load_engine(flags)
+        _serve(engine, flags, console, started)
+        console.say("Stopped.")
     except ServerError as error:
+        console.flush()
         if flags.debug_mode:
             raise
         fail(str(error))
-
-
-def _serve(engine: "InferenceEngine", flags: argparse.Namespace, endpoints: Endpoints, started: float) -> None:
-    _say("Starting Triton ...")
-    from deploy.deploy_pytriton import DeployPyTriton
-    from triton_models import LLMDeployable
-
-    server = DeployPyTriton(
-        model=LLMDeployable(engine, request_timeout=flags.request_timeout),
-        triton_model_name=flags.triton_model_name,
-        triton_model_version=flags.triton_model_version,
-        max_batch_size=flags.max_batch_size,
-        address=endpoints.address,
-        http_port=flags.triton_port,
-        grpc_port=flags.grpc_port,
-        metrics_port=flags.metrics_port,
-        # Above what the engine holds, so that the limit that clients meet is the one the user set.
-        max_requests_in_flight=2 * (flags.max_queued_requests + flags.max_batch_size),
-        pytriton_log_verbose=int(flags.debug_mode),
-    )
-    server.deploy()
-    try:
-        _on_stop_signal(_interrupt_once)
-        server.run()
-        _say(_ready_message(engine, flags, endpoints, time.monotonic() - started))
-        server.serve()
-    except KeyboardInterrupt:
-        pass
     finally:
-        _on_stop_signal(signal.SIG_IGN)
-        server.stop()
-    _say("Stopped.")
+        console.flush()
+        if engine is not None:
+            _close(engine, status=int(sys.exception() is not None))
 
 
-def _ready_message(engine: "InferenceEngine", flags: argparse.Namespace, endpoints: Endpoints, seconds: float) -> str:
-    python = os.path.relpath(sys.executable) if sys.executable.startswith(os.getcwd()) else sys.executable
-    return f"""\
-Ready in {seconds:.1f} s: {flags.hf_model_id_path} as "{flags.triton_model_name}"
-  engine   {flags.engine}, {flags.max_batch_size} prompts at once, {engine.max_seq_len} tokens each
-  backend  {engine.description}
-  HTTP     http://{endpoints.address}:{endpoints.http_port}
-  gRPC     grpc://{endpoints.address}:{endpoints.grpc_port}
-  metrics  http://{endpoints.address}:{endpoints.metrics_port}/metrics
-Try it:
-  {python} -m deploy.query --url http://{endpoints.local_host}:{endpoints.http_port} \
---model_name {flags.triton_model_name} --prompt "The capital of France is" --max_output_len 32
-Ctrl-C stops the server."""
+def _serve(engine: "InferenceEngine", flags: argparse.Namespace, console: Console, started: float) -> None:
+    console.say("Starting the servers ...")
+    from deploy.front_ends import FrontEnds
+
+    if flags.log_prompts:
+        log_prompts_of(engine)
+    servers = FrontEnds(engine, flags)
+    # The one queue that a signal handler may use.
+    signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+    try:
+        _on_stop_signal(signals.put)
+        console.say(_ready_message(engine, servers, flags, time.monotonic() - started))
+        if _serve_until_signal(servers, signals, console) == signal.SIGTERM:
+            _drain(servers, signals, console, flags.drain_timeout)
+    finally:
+        servers.stop()
 
 
-def _on_stop_signal(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> None:
-    signal.signal(signal.SIGINT, handler)
-    signal.signal(signal.SIGTERM, handler)
+def _serve_until_signal(servers: "FrontEnds", signals: queue.SimpleQueue[int], console: Console) -> int:
+    last_problem = None
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return signals.get(timeout=_CHECK_INTERVAL_S)
+        servers.check()
+        if (problem := servers.health.problem()) != last_problem:
+            console.say(f"Not ready: {problem}." if problem else "Ready again.")
+            last_problem = problem
 
 
-def _exit_at_once(_signal: int, _frame: FrameType | None) -> NoReturn:
-    # Until Triton starts there is nothing to clean up, and an exception could be swallowed by an
-    # import or held up by a download's threads.
-    os._exit(0)
+def _drain(servers: "FrontEnds", signals: queue.SimpleQueue[int], console: Console, timeout: float) -> None:
+    """Returns when no request is left, at the timeout, or on a second signal."""
+    servers.health.draining = True
+    deadline = time.monotonic() + timeout
+    if servers.requests_in_flight:
+        console.say(f"Draining: waiting up to {timeout:g} s for {servers.requests_in_flight} requests ...")
+    while servers.requests_in_flight and time.monotonic() < deadline and signals.empty():
+        servers.check()
+        time.sleep(_DRAIN_CHECK_INTERVAL_S)
+    if unfinished := servers.requests_in_flight:
+        console.say(f"Failing {unfinished} unfinished requests.")
 
 
-def _interrupt_once(_signal: int, _frame: FrameType | None) -> NoReturn:
-    # A second Ctrl-C must not cut short the clean-up, which has its own time limit.
-    _on_stop_signal(signal.SIG_IGN)
-    raise KeyboardInterrupt
+def _close(engine: "InferenceEngine", status: int) -> None:
+    closing = threading.Thread(target=engine.close, daemon=True)
+    closing.start()
+    closing.join(_ENGINE_CLOSE_TIMEOUT_S)
+    if closing.is_alive():
+        # It is stuck in a step, and would hold up Python's own exit too.
+        os._exit(status)
 
 
-def _say(message: str) -> None:
-    print(message, flush=True)
+def _ready_message(engine: "InferenceEngine", servers: "FrontEnds", flags: argparse.Namespace, seconds: float) -> str:
+    http, grpc, metrics, openai = flags.listeners
+    facts = {
+        "engine": f"{flags.engine}, {flags.max_batch_size} prompts at once, {engine.max_seq_len} tokens each",
+        "backend": engine.description,
+        "OpenAI": f"http://{openai.address}:{openai.port}/v1",
+    }
+    if servers.triton is None:
+        facts["metrics"] = f"http://{openai.address}:{openai.port}/metrics"
+        key = "" if flags.api_key is None else ' -H "Authorization: Bearer $TIDELOOP_API_KEY"'
+        example = f"curl{key} http://{openai.local_host}:{openai.port}/v1/models"
+    else:
+        facts |= {
+            "HTTP": f"http://{http.address}:{http.port}",
+            "gRPC": f"grpc://{grpc.address}:{grpc.port}",
+            "models": ", ".join(servers.triton.model_names),
+            "metrics": f"http://{metrics.address}:{metrics.port}/metrics",
+        }
+        python = os.path.relpath(sys.executable) if sys.executable.startswith(os.getcwd()) else sys.executable
+        model = flags.triton_model_name + ("" if flags.primary_format == "nemo" else "_nemo")
+        example = (
+            f"{python} -m deploy.query --url http://{http.local_host}:{http.port} "
+            f'--model_name {model} --prompt "The capital of France is" --max_output_len 32'
+        )
+    facts["API key"] = "none" if flags.api_key is None else "required"
+    return "\n".join(
+        [
+            f'Ready in {seconds:.1f} s: {flags.hf_model_id_path} as "{flags.triton_model_name}"',
+            *(f"  {name:8} {fact}" for name, fact in facts.items()),
+            "Try it:",
+            f"  {example}",
+            "Ctrl-C stops the server.",
+        ]
+    )
+
+
+def _on_stop_signal(handler: Callable[[int], object]) -> None:
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, lambda number, _frame: handler(number))
 
 
 if __name__ == "__main__":

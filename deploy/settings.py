@@ -1,13 +1,17 @@
-"""Where a server listens and what it calls its model. Light enough to check before torch loads."""
+"""Where a server listens, and Triton's other settings. Light enough to check before torch loads."""
 
 import errno
 import re
 import socket
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from deploy.errors import ServerError
 
 LOOPBACK = "127.0.0.1"
+API_KEY_VARIABLE = "TIDELOOP_API_KEY"
+MAX_API_KEY_CHARS = 1024
 
 
 def check_model_name(name: str) -> None:
@@ -19,34 +23,16 @@ def check_model_name(name: str) -> None:
         )
 
 
-@dataclass(frozen=True)
-class Endpoints:
-    """Triton's listeners. A port of None turns that one off."""
+def check_api_key(key: str | None) -> None:
+    # An empty key is usually a variable that was never set, and must not leave the server open.
+    if key is not None and not re.fullmatch(f"[!-~]{{1,{MAX_API_KEY_CHARS}}}", key):
+        raise ValueError(f"api_key must be 1 to {MAX_API_KEY_CHARS} printable ASCII characters, with no spaces")
 
+
+class Listener(NamedTuple):
+    protocol: str
     address: str
-    http_port: int | None
-    grpc_port: int | None
-    metrics_port: int | None
-
-    def __post_init__(self) -> None:
-        if self.http_port is None and self.grpc_port is None:
-            raise ValueError("at least one of HTTP and gRPC must be allowed")
-        # Triton's HTTP server takes IPv4 only.
-        if not self.address or ":" in self.address:
-            raise ValueError(f"the address must be an IPv4 address or a host name, got {self.address!r}")
-        protocol_on_port: dict[int, str] = {}
-        for protocol, port in self.ports.items():
-            if not 1 <= port <= 65535:
-                raise ValueError(f"the {protocol} port must be from 1 to 65535, got {port}")
-            if port in protocol_on_port:
-                raise ValueError(f"{protocol_on_port[port]} and {protocol} cannot share port {port}")
-            protocol_on_port[port] = protocol
-
-    @property
-    def ports(self) -> dict[str, int]:
-        """The port of each listener that is on."""
-        ports = {"HTTP": self.http_port, "gRPC": self.grpc_port, "metrics": self.metrics_port}
-        return {protocol: port for protocol, port in ports.items() if port is not None}
+    port: int
 
     @property
     def local_host(self) -> str:
@@ -54,21 +40,64 @@ class Endpoints:
         return LOOPBACK if self.address == "0.0.0.0" else self.address
 
     def check_free(self) -> None:
-        """Raises `ServerError` if Triton would be unable to listen."""
-        for protocol, port in self.ports.items():
-            with socket.socket() as probe:
-                # As Triton does: connections that linger from an earlier run do not hold the port.
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                try:
-                    probe.bind((self.address, port))
-                except OSError as error:
-                    reason = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
-                    raise ServerError(f"cannot listen for {protocol} on {self.address}:{port}: {reason}") from None
+        with socket.socket() as probe:
+            # As the servers do: connections that linger from an earlier run do not hold the port.
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind((self.address, self.port))
+            except OSError as error:
+                reason = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
+                raise ServerError(
+                    f"cannot listen for {self.protocol} on {self.address}:{self.port}: {reason}"
+                ) from None
 
-    def all_listening(self) -> bool:
-        for port in self.ports.values():
-            with socket.socket() as probe:
-                probe.settimeout(1)
-                if probe.connect_ex((self.local_host, port)) != 0:
-                    return False
-        return True
+    def is_listening(self) -> bool:
+        with socket.socket() as probe:
+            probe.settimeout(1)
+            return probe.connect_ex((self.local_host, self.port)) == 0
+
+
+def check_listeners(listeners: Sequence[Listener]) -> None:
+    protocol_on_port: dict[int, str] = {}
+    for protocol, address, port in listeners:
+        # Triton's HTTP server takes IPv4 only.
+        if not address or ":" in address:
+            raise ValueError(f"the {protocol} address must be an IPv4 address or a host name, got {address!r}")
+        if not 1 <= port <= 65535:
+            raise ValueError(f"the {protocol} port must be from 1 to 65535, got {port}")
+        if port in protocol_on_port:
+            raise ValueError(f"{protocol_on_port[port]} and {protocol} cannot share port {port}")
+        protocol_on_port[port] = protocol
+
+
+@dataclass(frozen=True, kw_only=True)
+class TritonSettings:
+    """A port of None turns that listener off."""
+
+    address: str
+    http_port: int | None
+    grpc_port: int | None
+    metrics_port: int | None
+    triton_model_version: int
+    max_batch_size: int
+    max_requests_in_flight: int
+    log_verbose: int
+    api_key: str | None = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if self.http_port is None and self.grpc_port is None:
+            raise ValueError("at least one of HTTP and gRPC must be allowed")
+        check_listeners(list(self.listeners.values()))
+        check_api_key(self.api_key)
+        for name in ("triton_model_version", "max_batch_size", "max_requests_in_flight"):
+            if (value := getattr(self, name)) < 1:
+                raise ValueError(f"{name} must be at least 1, got {value}")
+
+    @property
+    def listeners(self) -> dict[str, Listener]:
+        ports = {"HTTP": self.http_port, "gRPC": self.grpc_port, "metrics": self.metrics_port}
+        return {name: Listener(name, self.address, port) for name, port in ports.items() if port is not None}
+
+    def check_ports_free(self) -> None:
+        for listener in self.listeners.values():
+            listener.check_free()

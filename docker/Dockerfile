@@ -22,8 +22,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends libexpat1 && rm
 ENV PATH=/opt/tideloop/bin:${PATH}
 WORKDIR /home/tideloop
 COPY docker/healthcheck.py /opt/healthcheck.py
-EXPOSE 8000 8001 8002
-HEALTHCHECK --interval=10s --timeout=5s --start-period=15m CMD ["python", "/opt/healthcheck.py", "8000"]
+EXPOSE 8000 8001 8002 8080
+HEALTHCHECK --interval=10s --timeout=5s --start-period=15m CMD ["python", "/opt/healthcheck.py", "8080"]
 # Inside a container, loopback is out of reach. The published ports decide who can connect.
 ENTRYPOINT ["python", "-m", "deploy.serve_triton", "--triton_http_address", "0.0.0.0"]
 CMD ["--hf_model_id_path", "HuggingFaceTB/SmolLM2-135M-Instruct"]

@@ -1,6 +1,7 @@
 """Real Triton clients and launcher processes for the serving tests."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -8,6 +9,8 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.error
+import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -61,6 +64,19 @@ def wait_until(condition: Callable[[], object]) -> None:
         time.sleep(0.01)
 
 
+def fetch(port: int, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> tuple[int, str]:
+    """The status and text of a GET, or with a body of a JSON POST."""
+    data = None if body is None else json.dumps(body).encode()
+    headers = {"Content-Type": "application/json", **(headers or {})}
+    request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, headers)
+    try:
+        reply = urllib.request.urlopen(request, timeout=PATIENCE_S)
+    except urllib.error.HTTPError as error:
+        reply = error
+    with reply:
+        return reply.status, reply.read().decode()
+
+
 def request_tensors(prompts: Sequence[str | bytes], **parameters: Any) -> dict[str, np.ndarray]:
     """Tensors as NeMo's clients send them. A parameter is one value, or a list with one per prompt."""
     encoded = [[prompt.encode() if isinstance(prompt, str) else prompt] for prompt in prompts]
@@ -98,7 +114,7 @@ class Client:
         if protocol == "grpc":
             return self.start(prompts, **parameters).result()
         with self.http() as client:
-            return _texts(client.infer(self.model_name, _inputs(tritonclient.http, prompts, parameters)))
+            return _texts(client.infer(self.model_name, triton_inputs(tritonclient.http, prompts, parameters)))
 
     def start(self, prompts: Sequence[str | bytes], **parameters: Any) -> Call:
         texts: Future[list[str]] = Future()
@@ -109,11 +125,11 @@ class Client:
             else:
                 texts.set_exception(error)
 
-        call = self.grpc.async_infer(self.model_name, _inputs(tritonclient.grpc, prompts, parameters), finish)
+        call = self.grpc.async_infer(self.model_name, triton_inputs(tritonclient.grpc, prompts, parameters), finish)
         return Call(texts, call.cancel)
 
 
-def _inputs(protocol: Any, prompts: Sequence[str | bytes], parameters: dict[str, Any]) -> list[Any]:
+def triton_inputs(protocol: Any, prompts: Sequence[str | bytes], parameters: dict[str, Any]) -> list[Any]:
     return [
         protocol.InferInput(name, tensor.shape, np_to_triton_dtype(tensor.dtype)).set_data_from_numpy(tensor)
         for name, tensor in request_tensors(prompts, **parameters).items()

@@ -99,4 +99,6 @@ def _model_config(model: NonBlockingModel, max_batch_size: int) -> TritonModelCo
 
 
 def _as_spec(tensor: Tensor, default_name: str) -> TensorSpec:
-    return TensorSpec(name=tensor.name or default_name, shape=tensor.shape, dtype=tensor.dtype, optional=tensor.optional)
+    return TensorSpec(
+        name=tensor.name or default_name, shape=tensor.shape, dtype=tensor.dtype, optional=tensor.optional
+    )

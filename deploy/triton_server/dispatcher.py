@@ -13,6 +13,7 @@ from triton_models.deployable import Call, NonBlockingModel, Tensors
 from triton_models.errors import ErrorCode, TritonError
 
 logger = logging.getLogger(__name__)
+request_log = logging.getLogger("deploy.triton_server.requests")
 
 # Triton announces no cancellation: each request in flight has to be asked about. The pause between
 # rounds grows with what a round costs, so that thousands of waiting requests do not take a core.
@@ -20,6 +21,7 @@ _MIN_CANCEL_CHECK_PAUSE_S = 0.25
 _MAX_CANCEL_CHECK_PAUSE_S = 5.0
 _PAUSE_PER_SECOND_OF_CHECKING = 20
 _HANG_UP_TIMEOUT_S = 2
+_MAX_LOGGED_ID_CHARS = 128
 
 
 class Dispatcher:
@@ -120,19 +122,27 @@ class _Connection:
                 self.unloaded = True
 
     async def _answer(self, request_id: int, inputs: Tensors, parameters: str, client_id: str) -> None:
+        began = time.monotonic()
+        outcome = "OK"
         try:
             if problem := self._problem():
                 raise TritonError(problem, ErrorCode.UNAVAILABLE)
             await self._relay(request_id, Call(inputs, _parse_parameters(parameters), client_id))
         except TritonError as error:
-            self._write(channel.ERROR, request_id, error.code.value, str(error))
+            outcome = error.code.value
+            self._write(channel.ERROR, request_id, outcome, str(error))
         except (Exception, asyncio.CancelledError) as error:
-            # Otherwise we cancelled it, and the proxy tells the client.
-            if self._open and request_id in self.requests:
+            if self._open and request_id in self.requests and not self._writer.is_closing():
                 logger.exception("A request to %s failed unexpectedly", self._model.name)
-                self._write(channel.ERROR, request_id, ErrorCode.INTERNAL.value, f"{type(error).__name__}: {error}")
+                outcome = ErrorCode.INTERNAL.value
+                self._write(channel.ERROR, request_id, outcome, f"{type(error).__name__}: {error}")
+            else:
+                outcome = "CANCELLED"  # By us, and the proxy tells the client.
         finally:
             self.requests.pop(request_id, None)
+        # Not the error's message, which may quote the prompt.
+        logged_id = client_id[:_MAX_LOGGED_ID_CHARS] or f"#{request_id}"
+        request_log.info("triton %s %s %.3f s id=%r", self._model.name, outcome, time.monotonic() - began, logged_id)
 
     async def _relay(self, request_id: int, call: Call) -> None:
         async with contextlib.aclosing(self._model.answer(call)) as replies:
@@ -149,7 +159,7 @@ class _Connection:
         self._write(channel.REPLY, request_id, None)
 
     def _write(self, *message: object) -> None:
-        if self._open:
+        if self._open and not self._writer.is_closing():
             self._writer.write(channel.encode(*message))
 
     def _schedule_cancel_check(self, pause: float) -> None:

@@ -1,100 +1,37 @@
 """The proxy and the server's life cycle, on a real Triton and a model whose timing the test controls."""
 
-import asyncio
-import contextlib
+import http.client
+import inspect
+import json
+import logging
+import queue
 import socket
+import subprocess
+import sys
 import tempfile
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
-from pytriton.decorators import batch
+import tritonclient.grpc
+import tritonclient.http
 from pytriton.model_config import Tensor
 from tritonclient.utils import InferenceServerException
 
 from deploy import DeployPyTriton, ServerError
-from tests.serving import PATIENCE_S, PROTOCOLS, Client, Ports, is_gone, wait_until
-from triton_models import ErrorCode, NonBlockingDeployable, NonBlockingModel, TritonError
+from deploy.triton_server.workspace import Workspace
+from tests.deploy.echo import Echo, deploy, running
+from tests.serving import PATIENCE_S, PROTOCOLS, REPOSITORY, Ports, fetch, triton_inputs, wait_until
 
 MAX_IN_FLIGHT = 200
 
 
-class Echo(NonBlockingDeployable):
-    """Returns its prompts, except for a few that ask it to wait or to fail."""
-
-    get_triton_input = (Tensor(name="prompts", shape=(-1,), dtype=bytes),)
-    get_triton_output = (Tensor(name="sentences", shape=(-1,), dtype=bytes),)
-    failure = None
-
-    def __init__(self):
-        self.released = threading.Event()
-        self.held = 0
-
-    @batch
-    def triton_infer_fn(self, prompts):
-        return {"sentences": prompts}
-
-    def non_blocking_models(self, name):
-        return [
-            NonBlockingModel(name, self.get_triton_input, self.get_triton_output, self.echo),
-            NonBlockingModel(f"{name}_upper", self.get_triton_input, self.get_triton_output, self.upper),
-        ]
-
-    async def upper(self, inputs):
-        return {"sentences": np.array([[inputs["prompts"][0, 0].upper()]], dtype=object)}
-
-    async def echo(self, inputs):
-        command, _, argument = inputs["prompts"][0, 0].decode().partition(" ")
-        if command == "hold":
-            self.held += 1
-            try:
-                while not self.released.is_set():
-                    await asyncio.sleep(0.05)
-            finally:
-                self.held -= 1
-        elif command == "refuse":
-            raise TritonError(f"refused {argument}")
-        elif command == "busy":
-            raise TritonError("busy", ErrorCode.UNAVAILABLE)
-        elif command == "crash":
-            raise KeyError("a bug")
-        elif command == "give_up":
-            raise asyncio.CancelledError
-        elif command == "list":
-            return {"sentences": ["not", "an", "array"]}
-        return {"sentences": inputs["prompts"]}
-
-
-def deploy(model, ports, **options):
-    server = DeployPyTriton(
-        "llm", model=model, http_port=ports.http, grpc_port=ports.grpc, metrics_port=ports.metrics, **options
-    )
-    server.deploy()
-    return server
-
-
-@contextlib.contextmanager
-def running(model, **options):
-    """A server, its client, and the processes that it started: Triton first."""
-    ports = Ports.free()
-    earlier = set(psutil.Process().children(recursive=True))
-    server = deploy(model, ports, **options)
-    try:
-        # A stock PyTriton dies with the thread that started it.
-        with ThreadPoolExecutor() as short_lived:
-            short_lived.submit(server.run).result()
-        (triton,) = set(psutil.Process().children()) - earlier
-        yield server, Client(ports), [triton, *triton.children(recursive=True)]
-    finally:
-        server.stop()
-
-
 @pytest.fixture(scope="module")
 def shared():
-    with running(Echo(), max_requests_in_flight=MAX_IN_FLIGHT) as started:
+    with running(Echo(with_stream=True), max_requests_in_flight=MAX_IN_FLIGHT) as started:
         yield started
 
 
@@ -129,8 +66,81 @@ def test_a_request_is_answered_while_an_earlier_one_still_runs(client, echo, pro
     assert slow.result() == ["hold"]
 
 
-def test_one_server_offers_several_models(client):
-    assert Client(client.ports, "llm_upper").ask(["shout"]) == ["SHOUT"]
+def events(client, body):
+    status, text = fetch(client.ports.http, "/v2/models/llm_stream/generate_stream", body)
+    assert status == 200
+    return [json.loads(line.removeprefix("data: ")) for line in text.splitlines() if line]
+
+
+def open_grpc_stream(client, words):
+    replies = queue.SimpleQueue()
+    client.grpc.start_stream(lambda result, error: replies.put(error or result))
+    prompts = tritonclient.grpc.InferInput("prompts", [1], "BYTES").set_data_from_numpy(np.array([words], dtype=object))
+    client.grpc.async_stream_infer("llm_stream", [prompts])
+    return replies
+
+
+def test_a_stream_gets_the_clients_id_and_parameters_and_gives_its_replies_in_order(client):
+    replies = events(client, {"prompts": "a call c", "id": "mine", "parameters": {"size": 0.5}})
+    assert [reply["sentences"] for reply in replies] == ["a", "mine 0.5", "c"]
+
+
+def test_an_error_ends_a_stream(client):
+    first, last = events(client, {"prompts": "a refuse c"})
+    assert (first["sentences"], last) == ("a", {"error": "refused"})
+
+
+def test_closing_a_grpc_stream_frees_its_request(client, echo):
+    assert open_grpc_stream(client, "drip").get(timeout=PATIENCE_S).as_numpy("sentences")[0] == b"drip"
+    client.grpc.stop_stream(cancel_requests=True)
+    wait_until(lambda: echo.held == 0)
+
+
+def test_dropping_an_http_stream_frees_its_request(client, echo):
+    connection = http.client.HTTPConnection("127.0.0.1", client.ports.http, timeout=PATIENCE_S)
+    connection.request("POST", "/v2/models/llm_stream/generate_stream", json.dumps({"prompts": "drip"}))
+    with connection.getresponse() as reply:
+        assert b"drip" in reply.readline()
+    connection.close()
+    wait_until(lambda: echo.held == 0)
+
+
+def test_a_grpc_deadline_frees_its_request(client, echo):
+    errors = queue.SimpleQueue()
+    inputs = triton_inputs(tritonclient.grpc, ["hold"], {})
+    client.grpc.async_infer("llm", inputs, lambda result, error: errors.put(error), client_timeout=1.5)
+    wait_until(lambda: echo.held == 1)
+    assert errors.get(timeout=PATIENCE_S).status() == "StatusCode.DEADLINE_EXCEEDED"
+    wait_until(lambda: echo.held == 0)
+
+
+def test_a_stream_waits_for_a_proxy_that_falls_behind(shared, client, echo):
+    proxies = shared[2][0].children()
+    open_grpc_stream(client, "flood")
+    wait_until(lambda: echo.held == 1)
+    try:
+        for proxy in proxies:
+            proxy.suspend()
+        before = echo.parts_made
+        time.sleep(0.5)
+        # Of 100 kB each, and the socket's buffer holds about 200 kB.
+        assert echo.parts_made - before < 20
+    finally:
+        echo.released.set()
+        for proxy in proxies:
+            proxy.resume()
+        client.grpc.stop_stream(cancel_requests=True)
+
+
+def test_each_request_is_one_short_log_line_without_its_text(client, caplog):
+    with caplog.at_level(logging.INFO, "deploy.triton_server.requests"):
+        events(client, {"prompts": "private words", "id": "line\nbreak" + "x" * 5000})
+        with pytest.raises(InferenceServerException):
+            client.ask(["refuse private"])
+        wait_until(lambda: "llm INVALID_ARG" in caplog.text)
+    (line,) = [message for message in caplog.messages if "break" in message]
+    assert line.startswith("triton llm_stream OK") and "id='line\\nbreak" in line and len(line) < 200
+    assert "private" not in caplog.text
 
 
 def test_requests_past_the_limit_are_refused_and_the_rest_get_their_own_answers(client, echo):
@@ -185,24 +195,105 @@ def test_it_listens_only_on_loopback_and_on_the_given_ports(shared, client):
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
     }
-    assert listening == {("127.0.0.1", port) for port in vars(client.ports).values()}
+    assert listening == {("127.0.0.1", port) for port in (client.ports.http, client.ports.grpc, client.ports.metrics)}
 
 
-def test_shared_memory_cannot_outlive_the_server(shared):
-    mappings = Path(f"/proc/{shared[2][0].pid}/maps").read_text().splitlines()
-    regions = [mapping for mapping in mappings if "/dev/shm/" in mapping]
-    assert regions
-    assert all(region.endswith("(deleted)") for region in regions)
+def test_each_model_is_loaded_once(shared):
+    triton, *others = shared[2]
+    # By now Triton has looked at its repository for changes.
+    wait_until(lambda: time.time() > triton.create_time() + 3)
+    assert set(triton.children()) == set(others[:2])
+
+
+def assert_cannot_administer(api, headers=None):
+    for call in (
+        lambda headers: api.unload_model("llm", headers=headers),
+        lambda headers: api.load_model("llm", headers=headers),
+        api.get_model_repository_index,
+        api.get_log_settings,
+        api.get_trace_settings,
+        api.get_system_shared_memory_status,
+        api.unregister_system_shared_memory,
+    ):
+        with pytest.raises(InferenceServerException, match="restricted"):
+            call(headers=headers)
 
 
 def test_clients_cannot_administer_the_server(client):
-    with client.http() as http:
-        for api in (http, client.grpc):
-            with pytest.raises(InferenceServerException, match="not allowed"):
-                api.unload_model("llm")
-            for call in (api.get_log_settings, api.get_trace_settings, api.get_system_shared_memory_status):
+    with client.http() as http_client:
+        assert_cannot_administer(http_client)
+    assert_cannot_administer(client.grpc)
+
+
+def test_the_key_opens_inference_and_nothing_else_and_is_not_on_show():
+    key = "s3cret:with=signs,too"
+    with running(Echo(with_stream=True), api_key=key) as (_, client, processes), client.http() as http_client:
+        for protocol, api, header in (
+            (tritonclient.http, http_client, "triton-access-token"),
+            (tritonclient.grpc, client.grpc, "triton-grpc-protocol-triton-access-token"),
+        ):
+            inputs = triton_inputs(protocol, ["hello"], {})
+            for headers in (None, {header: "wrong"}, {header: "*" * len(key)}, {header: key[:-1]}):
                 with pytest.raises(InferenceServerException, match="restricted"):
-                    call()
+                    api.infer("llm", inputs, headers=headers)
+            assert api.infer("llm", inputs, headers={header: key}).as_numpy("sentences")[0, 0] == b"hello"
+            assert_cannot_administer(api, {header: key})
+            assert api.is_model_ready("llm")
+        for route in ("generate", "generate_stream"):
+            request = (client.ports.http, f"/v2/models/llm_stream/{route}", {"prompts": "hello"})
+            assert fetch(*request)[0] == 403
+            assert fetch(*request, {"triton-access-token": key})[0] == 200
+        errors = queue.SimpleQueue()
+        client.grpc.start_stream(lambda result, error: errors.put(error))
+        assert "restricted" in str(errors.get(timeout=PATIENCE_S))
+        client.grpc.stop_stream(cancel_requests=True)
+
+        rules = [argument for argument in processes[0].cmdline() if "triton-access-token=" in argument]
+        assert len(rules) == 4
+        assert all(set(rule.partition("triton-access-token=")[2]) == {"*"} for rule in rules)
+        assert not any(key in " ".join(process.cmdline()) for process in processes)
+
+
+def test_the_models_are_not_ready_during_a_problem_and_finish_what_they_have():
+    problems = []
+    health = SimpleNamespace(problem=lambda: next(iter(problems), None))
+    with running(Echo(with_stream=True), health=health) as (server, client, _):
+
+        def readiness():
+            return {client.grpc.is_model_ready(name) for name in server.model_names} | {server.ready}
+
+        assert readiness() == {True}
+        earlier = client.start(["hold"])
+        wait_until(lambda: server.model.held == 1)
+        problems.append("stuck")
+        with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
+            client.ask(["too late"])
+        wait_until(lambda: readiness() == {False})
+        with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
+            client.ask(["much too late"])
+        problems.clear()
+        wait_until(lambda: readiness() == {True})
+        assert client.ask(["back"]) == ["back"]
+        server.model.released.set()
+        assert earlier.result() == ["hold"]
+        assert server.failure is None
+
+
+def test_the_arguments_are_nemos_in_nemos_order():
+    parameters = inspect.signature(DeployPyTriton).parameters.values()
+    assert [(each.name, each.default) for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD] == [
+        ("triton_model_name", inspect.Parameter.empty),
+        ("triton_model_version", 1),
+        ("model", None),
+        ("max_batch_size", 128),
+        ("http_port", 8000),
+        ("grpc_port", 8001),
+        ("address", "127.0.0.1"),
+        ("allow_grpc", True),
+        ("allow_http", True),
+        ("streaming", False),
+        ("pytriton_log_verbose", 0),
+    ]
 
 
 def test_stop_fails_waiting_clients_and_leaves_nothing_behind(tmp_path, monkeypatch):
@@ -210,7 +301,7 @@ def test_stop_fails_waiting_clients_and_leaves_nothing_behind(tmp_path, monkeypa
     temporary = tmp_path / ("long" * 30)
     temporary.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
-    with running(Echo()) as (server, client, processes), ThreadPoolExecutor() as threads:
+    with running(Echo()) as (server, client, _), ThreadPoolExecutor() as threads:
         serving = threads.submit(server.serve)
         waiting = [threads.submit(client.ask, ["hold"], protocol) for protocol in PROTOCOLS]
         wait_until(lambda: server.model.held == 2)
@@ -220,16 +311,21 @@ def test_stop_fails_waiting_clients_and_leaves_nothing_behind(tmp_path, monkeypa
             with pytest.raises(InferenceServerException, match="shutting down"):
                 call.result(PATIENCE_S)
     assert server.model.held == 0
-    assert all(is_gone(process) for process in processes)
     assert not list(temporary.iterdir())
+
+
+@pytest.fixture(scope="module")
+def same_ports():
+    """Each server that gets these starts where one has just died."""
+    return Ports.free()
 
 
 @pytest.mark.parametrize(
     ("victim", "message"),
     [("triton", "killed by signal 9"), ("proxy", "Python process exited"), ("model", "out of order")],
 )
-def test_serve_raises_when_a_part_fails_and_no_client_is_left_waiting(victim, message):
-    with running(Echo()) as (server, client, processes):
+def test_serve_raises_when_a_part_fails_and_no_client_is_left_waiting(victim, message, same_ports):
+    with running(Echo(), same_ports) as (server, client, processes):
         waiting = client.start(["hold"])
         wait_until(lambda: server.model.held == 1)
         if victim == "model":
@@ -240,7 +336,6 @@ def test_serve_raises_when_a_part_fails_and_no_client_is_left_waiting(victim, me
             server.serve()
         with pytest.raises(InferenceServerException):
             waiting.result()
-    wait_until(lambda: all(is_gone(process) for process in processes))
 
 
 def test_a_model_that_triton_rejects_is_an_error_with_tritons_reason():
@@ -266,3 +361,42 @@ def test_either_protocol_can_be_turned_off():
             client.ask(["not here"], "http")
     with pytest.raises(ValueError, match="at least one of HTTP and gRPC"):
         deploy(Echo(), Ports.free(), allow_http=False, allow_grpc=False)
+
+
+def test_a_start_removes_abandoned_folders_and_spares_those_in_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    in_use = Workspace()
+    (tmp_path / "tideloop-triton-abandoned" / "backends").mkdir(parents=True)
+    new = Workspace()
+    assert set(tmp_path.iterdir()) == {in_use.path, new.path}
+    in_use.remove()
+    new.remove()
+
+
+SMALL_SHARED_MEMORY = """
+import subprocess, pytest
+from deploy import ServerError
+from tests.deploy.echo import Echo, running
+
+with pytest.raises(ServerError, match="needs 4 MiB in /dev/shm, which has 1 MiB free"), running(Echo()):
+    pass
+subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", "/dev/shm"], check=True)
+with running(Echo()) as (_, client, _):
+    with pytest.raises(Exception, match="does not fit in the server's /dev/shm"):
+        client.ask(["bytes 9000000"])
+    with pytest.raises(Exception, match="shared memory"):
+        client.ask(["x" * 9_000_000])
+    for _ in range(3):
+        assert client.ask(["bytes 4000000"]) == ["x" * 4_000_000]
+    client.grpc.close()
+"""
+
+
+def test_too_little_shared_memory_is_a_clear_error_at_the_start_and_costs_one_request_later():
+    mount = 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"'
+    in_own_namespace = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if subprocess.run(["env", *in_own_namespace, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this system does not let us mount in a namespace of our own")
+    subprocess.run(
+        [*in_own_namespace, sys.executable, "-c", SMALL_SHARED_MEMORY], cwd=REPOSITORY, check=True, timeout=PATIENCE_S
+    )

@@ -2,110 +2,122 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import socket
 import subprocess
-import urllib.request
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.serving import (
-    PATIENCE_S,
-    PROTOCOLS,
-    REPOSITORY,
-    Client,
-    Ports,
-    error_line,
-    is_gone,
-    launch,
-    run_module,
-    wait_until,
-)
+from tests.deploy.cancel_storm import read_metrics, storm
+from tests.serving import PATIENCE_S, PROTOCOLS, REPOSITORY, Client, Ports, fetch, is_gone, launch, wait_until
+
+MODELS = ("llm", "llm_stream", "llm_vllm", "llm_generate")
+PAUSABLE = (sys.executable, "-m", "tests.deploy.pausable_launcher")
+ONE_THREAD = "--num_threads=1"
 
 
-@pytest.fixture(scope="module", params=["dynamic", "static"])
-def launcher(request, smollm):
-    with launch(smollm, "--engine", request.param, "--max_seq_len=512", "--max_batch_size=4") as launched:
-        launched.wait_until_ready()
-        assert f"engine   {request.param}, 4 prompts at once, 512 tokens each" in launched.output
-        yield launched
+def complete(ports, prompt="Hello", headers=None):
+    body = {"model": "llm", "prompt": prompt, "max_tokens": 4, "temperature": 0}
+    return fetch(ports.openai, "/v1/completions", body, headers)
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_a_real_model_gives_sensible_text(launcher, protocol):
-    client = Client(launcher.ports)
-    chat = json.dumps([{"role": "user", "content": "What is the capital of Italy?"}])
-    plain, answer = client.ask(
-        ["The capital of France is", chat], protocol, max_length=[4, 12], apply_chat_template=[False, True]
+def readiness(ports):
+    routes = [(ports.http, f"/v2/models/{name}/ready") for name in MODELS]
+    routes += [(ports.openai, "/health"), (ports.openai, "/v1/triton_health")]
+    return {fetch(*route)[0] == 200 for route in routes}
+
+
+def pause_with_two_requests(launcher, threads):
+    """Returns a Triton call and an OpenAI call that wait for the engine."""
+    pauses = launcher.output.count("Paused.")
+    launcher.process.send_signal(signal.SIGUSR1)
+    wait_until(lambda: launcher.output.count("Paused.") > pauses)
+    calls = (
+        threads.submit(Client(launcher.ports).ask, ["Hello"], max_length=4),
+        threads.submit(complete, launcher.ports),
     )
-    assert plain.startswith(" Paris")
-    assert answer.startswith("The capital of Italy is Rome")
-    assert "<|im_end|>" not in answer
+    wait_until(lambda: read_metrics(launcher.ports.openai)["tideloop_requests_waiting"] == 2)
+    return calls
 
 
-def test_the_printed_command_and_addresses_work(launcher):
-    (command,) = [line for line in launcher.output.splitlines() if "deploy.query" in line]
-    answer = subprocess.check_output(shlex.split(command), cwd=REPOSITORY, text=True, timeout=PATIENCE_S)
-    assert answer.startswith(" Paris")
+class TestARealModel:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def launcher(smollm):
+        with launch(smollm, "-imsl", "512", "-mbs", "4", "-t", "text-generation", "-cg", ONE_THREAD) as launched:
+            launched.wait_until_ready()
+            yield launched
 
-    assert f"grpc://127.0.0.1:{launcher.ports.grpc}\n" in launcher.output
-    metrics_url = f"http://127.0.0.1:{launcher.ports.metrics}/metrics"
-    assert metrics_url in launcher.output
-    with urllib.request.urlopen(metrics_url, timeout=PATIENCE_S) as metrics:
-        assert b'nv_inference_request_success{model="llm"' in metrics.read()
+    def test_it_says_what_it_serves_and_what_it_ignores(self, launcher):
+        assert "engine   dynamic, 4 prompts at once, 512 tokens each" in launcher.output
+        assert "Note: --enable_cuda_graphs has no effect" in launcher.output
+        assert readiness(launcher.ports) == {True}
 
+    @pytest.mark.parametrize("protocol", PROTOCOLS)
+    def test_it_gives_sensible_text(self, launcher, protocol):
+        chat = json.dumps([{"role": "user", "content": "What is the capital of Italy?"}])
+        plain, answer = Client(launcher.ports).ask(
+            ["The capital of France is", chat], protocol, max_length=[4, 12], apply_chat_template=[False, True]
+        )
+        assert plain.startswith(" Paris")
+        assert answer.startswith("The capital of Italy is Rome")
+        assert "<|im_end|>" not in answer
 
-def test_the_limits_given_as_flags_reach_clients(launcher):
-    client = Client(launcher.ports)
-    with pytest.raises(InferenceServerException, match=r"prompts\[0\].*512"):
-        client.ask(["word " * 600])
-    with pytest.raises(InferenceServerException, match="batch-size must be <= 4"):
-        client.ask(["Hello"] * 5)
+    def test_the_printed_command_and_addresses_work(self, launcher):
+        (command,) = [line for line in launcher.output.splitlines() if "deploy.query" in line]
+        answer = subprocess.check_output(shlex.split(command), cwd=REPOSITORY, text=True, timeout=PATIENCE_S)
+        assert answer.startswith(" Paris")
+        ports = launcher.ports
+        for url in (f"grpc://127.0.0.1:{ports.grpc}", f"http://127.0.0.1:{ports.metrics}/metrics", launcher.openai_url):
+            assert f"{url}\n" in launcher.output
 
+    def test_the_limits_given_as_flags_reach_clients(self, launcher):
+        client = Client(launcher.ports)
+        with pytest.raises(InferenceServerException, match=r"prompts\[0\].*512"):
+            client.ask(["word " * 600])
+        with pytest.raises(InferenceServerException, match="batch-size must be <= 4"):
+            client.ask(["Hello"] * 5)
 
-@pytest.mark.parametrize("stop_signal", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_leaves_no_process_behind(tiny_model, stop_signal, tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    with launch(tiny_model) as launcher:
-        launcher.wait_until_ready()
-        descendants = launcher.descendants()
-        assert descendants
-        # An open connection makes Triton run into its exit timeout.
-        with Client(launcher.ports).http() as idle_client:
-            assert idle_client.is_model_ready("llm")
-            # To the whole group, as a terminal sends Ctrl-C.
-            os.killpg(launcher.process.pid, stop_signal)
-            status = launcher.wait()
-            if stop_signal == signal.SIGKILL:
-                wait_until(lambda: all(is_gone(process) for process in descendants))
-            else:
-                assert all(is_gone(process) for process in descendants)
-                assert not list(tmp_path.glob("tideloop-*"))
-                assert status == 0
-                assert launcher.output.endswith("Ctrl-C stops the server.\nStopped.\n")
+    def test_both_front_ends_are_counted_on_both_metrics_pages_and_logged_without_text(self, launcher):
+        ports, prompt = launcher.ports, "Once upon a time, " * 8
+        before = read_metrics(ports.metrics)
+        (text,) = Client(ports).ask([prompt], max_length=4)
+        status, reply = complete(ports, prompt, {"X-Request-Id": "my-own-id"})
+        assert (status, json.loads(reply)["choices"][0]["text"]) == (200, text)
+        growth = {
+            "requests_total length": 2,
+            "generated_tokens_total": 8,
+            "prompt_tokens_total": 2 * json.loads(reply)["usage"]["prompt_tokens"],
+            "prefix_hit_tokens_total": 32,
+            "time_to_first_token_seconds_count": 2,
+            "time_per_token_seconds_count": 2,
+        }
+        launcher.read_until("my-own-id")
+        for port in (ports.metrics, ports.openai):
+            after = read_metrics(port)
+            assert {name: after[f"tideloop_{name}"] - before[f"tideloop_{name}"] for name in growth} == growth
+        assert 'nv_inference_request_success{model="llm"' in fetch(ports.metrics, "/metrics")[1]
+        assert "triton llm OK" in launcher.output
+        assert "upon a time" not in launcher.output
 
+    def test_the_dashboard_asks_only_for_metrics_that_exist(self, launcher):
+        dashboard = json.loads((REPOSITORY / "docker/grafana/dashboard.json").read_text())
+        queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+        asked = [set(re.findall(r"\b(?:tideloop|process|nv)_\w+", query)) for query in queries]
+        assert asked and all(asked)
+        assert set.union(*asked) <= {name.split()[0] for name in read_metrics(launcher.ports.metrics)}
 
-@pytest.mark.parametrize(
-    ("stage", "stop_signal"),
-    [("Loading", signal.SIGINT), ("Loading", signal.SIGTERM), ("Starting Triton", signal.SIGINT)],
-)
-def test_a_signal_during_start_up_leaves_no_process_behind(tiny_model, stage, stop_signal):
-    with launch(tiny_model) as launcher:
-        launcher.read_until(stage)
-        if stage == "Starting Triton":
-            wait_until(lambda: "tritonserver" in [process.name() for process in launcher.descendants()])
-        descendants = launcher.descendants()
-        os.killpg(launcher.process.pid, stop_signal)
-        assert launcher.wait() == 0
-        assert "Traceback" not in launcher.output
-        assert all(is_gone(process) for process in descendants)
+    def test_the_containers_health_check_follows_the_server(self, launcher):
+        check = [sys.executable, REPOSITORY / "docker/healthcheck.py"]
+        assert subprocess.run([*check, str(launcher.ports.openai)]).returncode == 0
+        assert subprocess.run([*check, str(Ports.free().openai)]).returncode == 1
 
-
-def test_the_launcher_fails_when_triton_dies(tiny_model):
-    with launch(tiny_model) as launcher:
-        launcher.wait_until_ready()
+    def test_it_fails_when_triton_dies(self, launcher):
         descendants = launcher.descendants()
         next(process for process in descendants if process.name() == "tritonserver").kill()
         assert launcher.wait() == 1
@@ -113,33 +125,123 @@ def test_the_launcher_fails_when_triton_dies(tiny_model):
         assert all(is_gone(process) for process in descendants)
 
 
-@pytest.mark.parametrize(
-    ("flags", "named"),
-    [
-        (["--no_such_flag"], "--no_such_flag"),
-        (["--engine", "turbo"], "--engine"),
-        (["--max_batch_size", "0"], "--max_batch_size"),
-        (["--request_timeout", "nan"], "--request_timeout"),
-        (["--triton_port", "70000"], "HTTP port must be from 1 to 65535"),
-        (["--triton_port", "8001", "--grpc_port", "8001"], "cannot share port 8001"),
-        (["--triton_model_name", "../llm"], "triton_model_name"),
-        (["--backend", "abacus"], "abacus"),
-        (["--gpu_memory_utilization", "1.5"], "gpu_memory_utilization"),
-    ],
-)
-def test_a_bad_flag_is_one_line(tiny_model, flags, named):
-    finished = run_module("deploy.serve_triton", "-hp", tiny_model, *Ports.free().flags, *flags)
-    assert named in error_line(finished)
+class TestABusyServer:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def launcher(tiny_model):
+        with launch(tiny_model, "--stall_timeout=5", "--drain_timeout=100", ONE_THREAD, command=PAUSABLE) as launched:
+            launched.wait_until_ready()
+            yield launched
+
+    def test_cancels_and_deadlines_leave_nothing_running(self, launcher):
+        endings = storm(launcher.ports, 2000)
+        expected = {("cancel", "CANCELLED"), ("deadline", "DEADLINE_EXCEEDED"), ("finish", "OK")}
+        assert expected <= set(endings) <= expected | {("cancel", "OK"), ("deadline", "OK")}
+        metrics = read_metrics(launcher.ports.openai)
+        assert metrics["tideloop_requests_total abort"] > 100
+        assert metrics["tideloop_requests_total error"] == metrics["tideloop_requests_total timeout"] == 0
+
+    def test_a_stall_is_not_ready_until_it_passes(self, launcher):
+        with ThreadPoolExecutor() as threads:
+            triton_call, openai_call = pause_with_two_requests(launcher, threads)
+            try:
+                wait_until(lambda: readiness(launcher.ports) == {False})
+            finally:
+                launcher.process.send_signal(signal.SIGUSR2)
+        assert triton_call.result() == [json.loads(openai_call.result()[1])["choices"][0]["text"]]
+        wait_until(lambda: readiness(launcher.ports) == {True})
+        assert "Not ready: the engine has made no progress for over 5 s." in launcher.output
+        assert Client(launcher.ports).ask(["Hello"], max_length=4) == triton_call.result()
+
+    def test_sigterm_refuses_new_requests_and_finishes_those_in_flight(self, launcher):
+        descendants = launcher.descendants()
+        with ThreadPoolExecutor() as threads:
+            triton_call, openai_call = pause_with_two_requests(launcher, threads)
+            try:
+                launcher.process.terminate()
+                launcher.read_until("Draining: waiting up to 100 s for 2 requests")
+                assert "shutting down" in complete(launcher.ports)[1]
+                with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
+                    Client(launcher.ports).ask(["Hello"])
+                wait_until(lambda: readiness(launcher.ports) == {False})
+            finally:
+                launcher.process.send_signal(signal.SIGUSR2)
+        assert triton_call.result() == [json.loads(openai_call.result()[1])["choices"][0]["text"]]
+        assert launcher.wait() == 0
+        assert launcher.output.endswith("Stopped.\n")
+        assert all(is_gone(process) for process in descendants)
 
 
-def test_an_unknown_model_is_one_line(tmp_path):
-    missing = str(tmp_path / "no-such-model")
-    assert missing in error_line(run_module("deploy.serve_triton", "-hp", missing, *Ports.free().flags))
+def test_a_killed_launcher_leaves_nothing_and_the_next_one_gives_up_on_a_stuck_drain(tiny_model, tmp_path):
+    ports, environment = Ports.free(), {"TMPDIR": str(tmp_path)}
+    flags = ["--api_key", "s3cret", "--primary_format=vllm_backend", "--log_prompts", "--no_request_log", ONE_THREAD]
+    with launch(tiny_model, *flags, ports=ports, environment=environment) as launcher:
+        launcher.wait_until_ready()
+        generate = (ports.http, "/v2/models/llm/generate", {"text_input": "To be logged"})
+        assert (fetch(*generate)[0], complete(ports)[0]) == (403, 401)
+        assert fetch(*generate, {"triton-access-token": "s3cret"})[0] == 200
+        assert complete(ports, headers={"Authorization": "Bearer s3cret"})[0] == 200
+        launcher.read_until("prompt='Hello'")
+        assert "prompt='To be logged'" in launcher.output
+        assert "triton llm" not in launcher.output
+        descendants = launcher.descendants()
+        processes = [descendants[0].parent(), *descendants]
+        assert "s3cret" not in str([process.cmdline() for process in processes]) + launcher.output
+        assert list(tmp_path.glob("tideloop-*"))
+        launcher.process.kill()
+        wait_until(lambda: all(is_gone(process) for process in descendants))
+        assert not list(tmp_path.glob("tideloop-*"))
+
+    flags = ["--engine=static", "--drain_timeout=0.5", ONE_THREAD]
+    with launch(tiny_model, *flags, ports=ports, command=PAUSABLE) as launcher, ThreadPoolExecutor() as threads:
+        launcher.wait_until_ready()
+        assert complete(ports)[0] == 200
+        triton_call, openai_call = pause_with_two_requests(launcher, threads)
+        launcher.process.terminate()
+        assert launcher.wait() == 0
+        assert "Failing 2 unfinished requests." in launcher.output
+        assert "shutting down" in str(triton_call.exception())
+        assert openai_call.result()[0] == 503
 
 
-def test_a_port_in_use_is_one_line_before_the_model_loads(tiny_model):
+def test_without_pytriton_the_openai_api_is_served_alone_until_ctrl_c(tiny_model, tmp_path):
+    (tmp_path / "pytriton.py").write_text("raise ModuleNotFoundError(\"No module named 'pytriton'\")")
+    with launch(tiny_model, ONE_THREAD, environment={"PYTHONPATH": str(tmp_path)}) as launcher:
+        launcher.wait_until_ready()
+        assert "Serving the OpenAI API alone" in launcher.output and "nvidia-pytriton" in launcher.output
+        assert complete(launcher.ports)[0] == fetch(launcher.ports.openai, "/health")[0] == 200
+        assert fetch(launcher.ports.openai, "/v1/triton_health")[0] == 503
+        # To the whole group, as a terminal sends it.
+        os.killpg(launcher.process.pid, signal.SIGINT)
+        assert launcher.wait() == 0
+        assert launcher.output.endswith("Stopped.\n")
+
+
+@pytest.mark.parametrize("stop_signal", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_loading_ends_it_quietly(tiny_model, stop_signal):
+    with launch(tiny_model) as launcher:
+        launcher.read_until("Loading")
+        with pytest.raises(OSError, match="refused"):
+            readiness(launcher.ports)
+        os.killpg(launcher.process.pid, stop_signal)
+        assert launcher.wait() == 0
+        assert "Traceback" not in launcher.output
+
+
+def test_an_unreachable_hub_is_a_clear_exit(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        environment = {"HF_ENDPOINT": hub, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+        with launch("someone/some-model", environment=environment) as launcher:
+            assert launcher.wait() == 1
+    assert re.fullmatch("error: .*someone/some-model.*", launcher.output.splitlines()[-1])
+    assert "Traceback" not in launcher.output
+
+
+@pytest.mark.parametrize("listener", ["http", "openai"])
+def test_a_port_in_use_is_one_line_before_the_model_loads(listener):
     ports = Ports.free()
-    with socket.create_server(("127.0.0.1", ports.http)):
-        finished = run_module("deploy.serve_triton", "-hp", tiny_model, *ports.flags)
-    assert f"127.0.0.1:{ports.http}: the port is in use" in error_line(finished)
-    assert "Loading" not in finished.stdout
+    with socket.create_server(("127.0.0.1", getattr(ports, listener))), launch("model", ports=ports) as launcher:
+        assert launcher.wait() == 1
+    assert re.fullmatch(f"error: .* 127.0.0.1:{getattr(ports, listener)}: the port is in use\n", launcher.output)

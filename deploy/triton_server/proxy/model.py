@@ -6,6 +6,8 @@ Replies go through each request's response sender, which works for a unary model
 import contextlib
 import itertools
 import json
+import os
+import shutil
 import socket
 import threading
 from collections.abc import Iterator
@@ -16,6 +18,10 @@ import triton_python_backend_utils as backend
 
 from . import channel
 
+# Triton's region of shared memory starts at 1 MiB, and grows by whole ones.
+_SMALL_REPLY_BYTES = 2**17
+_SHARED_MEMORY_MARGIN = 2 * 2**20
+
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
@@ -24,6 +30,7 @@ class TritonPythonModel:
         self._request_ids = itertools.count()
         self._senders: dict[int, Any] = {}
         self._connected = True
+        self._largest_reply = _SMALL_REPLY_BYTES
         self._senders_lock = threading.Lock()
         self._write_lock = threading.Lock()
 
@@ -87,16 +94,29 @@ class TritonPythonModel:
             for message in self._read_messages():
                 match message:
                     case (channel.PART, request_id, outputs):
-                        response = _tensor_response(outputs)
+                        response = self._tensor_response(outputs)
                         self._answer(request_id, response, final=response.has_error())
                     case (channel.REPLY, request_id, outputs):
-                        self._answer(request_id, None if outputs is None else _tensor_response(outputs))
+                        self._answer(request_id, None if outputs is None else self._tensor_response(outputs))
                     case (channel.ERROR, request_id, code, text):
                         self._answer(request_id, _error_response(code, text))
                     case (channel.FIND_CANCELLED,):
                         self._write(channel.CANCELLED, self._finish_cancelled())
         finally:
             self._shut_down()
+
+    def _tensor_response(self, outputs: dict[str, Any]) -> Any:
+        try:
+            tensors = [backend.Tensor(name, array) for name, array in outputs.items()]
+            size = sum(map(_size, outputs.values()))
+        except Exception as error:  # Outputs that Triton cannot carry must cost only their own request.
+            return _error_response("INTERNAL", f"the model's outputs are not valid tensors: {error}")
+        # A reply that fails to be sent cannot be followed by an error. The region grows and never shrinks.
+        if size > self._largest_reply:
+            if size + _SHARED_MEMORY_MARGIN > shutil.disk_usage("/dev/shm").free:
+                return _error_response("INTERNAL", f"a reply of {size} bytes does not fit in the server's /dev/shm")
+            self._largest_reply = size
+        return backend.InferenceResponse(tensors)
 
     def _answer(self, request_id: int, response: Any, final: bool = True) -> None:
         with self._senders_lock:
@@ -128,14 +148,18 @@ def _send(sender: Any, response: Any, final: bool = True) -> None:
     try:
         sender.send(response, flags=backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0)
     except backend.TritonModelException as error:
-        backend.Logger.log_error(f"could not send a reply: {error}")
+        # Triton's own logger needs shared memory too.
+        print(f"could not send a reply: {error}", flush=True)
+        if "shared memory" in str(error):
+            # The client would wait forever. This way the server ends, and says why.
+            os._exit(1)
 
 
-def _tensor_response(outputs: dict[str, Any]) -> Any:
-    try:
-        return backend.InferenceResponse([backend.Tensor(name, array) for name, array in outputs.items()])
-    except Exception as error:  # Outputs that Triton cannot carry must cost only their own request.
-        return _error_response("INTERNAL", f"the model's outputs are not valid tensors: {error}")
+def _size(tensor: Any) -> int:
+    if tensor.dtype != object:
+        return tensor.nbytes
+    # Triton puts a length before each string.
+    return sum(4 + len(item if isinstance(item, bytes) else str(item).encode()) for item in tensor.flat)
 
 
 def _error_response(code: str, message: str) -> Any:

@@ -1,0 +1,28 @@
+"""The launcher, with an engine thread that SIGUSR1 holds up and SIGUSR2 lets go, as a very long step would."""
+
+import signal
+import threading
+
+from deploy import serve_triton
+from deploy.engine_flags import load_engine
+
+
+def load_pausable_engine(flags):
+    engine = load_engine(flags)
+    released = threading.Semaphore(0)
+
+    def hold():
+        print("Paused.", flush=True)
+        released.acquire()
+
+    def pause(*_):
+        threading.Thread(target=engine.run_on_engine_thread, args=(hold,), daemon=True).start()
+
+    signal.signal(signal.SIGUSR1, pause)
+    signal.signal(signal.SIGUSR2, lambda *_: released.release())
+    return engine
+
+
+if __name__ == "__main__":
+    serve_triton.load_engine = load_pausable_engine
+    serve_triton.main()

@@ -1,0 +1,127 @@
+"""The launcher's flags, NeMo's included, and what they load."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from deploy import ServerError
+from deploy.engine_flags import load_engine
+from deploy.launcher_flags import build_parser, parse_flags
+from tests.serving import PATIENCE_S, REPOSITORY
+
+
+def parse(line, model="model"):
+    return parse_flags(["-hp", str(model), *line.split()], "serve")
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("--no_such_flag", "--no_such_flag"),
+        ("--engine turbo", "--engine"),
+        ("--max_batch_size 0", "--max_batch_size"),
+        ("--prefix_cache_bytes -1", "--prefix_cache_bytes"),
+        ("--request_timeout nan", "--request_timeout"),
+        ("--request_timeout 0", "--request_timeout"),
+        ("--drain_timeout -1", "--drain_timeout"),
+        ("--triton_port 70000", "HTTP port must be from 1 to 65535"),
+        ("--server_port 8001", "gRPC and OpenAI cannot share port 8001"),
+        ("--triton_model_name ../llm", "triton_model_name"),
+        ("--api_key=", "api_key must be"),
+        ("--api_key=clé", "api_key must be"),
+        ("-t summarization", "text-generation"),
+        ("-mc /checkpoints/gpt", "Megatron Bridge"),
+        ("-pps 2", "--pipeline_model_parallel_size: must be 1"),
+        ("-emps 2", "--expert_model_parallel_size: must be 1"),
+        ("-cps 2", "--context_parallel_size: must be 1"),
+        ("--expert_tensor_parallel_size 2", "must be 1"),
+        ("-nn 2", "needs --ray_address"),
+        ("-ng 4 -tps 3", "give 4 GPUs"),
+        ("-ng 1 --data_parallel_size 2", "give 1 GPUs"),
+        ("-dvm cpu --device cuda", "contradicts"),
+    ],
+)
+def test_a_bad_flag_is_one_line(line, named, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse(line)
+    (message,) = capsys.readouterr().err.splitlines()
+    assert message.startswith("error: ") and named in message
+
+
+def test_nemos_flags_are_taken_and_those_without_effect_say_so():
+    applied = "-tmn a -tmv 2 -trp 1 -tha 0.0.0.0 -mbs 8 -dm -t text-generation -dvm cpu -td float32 -trc -sp 2"
+    flags = parse(f"{applied} -imsl 99 -pps 1 -emps 1 -cps 1 --expert_tensor_parallel_size 1 -nn 1")
+    assert (flags.notes, flags.device, flags.max_seq_len, flags.server_address) == ([], "cpu", 99, "0.0.0.0")
+    for line in (
+        *("-tpp auto", "-dvm balanced", "-mt gpt", "-mb 2", "-nlfps 1", "-nllps 1", "-cg", "-fd", "-lc", "-eps"),
+        *("-lps", "--legacy_model_format", "--sequence_parallel", "--no-sequence_parallel"),
+    ):
+        (note,) = parse(line).notes
+        assert "has no effect: " in note
+
+
+@pytest.mark.parametrize(
+    ("line", "split", "copies"),
+    [
+        ("-tps 2", 2, None),
+        ("-ng 4", 4, 1),
+        ("-ng 4 -tps 2", 2, 2),
+        ("-ng 4 --data_parallel_size 4", 1, 4),
+        ("-ng 4 -nn 2 --ray_address auto", 4, 2),
+    ],
+)
+def test_gpu_counts_become_parallel_sizes(line, split, copies):
+    flags = parse(line)
+    assert (flags.tensor_parallel_size, flags.data_parallel_size) == (split, copies)
+
+
+def test_the_key_comes_from_the_flag_or_else_the_environment(monkeypatch):
+    monkeypatch.setenv("TIDELOOP_API_KEY", "from-environment")
+    assert (parse("").api_key, parse("--api_key given").api_key) == ("from-environment", "given")
+    assert "from-environment" not in build_parser().format_help()
+
+
+def test_help_imports_nothing_heavy():
+    code = "from deploy.serve_triton import main; main(['--help'], prog='tideloop serve')"
+    command = [sys.executable, "-X", "importtime", "-c", code]
+    finished = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=PATIENCE_S, check=True)
+    assert finished.stdout.startswith("usage: tideloop serve")
+    assert not re.search(r"\| +(torch|numpy|pytriton|fastapi)$", finished.stderr, re.MULTILINE)
+
+
+def test_the_manual_has_every_flag():
+    manual = (REPOSITORY / "docs/serving.md").read_text()
+    flags = {name for action in build_parser()._actions for name in action.option_strings} - {"-h", "--help"}
+    assert {name for name in flags if f"`{name}`" not in manual} == set()
+
+
+def test_flags_reach_the_engine(tiny_ids_model):
+    flags = parse("--engine static -td float32 --prefix_cache_bytes 0 --num_threads 1 -trc", tiny_ids_model)
+    with load_engine(flags) as engine:
+        config = engine.config
+        assert type(engine).__name__ == "StaticInferenceEngine"
+        assert (config.dtype, config.prefix_cache_bytes, config.trust_remote_code) == ("float32", 0, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("--backend abacus", "abacus"),
+        ("--gpu_memory_utilization 1.5", "gpu_memory_utilization"),
+        ("--tokenizer_id_path /no/such/tokenizer", "/no/such/tokenizer"),
+        ("--hf_peft_model_id_path /no/such/adapter", "/no/such/adapter"),
+    ],
+)
+def test_what_the_engine_refuses_is_a_server_error(tiny_ids_model, line, named):
+    with pytest.raises(ServerError, match=named):
+        load_engine(parse(line, tiny_ids_model))
+
+
+def test_a_truncated_checkpoint_is_a_server_error_that_names_the_file(tiny_ids_model, tmp_path):
+    weights = shutil.copytree(tiny_ids_model, tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1000])
+    with pytest.raises(ServerError, match=r"model\.safetensors"):
+        load_engine(parse("", weights.parent))
