@@ -1,6 +1,6 @@
 """Turns a call's rows into prompts, and refuses a call that is past a limit before the engine sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from engine import InferenceEngine, InvalidRequestError
@@ -32,14 +32,7 @@ def admit(engine: InferenceEngine, rows: Sequence[Row]) -> list[Answer]:
     for row in rows:
         if len(row.prompt) > limit:
             raise TritonError(f"{row.names['prompt']} has {len(row.prompt)} bytes; the limit is {limit}")
-    answers: list[Answer] = []
-    for row in rows:
-        previous = answers[-1].row if answers else None
-        # The sequences of one prompt share its tokenizing.
-        if previous is not None and replace(previous, params=row.params) == row:
-            answers.append(replace(answers[-1], row=row))
-        else:
-            answers.append(_begin(engine, row))
+    answers = [answer for row in rows for answer in _sequences(_begin(engine, row))]
     _check_reply_size(engine, answers)
     return answers
 
@@ -66,6 +59,15 @@ def _begin(engine: InferenceEngine, row: Row) -> Answer:
         return Answer(row, engine.tokenizer.encode(text) if _needs_tokens(row) else text, text if row.echoes else "")
     except InvalidRequestError as error:
         raise refusal(error, row.names) from None
+
+
+def _sequences(first: Answer) -> Iterator[Answer]:
+    yield first
+    params = first.row.params
+    for index in range(1, first.row.num_sequences):
+        # Under one seed, all the sequences would be the same.
+        own = params if params.seed is None else replace(params, seed=(params.seed + index) % 2**64)
+        yield replace(first, row=replace(first.row, params=own))
 
 
 def _check_reply_size(engine: InferenceEngine, answers: Sequence[Answer]) -> None:

@@ -12,7 +12,7 @@ from engine import DynamicInferenceEngine
 from engine.config import EngineConfig
 from triton_models import generation, nemo
 from triton_models.admission import admit
-from triton_models.huggingface_generate import generate
+from triton_models.huggingface_generate import details_of, generate
 from triton_models.llm import LLMDeployable
 
 logger = logging.getLogger(__name__)
@@ -20,8 +20,9 @@ logger = logging.getLogger(__name__)
 _ENGINE_OPTIONS = frozenset(field.name for field in dataclasses.fields(EngineConfig))
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 _SEVERAL_GPUS = "to spread a model over several GPUs, pass tensor_parallel_size=N and start one process"
-_RAY_INPUTS = frozenset(
-    ("temperature", "top_k", "top_p", "max_tokens", "compute_logprob", "n_top_logprobs", "echo", "apply_chat_template")
+_RAY_INPUTS = (
+    *("temperature", "top_k", "top_p", "max_tokens", "apply_chat_template", "echo"),
+    *("compute_logprob", "n_top_logprobs", "output_logits", "output_scores"),
 )
 
 
@@ -97,10 +98,10 @@ class HuggingFaceLLMDeploy(LLMDeployable):
         """The continuation of each text. The options are those of transformers' `generate`."""
         return generate(self.engine, [text_inputs] if isinstance(text_inputs, str) else text_inputs, options)
 
-    def ray_infer_fn(self, inputs: Mapping[str, Any]) -> dict[str, list[Any]]:
+    def ray_infer_fn(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Like `triton_infer_fn`, with plain Python values, and one setting for all the prompts."""
         values = {name: value for name, value in inputs.items() if value is not None and name != "prompts"}
-        if unsupported := [name for name, value in values.items() if value and name not in _RAY_INPUTS]:
+        if unsupported := [name for name in values if name not in _RAY_INPUTS]:
             raise ValueError(f"ray_infer_fn does not support {', '.join(unsupported)}")
         texts = [prompt if isinstance(prompt, str) else json.dumps(prompt) for prompt in inputs["prompts"]]
         rows = [
@@ -109,11 +110,13 @@ class HuggingFaceLLMDeploy(LLMDeployable):
         ]
         answers = admit(self.engine, rows)
         generation.complete(self.engine, answers)
-        reply: dict[str, list[Any]] = {"sentences": [answer.echo + answer.text for answer in answers]}
+        reply: dict[str, Any] = {"sentences": [answer.echo + answer.text for answer in answers]}
         if values.get("compute_logprob"):
             reply["log_probs"] = list(map(nemo.log_probs, answers))
         if values.get("n_top_logprobs"):
             reply["top_logprobs"] = list(map(nemo.top_log_probs, answers))
+        if values.get("output_logits") or values.get("output_scores"):
+            reply |= details_of([answer.result for answer in answers])
         return reply
 
     def generate_other_ranks(self) -> NoReturn:

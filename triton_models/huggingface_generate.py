@@ -51,7 +51,7 @@ def generate(engine: InferenceEngine, texts: Sequence[str], options: Mapping[str
     sentences = [
         (text if echoes else "") + result.generated_text for text, result in zip(prompts, results, strict=True)
     ]
-    return {"sentences": sentences, **_details(results)} if options.get("return_dict_in_generate") else sentences
+    return {"sentences": sentences, **details_of(results)} if options.get("return_dict_in_generate") else sentences
 
 
 def _sampling_params(options: Mapping[str, Any]) -> SamplingParams:
@@ -69,7 +69,7 @@ def _sampling_params(options: Mapping[str, Any]) -> SamplingParams:
         raise InvalidRequestError(names.get(error.field, error.field), error.problem) from None
 
 
-def _details(results: Sequence[InferenceRequest]) -> dict[str, Any]:
+def details_of(results: Sequence[InferenceRequest]) -> dict[str, Any]:
     details: dict[str, Any] = {
         "input_lengths": [len(result.prompt_tokens) for result in results],
         "sequences": [torch.tensor(result.prompt_tokens + result.generated_tokens) for result in results],

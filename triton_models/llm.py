@@ -71,19 +71,17 @@ class LLMDeployable(NonBlockingDeployable):
     def triton_infer_fn(self, requests: Sequence[Mapping[str, np.ndarray]]) -> list[Tensors]:  # type: ignore[override]
         """The blocking form, which a stock PyTriton calls inside its own event loop.
 
-        It is called like a `@batch` function, but does the batching itself: `@batch` fails when
-        merged requests send different inputs, and would mix up their stop words.
+        It is called like a `@batch` function, but does the batching itself: `@batch` would give the
+        stop words and the optional outputs of one request to all those merged with it.
         """
-        calls = self._admit_all(self._primary, requests)
-        generation.complete(self.engine, list(chain(*calls)))
-        return [self._primary.encode(answers, self.engine) for answers in calls]
+        return self._complete(self._primary, self._admit_all(self._primary, requests))
 
     def triton_infer_fn_streaming(self, requests: Sequence[Mapping[str, np.ndarray]]) -> Iterator[list[Tensors]]:
         """The blocking form for a decoupled model."""
         wire = self._streaming_format()
         calls = self._admit_all(wire, requests)
         if not calls[0][0].row.streams:
-            yield self.triton_infer_fn(requests)
+            yield self._complete(wire, calls)
             return
         with contextlib.closing(generation.follow(self.engine, list(chain(*calls)))) as steps:
             for _ in steps:
@@ -106,6 +104,10 @@ class LLMDeployable(NonBlockingDeployable):
     def _admit_all(self, wire: WireFormat, requests: Sequence[Mapping[str, np.ndarray]]) -> list[list[Answer]]:
         calls = [Call(dict(request.items()), getattr(request, "parameters", None) or {}) for request in requests]
         return [admit(self.engine, wire.decode(call, self.request_timeout)) for call in calls]
+
+    def _complete(self, wire: WireFormat, calls: Sequence[Sequence[Answer]]) -> list[Tensors]:
+        generation.complete(self.engine, list(chain(*calls)))
+        return [wire.encode(answers, self.engine) for answers in calls]
 
     def _streaming_format(self) -> WireFormat:
         if self._primary is nemo_vllm.FORMAT:

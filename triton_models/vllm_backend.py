@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import zip_longest
 from typing import Any
 
@@ -62,12 +62,7 @@ def _decode(call: Call, timeout: float | None) -> list[Row]:
     names = {**parameters.names, "prompt": "text_input", "top_n_logprobs": "logprobs"}
     params = sampling_params(fields, names)
     is_chat = values.get("apply_chat_template", False)
-    rows = [Row(values["text_input"], params, names, is_chat, echoes, streams, outputs, top_n)]
-    for index in range(1, parameters.n):
-        # Under one seed, all the sequences would be the same.
-        own = params if params.seed is None else replace(params, seed=(params.seed + index) % 2**64)
-        rows.append(replace(rows[0], params=own))
-    return rows
+    return [Row(values["text_input"], params, names, is_chat, echoes, streams, outputs, top_n, parameters.n)]
 
 
 def _parse(data: bytes) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from llguidance import regex_to_lark
+
 from engine import InvalidRequestError
 from engine.coerce import as_bool, as_int
 from engine.params import MAX_TOP_N
@@ -124,8 +126,6 @@ def _constraint(name: str, value: Any) -> dict[str, Any]:
         case [("grammar", str(grammar))]:
             return {"grammar": grammar}
         case [("regex", str(pattern))]:
-            from llguidance import regex_to_lark
-
             return {"grammar": f"start: /{regex_to_lark(pattern, '')}/"}
         case [("choice", [_, *_] as choices)] if all(isinstance(choice, str) for choice in choices):
             return {"grammar": "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)}

@@ -15,7 +15,7 @@ from triton_models.errors import TritonError
 
 @dataclass(frozen=True)
 class Row:
-    """One sequence that a call asks for."""
+    """One prompt of a call, and what is wanted of it."""
 
     prompt: bytes
     params: SamplingParams
@@ -27,11 +27,12 @@ class Row:
     # The optional outputs to fill, and for those that list likely tokens, how many.
     outputs: frozenset[str] = frozenset()
     top_n: Mapping[str, int] = field(default_factory=dict)
+    num_sequences: int = 1
 
 
 @dataclass
 class Answer:
-    """A row on its way through the engine."""
+    """One sequence on its way through the engine."""
 
     row: Row
     prompt: str | list[int]
@@ -43,7 +44,7 @@ class Answer:
 
     @property
     def result(self) -> InferenceRequest:
-        assert self.new.result is not None, "the row is still running"
+        assert self.new.result is not None, "the sequence is still running"
         return self.new.result
 
 

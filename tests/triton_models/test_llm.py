@@ -34,6 +34,16 @@ def test_the_bare_name_can_go_to_any_format_and_none_is_lost(engine, primary, st
     assert models == {**usual, "m": usual[same_as], "m_nemo": usual["m"]}
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_blocking_forms_speak_the_primary_format(engine, stream):
+    tensors = vllm_tensors(PROMPT, {"temperature": 0, "max_tokens": 6}, stream=stream, exclude_input_in_output=True)
+    steps = LLMDeployable(engine, primary_format="vllm_backend").triton_infer_fn_streaming([tensors])
+    assert "".join(texts(reply["text_output"])[0] for (reply,) in steps) == run(engine).generated_text
+    deployable = LLMDeployable(engine, primary_format="nemo_vllm")
+    (reply,) = deployable.triton_infer_fn([request_tensors([PROMPT])])
+    assert texts(reply["sentences"]) == [run(engine, length=16).generated_text]
+
+
 def test_bad_options_are_refused(engine):
     with pytest.raises(ValueError, match="primary_format"):
         LLMDeployable(engine, primary_format="openai")

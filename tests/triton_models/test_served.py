@@ -21,6 +21,7 @@ from tests.triton_models.support import PROMPT, import_nemo, run, texts, vllm_te
 
 PROMPTS = [PROMPT, "naïve 潮 🌊"]
 LONG = {"max_length": 2000, "min_length": 2000}
+pytestmark = pytest.mark.filterwarnings("ignore::pytriton.client.warnings.NotSupportedTimeoutWarning")
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from tests.triton_models.support import PROMPT, import_nemo, run, texts
 from triton_models import LLMDeployable
 
 ROWS = 3
+pytestmark = pytest.mark.filterwarnings("ignore::pytriton.client.warnings.NotSupportedTimeoutWarning")
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def ports(engine):
     )
     with pytest.MonkeyPatch.context() as patch:
         # NeMo would leave the metrics listener on every address, at a fixed port.
-        patch.setenv("PYTRITON_TRITON_CONFIG_ALLOW_METRICS", "false")
+        patch.setenv("PYTRITON_TRITON_CONFIG_ALLOW_METRICS", "")  # it is read with bool()
         patch.setenv("PYTRITON_TRITON_CONFIG_EXIT_TIMEOUT_SECS", "5")
         server.deploy()
     # Triton holds requests back until it has a full batch, so separate calls are certain to be merged.
@@ -56,9 +57,9 @@ def test_merged_requests_keep_their_own_inputs_and_outputs(engine, ports):
             return client.infer_batch(**inputs)
 
     requests = [
-        request_tensors([PROMPT], max_length=6, compute_logprob=True),
-        request_tensors([PROMPT], max_length=6) | {"end_strings": np.array([[whole[2:5].encode()]])},
-        request_tensors([PROMPT], max_output_len=8, top_k=0, seed=1),
+        request_tensors([PROMPT], max_length=length, top_k=top_k, seed=1, compute_logprob=scored)
+        | {"end_strings": np.array([[stop.encode()]])}
+        for length, top_k, scored, stop in [(6, 1, True, "@@@"), (6, 1, False, whole[2:5]), (8, 0, False, "@@@")]
     ]
     with ThreadPoolExecutor(ROWS) as pool:
         replies = list(pool.map(ask, requests))

@@ -1,0 +1,32 @@
+"""The scripts in examples/, run as a user would."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+from tests.serving import PATIENCE_S, REPOSITORY, Ports, wait_until
+from tests.triton_models.support import nemo_environment
+
+
+def test_nemos_client_gets_an_answer_from_the_deploy_script(smollm):
+    ports, nemo = Ports.free(), nemo_environment()
+    deploy = [sys.executable, "examples/deploy_hf.py", "-hp", smollm, *ports.flags[:2]]
+    query = [sys.executable, "examples/query_hf.py", f"--url=127.0.0.1:{ports.http}", "--max_output_len=2"]
+    with subprocess.Popen(deploy, cwd=REPOSITORY) as server:
+        try:
+            wait_until(lambda: server.poll() is not None or is_listening(ports.http))
+            answer = subprocess.check_output(
+                [*query, "--prompt=The capital of France is"], cwd=REPOSITORY, env=os.environ | nemo, timeout=PATIENCE_S
+            )
+            server.send_signal(signal.SIGINT)
+            status = server.wait(PATIENCE_S)
+        finally:
+            server.kill()
+    assert (answer, status) == (b" Paris.\n", 0)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
