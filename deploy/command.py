@@ -6,10 +6,10 @@ import sys
 
 from deploy.cli import ArgumentParser
 
-_TOOLS = {
+TOOLS = {
     "serve": ("deploy.serve_triton", "serve a model to Triton, NeMo and OpenAI clients"),
     "query": ("deploy.query", "send one prompt to a running server"),
-    "bulk": ("deploy.bulk.__main__", "generate for every row of a file"),
+    "bulk": ("deploy.bulk", "generate for every row of a file"),
     "verify": ("deploy.verify.__main__", "check a running server against transformers"),
 }
 
@@ -20,11 +20,11 @@ def main() -> None:
     parser = ArgumentParser(
         prog="tideloop",
         usage="%(prog)s COMMAND [FLAGS]",
-        description="\n".join(["commands:", *(f"  {name:<8}{purpose}" for name, (_, purpose) in _TOOLS.items())]),
+        description="\n".join(["commands:", *(f"  {name:<8}{purpose}" for name, (_, purpose) in TOOLS.items())]),
         epilog="`tideloop COMMAND --help` lists a command's flags.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"tideloop {version('tideloop')}")
-    parser.add_argument("command", choices=_TOOLS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser.add_argument("command", choices=TOOLS, metavar="COMMAND", help=argparse.SUPPRESS)
     name = parser.parse_args(sys.argv[1:2]).command
-    sys.exit(importlib.import_module(_TOOLS[name][0]).main(sys.argv[2:], prog=f"tideloop {name}"))
+    sys.exit(importlib.import_module(TOOLS[name][0]).main(sys.argv[2:], prog=f"tideloop {name}"))
