@@ -46,7 +46,6 @@ class StaticInferenceEngine(SteppableEngine):
             prompts,
             [_with_bos(each, add_BOS) for each in params],
             abort_on_failure=abort_on_failure,
-            request_ids=request_ids,
         )
 
     def add_request(
