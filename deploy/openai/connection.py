@@ -39,8 +39,13 @@ def connection_type(seconds_per_request: float) -> type[asyncio.Protocol]:
 
         def _restart_timer(self) -> None:
             self._stop_timer()
-            # Closing would wait for a stalled reader to take what is buffered.
-            self._timer = self.loop.call_later(seconds_per_request, self.transport.abort)
+            self._timer = self.loop.call_later(seconds_per_request, self._drop_unless_idle)
+
+        def _drop_unless_idle(self) -> None:
+            if self.timeout_keep_alive_task is None or self.transport.get_write_buffer_size():
+                self.transport.abort()  # closing would wait for a stalled reader to take what is buffered
+            else:
+                self._restart_timer()
 
         def _stop_timer(self) -> None:
             if self._timer is not None:

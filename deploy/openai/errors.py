@@ -67,7 +67,8 @@ def from_validation(errors: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
     paths = [_path(error, body) for error in ranked]
     path = max(paths, key=len)
     problems = dict.fromkeys(_problem(error) for error, own in zip(ranked, paths, strict=True) if own == path)
-    return invalid("".join(path).removeprefix("."), " or ".join(problems))
+    problem = " or ".join(problems)
+    return invalid("".join(path).removeprefix("."), problem) if path else ApiError(400, f"the body {problem}")
 
 
 def _path(error: Mapping[str, Any], value: Any) -> list[str]:
