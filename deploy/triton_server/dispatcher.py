@@ -16,10 +16,10 @@ logger = logging.getLogger(__name__)
 request_log = logging.getLogger("deploy.triton_server.requests")
 
 # Triton announces no cancellation: each request in flight has to be asked about. The pause between
-# rounds grows with what a round costs, so that thousands of waiting requests do not take a core.
+# rounds grows with their number, so that thousands of waiting requests do not take a core.
 _MIN_CANCEL_CHECK_PAUSE_S = 0.25
 _MAX_CANCEL_CHECK_PAUSE_S = 5.0
-_PAUSE_PER_SECOND_OF_CHECKING = 20
+_CANCEL_CHECK_PAUSE_PER_REQUEST_S = 0.001
 _HANG_UP_TIMEOUT_S = 2
 _MAX_LOGGED_ID_CHARS = 128
 
@@ -85,7 +85,6 @@ class _Connection:
         self._writer = writer
         self._open = True
         self._cancel_check: asyncio.TimerHandle | None = None
-        self._cancel_check_began = 0.0
 
     async def serve(self, reader: asyncio.StreamReader) -> None:
         try:
@@ -111,13 +110,12 @@ class _Connection:
             case (channel.REQUEST, request_id, *call) if self._open:
                 self.requests[request_id] = asyncio.create_task(self._answer(request_id, *call))
                 if self._cancel_check is None:
-                    self._schedule_cancel_check(_MIN_CANCEL_CHECK_PAUSE_S)
+                    self._schedule_cancel_check()
             case (channel.CANCELLED, request_ids):
                 for request_id in request_ids:
                     if request := self.requests.pop(request_id, None):
                         request.cancel()
-                pause = (time.monotonic() - self._cancel_check_began) * _PAUSE_PER_SECOND_OF_CHECKING
-                self._schedule_cancel_check(min(max(pause, _MIN_CANCEL_CHECK_PAUSE_S), _MAX_CANCEL_CHECK_PAUSE_S))
+                self._schedule_cancel_check()
             case (channel.UNLOADED,):
                 self.unloaded = True
 
@@ -162,12 +160,13 @@ class _Connection:
         if self._open and not self._writer.is_closing():
             self._writer.write(channel.encode(*message))
 
-    def _schedule_cancel_check(self, pause: float) -> None:
+    def _schedule_cancel_check(self) -> None:
+        pause = len(self.requests) * _CANCEL_CHECK_PAUSE_PER_REQUEST_S
+        pause = min(max(pause, _MIN_CANCEL_CHECK_PAUSE_S), _MAX_CANCEL_CHECK_PAUSE_S)
         self._cancel_check = asyncio.get_running_loop().call_later(pause, self._check_for_cancels)
 
     def _check_for_cancels(self) -> None:
         if self.requests:
-            self._cancel_check_began = time.monotonic()
             self._write(channel.FIND_CANCELLED)
         else:
             self._cancel_check = None

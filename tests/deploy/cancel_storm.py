@@ -6,6 +6,7 @@
 import asyncio
 import random
 import sys
+import time
 from collections import Counter
 
 import grpc
@@ -71,6 +72,7 @@ async def _call(service, streams, fate, delay):
         inputs=[each._get_tensor() for each in inputs],
         raw_input_contents=[each._get_content() for each in inputs],
     )
+    began = time.monotonic()
     timeout = delay if fate == "deadline" else PATIENCE_S
     call = (
         service.ModelStreamInfer([request], timeout=timeout)
@@ -86,7 +88,10 @@ async def _call(service, streams, fate, delay):
             return fate, errors[0]
     except (grpc.aio.AioRpcError, asyncio.CancelledError):
         pass
-    return fate, (await call.code()).name
+    status = (await call.code()).name
+    # gRPC reports a passed deadline in several ways, by which side saw it first. Its clock counts milliseconds.
+    was_due = fate != "finish" and time.monotonic() - began > delay - 0.002
+    return fate, "cut short" if was_due and status != "OK" else status
 
 
 if __name__ == "__main__":

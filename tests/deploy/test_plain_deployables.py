@@ -1,5 +1,7 @@
 """`DeployPyTriton` with deployables that were written for NeMo and PyTriton, and know nothing of us."""
 
+import json
+import re
 import threading
 
 import numpy as np
@@ -11,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 
 from deploy import DeployPyTriton
 from tests.deploy.echo import PROMPTS, SENTENCES, running
-from tests.serving import PATIENCE_S, PROTOCOLS, request_tensors, wait_until
+from tests.serving import PATIENCE_S, PROTOCOLS, REPOSITORY, Ports, fetch, request_tensors, wait_until
 
 
 class Shout:
@@ -100,3 +102,16 @@ def test_a_deployable_that_lacks_a_part_is_refused_by_name():
         DeployPyTriton("llm", model=Unary(), streaming=True)
     with pytest.raises(TypeError, match="get_triton_input"):
         DeployPyTriton("llm", model="a model's name")
+
+
+def test_the_manuals_deployable_is_served():
+    examples = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/serving.md").read_text(), re.DOTALL)
+    (example,) = [example for example in examples if "class Double" in example]
+    ports, names = Ports.free(), {}
+    example = example.replace("model=Double()", f"model=Double(), http_port={ports.http}, grpc_port={ports.grpc}")
+    exec(example.replace(".serve()", ".run()"), names)
+    try:
+        body = {"inputs": [{"name": "x", "shape": [1, 2], "datatype": "FP32", "data": [1, 4]}]}
+        assert json.loads(fetch(ports.http, "/v2/models/double/infer", body)[1])["outputs"][0]["data"] == [2, 8]
+    finally:
+        names["server"].stop()

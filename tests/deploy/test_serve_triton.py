@@ -135,11 +135,12 @@ class TestABusyServer:
 
     def test_cancels_and_deadlines_leave_nothing_running(self, launcher):
         endings = storm(launcher.ports, 2000)
-        expected = {("cancel", "CANCELLED"), ("deadline", "DEADLINE_EXCEEDED"), ("finish", "OK")}
+        expected = {("cancel", "cut short"), ("deadline", "cut short"), ("finish", "OK")}
         assert expected <= set(endings) <= expected | {("cancel", "OK"), ("deadline", "OK")}
         metrics = read_metrics(launcher.ports.openai)
         assert metrics["tideloop_requests_total abort"] > 100
         assert metrics["tideloop_requests_total error"] == metrics["tideloop_requests_total timeout"] == 0
+        assert not re.search("Traceback|triton llm.* INTERNAL", launcher.output)
 
     def test_a_stall_is_not_ready_until_it_passes(self, launcher):
         with ThreadPoolExecutor() as threads:
