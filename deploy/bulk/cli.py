@@ -18,7 +18,6 @@ from typing import Any
 from deploy.bulk.errors import BulkError
 from deploy.bulk.job import Job
 from deploy.bulk.options import Options
-from deploy.bulk.progress import FailedRowsError
 from deploy.cli import ArgumentParser, fail
 from deploy.engine_flags import add_engine_flags, load_engine
 from deploy.errors import ServerError
@@ -46,19 +45,19 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.bulk")
         parser.error(str(error))
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     previous_handler = signal.signal(signal.SIGTERM, _as_ctrl_c)
+    problem, status = None, 1
     try:
-        summary = job.run()
-    except FailedRowsError as error:
-        print(error.summary, file=sys.stderr)
-        fail(str(error))
+        job.run()
     except (BulkError, ServerError) as error:
-        fail(str(error))
+        problem = str(error)
     except KeyboardInterrupt:
-        fail("interrupted. Finished rows are kept: run again with --skip_filled to resume", status=130)
+        problem, status = job.with_advice("interrupted"), 130
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
-    if not flags.dry_run:
-        print(summary, file=sys.stderr)
+    if job.has_begun or not (problem or flags.dry_run):
+        print(job.summary, file=sys.stderr)
+    if problem:
+        fail(problem, status)
 
 
 def build_parser(prog: str) -> ArgumentParser:

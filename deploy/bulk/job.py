@@ -55,9 +55,10 @@ async def run_async(**options: Any) -> Summary:
 
 class Job:
     def __init__(self, options: Options) -> None:
+        self.summary = Summary(options.output_path)
+        self.has_begun = False  # to send requests
         self._options = options
         self._builder = RequestBuilder(options)
-        self._summary = Summary(options.output_path)
         self._stopped = threading.Event()
 
     def stop(self) -> None:
@@ -65,53 +66,55 @@ class Job:
 
     def run(self) -> Summary:
         started = time.monotonic()
-        with open_source(self._options.input_file) as source:
-            if self._options.dry_run:
-                self._show_first_request(source)
-                return self._summary
-            try:
-                with open_store(self._options) as store:
-                    self._fill(source, store)
-            except OSError as error:
-                where = f" ({error.filename})" if error.filename else ""
-                message = f"cannot write {self._options.output_path}: {error.strerror or error}{where}"
-                raise BulkError(self._with_advice(message)) from error
-        self._summary.seconds = time.monotonic() - started
-        if self._summary.failed:
-            raise FailedRowsError(self._summary)
-        return self._summary
+        try:
+            with open_source(self._options.input_file) as source:
+                if self._options.dry_run:
+                    self._show_first_request(source)
+                else:
+                    with open_store(self._options) as store:
+                        self._fill(source, store)
+        except OSError as error:
+            where = f" ({error.filename})" if error.filename else ""
+            message = f"cannot write {self._options.output_path}: {error.strerror or error}{where}"
+            raise BulkError(self.with_advice(message)) from error
+        except BulkError as error:
+            raise BulkError(self.with_advice(str(error))) from None
+        finally:
+            self.summary.seconds = time.monotonic() - started
+        if self.summary.failed:
+            raise FailedRowsError(self.summary)
+        return self.summary
+
+    def with_advice(self, message: str) -> str:
+        advice = "Finished rows are kept: run again with --skip_filled to resume"
+        return f"{message.rstrip('.')}. {advice}" if self.has_begun else message
 
     def _fill(self, source: Source, store: Store) -> None:
         plan = Plan(source, store, self._builder, self._options, self._check_stop)
-        self._summary.rows, self._summary.kept = plan.rows, plan.done
-        try:
-            if plan.done < plan.rows:
-                new_loop = uvloop.new_event_loop if self._options.uvloop else asyncio.SelectorEventLoop
-                with (
-                    prepare_target(self._options, plan.rows - plan.done) as connect,
-                    asyncio.Runner(loop_factory=new_loop) as runner,
-                ):
-                    runner.run(self._generate(connect, plan, store))
-            source.check_unchanged()
-            if store.journal.size or not store.finished:
-                store.publish(plan.rows)
-        except BulkError as error:
-            raise BulkError(self._with_advice(str(error))) from None
+        self.summary.rows, self.summary.kept = plan.rows, plan.done
+        if plan.done < plan.rows:
+            new_loop = uvloop.new_event_loop if self._options.uvloop else asyncio.SelectorEventLoop
+            with (
+                prepare_target(self._options, plan.rows - plan.done) as connect,
+                asyncio.Runner(loop_factory=new_loop) as runner,
+            ):
+                runner.run(self._generate(connect, plan, store))
+        source.check_unchanged()
+        if store.journal.size or not store.finished:
+            store.publish(plan.rows)
 
     async def _generate(self, connect: Connect, plan: Plan, store: Store) -> None:
         async with connect() as target:
             if self._options.overwrite:  # not sooner: a model that fails to load must not cost the old results
                 store.path.unlink(missing_ok=True)
             store.journal.begin(plan.job)
-            pipeline = Pipeline(self._options, self._builder, target, store.journal, self._summary)
+            self.has_begun = True
+            pipeline = Pipeline(self._options, self._builder, target, store.journal, self.summary)
             await pipeline.run(plan.work(), self._check_stop)
 
     def _check_stop(self) -> None:
         if self._stopped.is_set():
             raise BulkError("the job was cancelled")
-
-    def _with_advice(self, message: str) -> str:
-        return f"{message.rstrip('.')}. Finished rows are kept: run again with --skip_filled to resume"
 
     def _show_first_request(self, source: Source) -> None:
         selection = select_rows(source, self._options)
@@ -119,9 +122,13 @@ class Job:
         if row is None:
             raise BulkError(f"{source.name} has no rows to run")
         try:
-            print(json.dumps(self._builder.build(row), indent=2, ensure_ascii=False, default=str))
+            body = self._builder.build(row)
         except RowError as error:
             raise BulkError(f"{source.name}, line {row.line}: {error}") from None
+        try:
+            print(json.dumps(body, indent=2, ensure_ascii=False, default=str))
+        except UnicodeEncodeError:  # a narrow locale
+            print(json.dumps(body, indent=2, default=str))
 
 
 def _is_in_a_loop() -> bool:

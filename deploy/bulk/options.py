@@ -114,6 +114,7 @@ class Options:
                 f"generation_key cannot be {self.generation_key!r}",
             ),
             (str(output) in ("-", ".") or output.suffix == ".gz", "output_file must name a plain JSONL file"),
+            ("stream" in (self.extra_body or {}), "extra_body cannot set stream, which is an option of its own"),
             (not (self.api_key or "").isprintable(), "api_key must be one line of text"),
         ]
 

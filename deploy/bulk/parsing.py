@@ -8,9 +8,11 @@ from typing import Any, TextIO
 from deploy.bulk.rows import DECODER, Row
 
 MAX_ROW_CHARACTERS = 64 * 2**20
+MAX_DEPTH = 200  # well below where Python's encoder and deepcopy give up
 _BLOCK = 2**16
 _LONGEST_LITERAL = 16  # an error nearer than this to the end of a block may only be where the block was cut
 _TOO_LONG = f"longer than {MAX_ROW_CHARACTERS:,} characters"
+_TOO_DEEP = f"nested more than {MAX_DEPTH} deep"
 # What lies between rows: spaces, commas, the byte-order marks of joined files, comments and code fences.
 _FILLER = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#|```)[^\n]*)*+")
 _UNDECODED = re.compile("[\ud800-\udfff]")
@@ -27,8 +29,10 @@ def parse_rows(text: TextIO) -> Iterator[Row]:
     return _document_rows(_Cursor(text)) if is_document else _line_rows(text)
 
 
-def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and "role" in value and value.keys().isdisjoint(("prompt", "messages"))
+def _is_message(value: Any) -> bool:
+    """A row, too, can have a field named role."""
+    keys = value.keys() if isinstance(value, dict) else set()
+    return "role" in keys and bool(keys & {"content", "tool_calls"}) and not keys & {"prompt", "messages"}
 
 
 def _line_rows(text: TextIO) -> Iterator[Row]:
@@ -104,7 +108,7 @@ class _Cursor:
         if self._buffer.startswith("]", self._start + first):
             return not self._buffer[self._start + first + 1 :].strip()  # or else an empty conversation
         value, _ = self.decode(first)
-        return isinstance(value, dict | list) and not is_message(value)
+        return isinstance(value, dict | list) and not _is_message(value)
 
     def take_row(self) -> Row:
         value, text = self.decode()
@@ -138,7 +142,7 @@ class _Cursor:
     def _read_more(self) -> bool:
         unread = len(self._buffer) - self._start
         if unread > MAX_ROW_CHARACTERS:
-            raise DocumentError(f"line {self._line}: a row is {_TOO_LONG}")
+            raise DocumentError(f"line {self._line}: the next row is {_TOO_LONG}")
         # Doubling keeps the cost of a long row linear.
         more = self._text.read(max(_BLOCK, min(unread, MAX_ROW_CHARACTERS - unread)))
         if more:
@@ -149,11 +153,23 @@ class _Cursor:
 def _row(line: int, value: Any, text: str) -> Row:
     if problem := _encoding_problem(text):
         return _bad_row(line, problem)
+    if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
+        return _bad_row(line, _TOO_DEEP)
     if isinstance(value, dict):
         return Row(line, value, text)
     if isinstance(value, list):
         return Row(line, {"messages": value}, f'{{"messages": {text}}}')
     return _bad_row(line, f"a row must be an object or a list of messages, got {text[:40]}")
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = (
+            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+        )
+        level = [item for container in containers for item in container]
+    return bool(level)
 
 
 def _bad_row(line: int, problem: str) -> Row:
@@ -170,6 +186,8 @@ def _encoding_problem(text: str) -> str | None:
 
 
 def _syntax_problem(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON: {error.msg.removesuffix(' at')}"
-    return "nested too deeply"
+    if not isinstance(error, json.JSONDecodeError):
+        return _TOO_DEEP
+    if error.doc.startswith(("]", "}"), error.pos) and error.doc[: error.pos].rstrip().endswith(","):
+        return "not valid JSON: a comma after the last item"
+    return f"not valid JSON: {error.msg.removesuffix(' at')}"

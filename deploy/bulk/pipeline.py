@@ -112,7 +112,9 @@ class Pipeline:
                 changed = {**(changed if returned is None else returned)}
                 changed.setdefault("finish_reason", result["finish_reason"])
                 text, result = work.row.spell(changed), changed
-            except Exception as error:  # the user's function can raise anything
+            except (Exception, SystemExit, asyncio.CancelledError) as error:  # the user's function can raise anything
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
                 result = failed(work.row, RowError(f"postprocess failed: {type(error).__name__}: {error}"), result)
                 text = work.row.spell(result)
             await self._record(work, result, text)
@@ -151,4 +153,4 @@ def _call(function: Callable[[Result], Any], result: Result) -> Any:
     try:
         return function(result)
     except StopIteration as error:  # a future cannot hold this one, and its waiter would never wake
-        raise RuntimeError("StopIteration") from error
+        raise RuntimeError(repr(error)) from error

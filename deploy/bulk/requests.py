@@ -58,7 +58,9 @@ class RequestBuilder:
         prompt = self._user.fill(fields) if self._user else fields.get(key)
         if prompt is None:
             names = ", ".join(name for name in list(fields)[:10] if fields[name] is not None) or "none"
-            raise RowError(f"the row has no messages or prompt; its fields, for --prompt_template, are: {names}")
+            raise RowError(
+                f"the row's messages and prompt are missing or null; its fields, for --prompt_template, are: {names}"
+            )
         if isinstance(prompt, str) and (self._user or key == "prompt"):
             if not prompt:
                 raise RowError("the prompt is empty")

@@ -41,11 +41,13 @@ class Template:
 def read_prompt_config(path: FilePath) -> tuple[Template, Template | None]:
     """The user template and the system template."""
     try:
-        config = yaml.safe_load(Path(path).read_bytes())  # as bytes, it finds the encoding
+        data = Path(path).read_bytes()
+        config = yaml.safe_load(data)  # from bytes, it finds the encoding
     except OSError as error:
         raise ValueError(f"cannot read prompt_config {path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ValueError(f"prompt_config {path} is not valid YAML: {' '.join(str(error).split())}") from None
+        problem = "a colon has a no-break space after it" if ":\xa0".encode() in data else " ".join(str(error).split())
+        raise ValueError(f"prompt_config {path} is not valid YAML: {problem}") from None
     if not isinstance(config, dict) or not config.get("user"):
         raise ValueError(f"prompt_config {path} must have a line 'user: ...', with a plain space after the colon")
     # NeMo-Skills' files say how examples would be laid out, even when they have none.

@@ -1,12 +1,9 @@
 """An engine in this process. Requests go through the OpenAI API's translation, without its HTTP."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from types import SimpleNamespace
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -20,7 +17,7 @@ from deploy.openai.chat import ChatJob
 from deploy.openai.completions import CompletionJob
 from deploy.openai.errors import ApiError, from_validation
 from deploy.openai.job import Job
-from deploy.openai.reply import Reply
+from deploy.openai.run import Run
 from deploy.openai.template import ChatTemplate
 from engine import InferenceEngine
 
@@ -34,16 +31,9 @@ class _EngineTarget:
 
     async def __call__(self, body: Body, request_id: str, is_retry: bool) -> Answer:
         try:
-            reply = Reply(self._engine, self._job(body), "", self._timeout)
-            sent: list[Any] = []
-
-            async def send(message: Any) -> None:
-                sent.append(message)
-
             async with self._room:
-                exchange = SimpleNamespace(id=request_id, arrival=time.monotonic())
-                await reply({"type": "http", "state": {"exchange": exchange}}, asyncio.Event().wait, send)
-            return Answer.of(json.loads(sent[-1]["body"]))
+                run = Run(self._engine, self._job(body), "", deadline=time.monotonic() + self._timeout)
+                return Answer.of(await run.whole())
         except ApiError as error:
             if self._engine.failure is not None:
                 raise BulkError(str(self._engine.failure)) from None

@@ -1,5 +1,6 @@
 """OpenAI-compatible servers. Each request goes to the healthy one with the fewest in flight."""
 
+import asyncio
 import json
 import os
 import resource
@@ -35,6 +36,9 @@ class _Server:
     rests_until: float = 0.0
     last_fault: Cause | None = None
 
+    def rest(self, cause: Cause) -> None:
+        self.rests_until, self.last_fault = time.monotonic() + _REST_SECONDS[cause], cause
+
 
 class _Balancer:
     def __init__(self, servers: list[_Server], model: str) -> None:
@@ -49,9 +53,12 @@ class _Balancer:
         try:
             answer = await server.post(url, _encode({"model": self._model, **body}).encode(), request_id)
         except ServerFault as fault:
-            server.rests_until, server.last_fault = time.monotonic() + _REST_SECONDS[fault.cause], fault.cause
+            server.rest(fault.cause)
             if any(other.last_fault is not fault.cause for other in self._servers):
                 fault.cause = Cause.TRANSIENT  # another server may take it
+            raise
+        except asyncio.CancelledError:  # by the timeout
+            server.rest(Cause.TRANSIENT)
             raise
         finally:
             server.in_flight -= 1
@@ -103,8 +110,8 @@ async def _only_model(client: openai.AsyncOpenAI, urls: list[URL]) -> str:
         base = str(url.with_query(None))
         try:
             page = await client.with_options(base_url=base, default_query=dict(url.query)).models.list()
-            # Two names with one root are one model.
-            models = {getattr(model, "root", None) or model.id: model.id for model in page.data}
+            names = [model.id for model in page.data]
+            is_ours = all(model.owned_by == "tideloop" for model in page.data)  # one model, under several names
         except openai.APIStatusError as error:
             problem = str(failure(f"{base}/models", error.status_code, {}, error.response.content))
         except openai.APIConnectionError as error:
@@ -112,9 +119,9 @@ async def _only_model(client: openai.AsyncOpenAI, urls: list[URL]) -> str:
         except (openai.APIError, AttributeError, TypeError, ValueError):
             problem = f"{base}/models is not a list of models; name one with --model"
         else:
-            if len(models) == 1:
-                return models.popitem()[1]
-            problem = f"choose a model with --model; the server has: {', '.join(list(models.values())[:20]) or 'none'}"
+            if len(names) == 1 or (names and is_ours):
+                return names[0]
+            problem = f"choose a model with --model; the server has: {', '.join(names[:20]) or 'none'}"
     raise BulkError(problem)
 
 

@@ -1,0 +1,203 @@
+import json
+import multiprocessing
+import random
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from deploy import bulk
+from deploy.bulk import BulkError, FailedRowsError
+from deploy.bulk.journal import Journal
+from tests.deploy.bulk.support import Job, numbered, read_rows, refusal
+from tests.deploy.bulk.support_process import run_with_limit
+
+VERSION_1 = Path(__file__).with_name("version_1")
+
+
+@pytest.fixture(scope="module")
+def processes():
+    """Each job is forked with its imports done, so that a kill lands in the job."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["deploy.bulk.targets.openai", "httpcore2"])
+    return context
+
+
+def stop_at(job, server, prompt, rows):
+    server.script = lambda seen: refusal(401) if seen.prompt == prompt else None
+    with pytest.raises(BulkError, match="API key"):
+        job.run(rows, max_concurrent_requests=1)
+    server.script = lambda seen: None
+    server.seen.clear()
+
+
+def without_timings(rows):
+    return [{key: value for key, value in row.items() if not key.endswith("_time")} for row in rows]
+
+
+def test_killed_at_random_moments_until_it_completes(job, server, processes):
+    expected = without_timings(job.run(numbered(600), max_concurrent_requests=16))
+    job.output.unlink()
+    options = {**job.options, "skip_filled": True, "max_concurrent_requests": 16}
+    chance, kills = random.Random(0), 0
+    while True:
+        # Some die as they start, most among the requests, and the last ones while they put the rows in order.
+        requests = len(server.seen) + chance.choice([0, *chance.sample(range(200), 3)])
+        process = processes.Process(target=bulk.run, kwargs=options)
+        process.start()
+        draft = job.side.with_name(job.side.name + ".tmp")
+        draft_is_old = draft.exists()
+        while process.is_alive() and len(server.seen) < requests and (draft_is_old or not draft.exists()):
+            time.sleep(0.001)
+        time.sleep(chance.uniform(0, 0.01))
+        process.kill()
+        process.join()
+        if process.exitcode == 0:
+            break
+        assert process.exitcode == -signal.SIGKILL
+        assert not job.output.exists() or without_timings(job.rows) == expected
+        kills += 1
+    assert kills >= 3
+    assert without_timings(job.rows) == expected
+    assert set(job.input.parent.iterdir()) == {job.input, job.output}
+
+
+def test_a_full_disk_stops_the_job_and_loses_nothing(job, server, processes):
+    job.write(numbered(200))
+    options = {**job.options, "max_concurrent_requests": 2, "ramp_rate_per_sec": 20}
+    with processes.Pool(1) as pool, pytest.raises(BulkError, match=r"cannot write .* File too large.*--skip_filled"):
+        pool.apply(run_with_limit, (resource.RLIMIT_FSIZE, 20_000, 20_000, options))
+    kept = len(read_rows(job.side))
+    assert [row["id"] for row in job.run(skip_filled=True)] == list(range(200))
+    assert job.summary.kept == kept > 0
+
+
+def test_a_full_disk_while_replacing_an_output_keeps_both_files(job, server, processes):
+    server.script = lambda seen: refusal(400) if seen.prompt == "p7" else None
+    with pytest.raises(FailedRowsError):
+        job.run(numbered(50))
+    before = job.output.read_bytes()
+    server.script = lambda seen: None
+    with processes.Pool(1) as pool, pytest.raises(BulkError, match="cannot write"):
+        pool.apply(run_with_limit, (resource.RLIMIT_FSIZE, 2000, 2000, {**job.options, "skip_filled": True}))
+    assert job.output.read_bytes() == before
+    server.seen.clear()
+    assert job.run(skip_filled=True)[7]["generation"] == "P7"
+    assert server.seen == []
+
+
+def test_the_open_file_limit_is_raised_or_named(job, processes):
+    job.write(numbered(100))
+    with processes.Pool(1) as pool:
+        assert pool.apply(run_with_limit, (resource.RLIMIT_NOFILE, 50, 1000, job.options)) > 100
+        with pytest.raises(BulkError, match=r"need an open-file limit of \d+, and the hard limit is 80"):
+            pool.apply(run_with_limit, (resource.RLIMIT_NOFILE, 50, 80, {**job.options, "overwrite": True}))
+
+
+def test_torn_and_damaged_lines_are_run_again(job, server):
+    stop_at(job, server, "p4", numbered(6))
+    lines = job.side.read_bytes().splitlines(keepends=True)
+    assert [json.loads(line)["_async_position"] for line in lines] == [0, 1, 2, 3]
+    job.side.write_bytes(lines[0] + b"\0" * 9 + lines[1][9:] + lines[2] + lines[3][:-1])
+    assert [row["generation"] for row in job.run(skip_filled=True)] == [f"P{index}" for index in range(6)]
+    assert sorted(server.prompts) == ["p1", "p3", "p4", "p5"]
+
+
+def test_only_the_failed_rows_of_a_finished_output_are_run_again(job, server):
+    server.script = lambda seen: refusal(400) if seen.prompt == "p1" else None
+    with pytest.raises(FailedRowsError):
+        job.run(numbered(3))
+    before = job.output.read_text().splitlines()
+    job.output.chmod(0o600)
+    server.script = lambda seen: None
+    assert "error" not in job.run(skip_filled=True)[1]
+    assert job.output.read_text().splitlines()[::2] == before[::2]
+    assert job.output.stat().st_mode & 0o777 == 0o600
+    job.run(skip_filled=True)
+    assert server.prompts[3:] == ["p1"]
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+@pytest.mark.parametrize(
+    "changed",
+    [numbered(4)[::-1], numbered(5), numbered(3), [*numbered(3), {"id": 3, "prompt": "other"}]],
+    ids=["reordered", "longer", "shorter", "edited"],
+)
+def test_a_changed_input_is_refused(job, server, is_finished, changed):
+    job.run(numbered(4)) if is_finished else stop_at(job, server, "p2", numbered(4))
+    stored = job.output if is_finished else job.side
+    before = stored.read_bytes()
+    with pytest.raises(BulkError, match="the input has changed"):
+        job.run(changed, skip_filled=True)
+    assert stored.read_bytes() == before
+
+
+def test_an_input_saved_in_another_way_has_not_changed(job, server, caplog):
+    stop_at(job, server, "p2", numbered(4))
+    job.input.write_text(json.dumps(numbered(4), indent=2), "utf-16")
+    job.run(skip_filled=True, temperature=0.5)
+    assert job.summary.kept == 2
+    assert "made with another temperature" in caplog.text
+
+
+def test_an_input_that_is_written_to_during_the_job(job, server):
+    server.script = lambda seen: job.write(numbered(2))
+    with pytest.raises(BulkError, match="was written to while the job ran"):
+        job.run(numbered(1))
+    assert not job.output.exists()
+
+
+def test_results_are_deleted_only_with_overwrite(job, server):
+    stop_at(job, server, "p1", numbered(2))
+    with pytest.raises(BulkError, match=r"out\.jsonl-async exists"):
+        job.run()
+    assert len(job.run(numbered(3), overwrite=True)) == 3
+    with pytest.raises(BulkError, match=r"out\.jsonl exists"):
+        job.run()
+    with pytest.raises(BulkError, match="would replace the input"):
+        job.run(output_file=job.input, overwrite=True)
+    assert len(job.run(numbered(1), overwrite=True)) == 1
+
+
+def test_two_jobs_cannot_write_one_output(job, tmp_path):
+    (link := tmp_path / "link.jsonl").symlink_to(job.output)
+
+    def start_another(row):
+        with pytest.raises(BulkError, match="another job is writing"):
+            job.run(output_file=link, overwrite=True)
+        row["refused"] = True
+
+    assert job.run(numbered(1), postprocess=start_another)[0]["refused"]
+
+
+def test_a_missing_position_is_an_error_that_keeps_the_side_file(job, monkeypatch):
+    append = Journal.append
+    monkeypatch.setattr(Journal, "append", lambda self, rows: append(self, [(0, text) for _, text in rows]))
+    with pytest.raises(BulkError, match="no row at position 1"):
+        job.run(numbered(2))
+    assert job.side.exists()
+    assert not job.output.exists()
+
+
+@pytest.mark.parametrize(
+    ("stored", "sent"),
+    [("stopped", ["four", "two"]), ("finished", ["two"]), ("nemo_skills", ["four", "three", "two"])],
+)
+def test_stored_files_of_version_1_resume(tmp_path, server, stored, sent):
+    """Users have files like these. Never regenerate them: a new format gets a new folder."""
+    shutil.copy(VERSION_1 / "in.jsonl", tmp_path)
+    shutil.copytree(VERSION_1 / stored, tmp_path, dirs_exist_ok=True)
+    rows = Job(tmp_path, base_url=server.url, model="m").run(skip_filled=True)
+    assert [row["generation"] for row in rows] == ["ZÉRO", "ONE", "TWO", "THREE", "FOUR"]
+    assert sorted(server.prompts) == sent
+    assert not any(key.startswith("_async") for row in rows for key in row)
+
+
+def test_a_later_format_is_refused_and_left_alone(job):
+    job.side.write_text(text := '{"_async_position": 0, "_async_job": {"version": 2}}\ntorn')
+    with pytest.raises(BulkError, match="format version 2"):
+        job.run(numbered(1), skip_filled=True)
+    assert job.side.read_text() == text

@@ -1,0 +1,117 @@
+import asyncio
+import json
+import re
+
+import pytest
+
+from deploy import DeployPyTriton, bulk
+from deploy.bulk import BulkError, FailedRowsError
+from deploy.openai import OpenAIServer
+from engine import DynamicInferenceEngine, SamplingParams
+from tests.deploy.bulk.support import Job, closed_port, numbered, read_rows
+from tests.serving import REPOSITORY, Ports, wait_until
+from triton_models import LLMDeployable
+
+KEY = "a-key-for-the-tests"
+ROWS = [
+    {"messages": [{"role": "user", "content": "What is the capital of France?"}]},
+    {"prompt": "Un café, s'il vous"},
+]
+each_target = pytest.mark.parametrize("target", ["openai", "triton", "engine"])
+
+
+@pytest.fixture(scope="module")
+def engine(smollm):
+    with DynamicInferenceEngine.from_pretrained(smollm, num_threads=1, max_seq_len=2048) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="module")
+def targets(engine):
+    ports = Ports.free()
+    model = LLMDeployable(engine)
+    triton = DeployPyTriton("llm", model=model, http_port=ports.http, grpc_port=ports.grpc, api_key=KEY)
+    api = OpenAIServer(engine, model_names=["llm", "smollm"], address="127.0.0.1", port=0, api_key=KEY)
+    triton.deploy()
+    try:
+        triton.run()
+        api.start()
+        url = f"http://127.0.0.1:{api.port}/v1"
+        yield {
+            "openai": {"base_url": url, "api_key": KEY},
+            "streamed": {"base_url": url, "api_key": KEY, "stream": True},
+            "triton": {"triton_url": f"127.0.0.1:{ports.grpc}", "api_key": KEY},
+            "engine": {"engine": engine},
+        }
+    finally:
+        api.stop()
+        triton.stop()
+
+
+def test_every_target_gives_the_engines_greedy_text(engine, targets, tmp_path):
+    params = SamplingParams(top_k=1, num_tokens_to_generate=9, return_log_probs=True)
+    results = engine.generate([engine.tokenizer.apply_chat_template(ROWS[0]["messages"]), ROWS[1]["prompt"]], params)
+    assert "Paris" in results[0].generated_text
+    for options in targets.values():
+        rows = Job(tmp_path, **options).run(ROWS, tokens_to_generate=9, top_logprobs=2, overwrite=True)
+        for row, result in zip(rows, results, strict=True):
+            assert (row["generation"], row["finish_reason"]) == (result.generated_text, result.finish_reason)
+            assert row["num_generated_tokens"] == result.generated_length
+            assert row["usage"]["prompt_tokens"] == len(result.prompt_tokens)
+            assert "".join(row["tokens"]).startswith(result.generated_text)
+            assert row["logprobs"][:5] == pytest.approx(result.generated_log_probs[:5], abs=1e-4)
+            assert [len(top) for top in row["top_logprobs"]] == [2] * len(row["tokens"])
+
+
+@each_target
+def test_a_schema_is_followed_and_a_row_too_long_fails_alone(targets, tmp_path, target):
+    job = Job(tmp_path, **targets[target])
+    with pytest.raises(FailedRowsError, match=r"1 of 2 .* line 2: .*limit"):
+        job.run([ROWS[0], {"prompt": "a " * 3000}], response_format={"enum": ["Oslo"]})
+    assert json.loads(job.rows[0]["generation"]) == "Oslo"
+
+
+@each_target
+def test_cancelling_frees_the_requests(engine, targets, tmp_path, target):
+    job = Job(tmp_path, **targets[target], tokens_to_generate=2000, extra_body={"ignore_eos": True})
+    job.write(numbered(2))
+
+    async def cancel():
+        task = asyncio.create_task(bulk.run_async(**job.options))
+        await asyncio.to_thread(wait_until, lambda: engine.stats().running == 2 or task.done())
+        task.cancel()
+        await task
+
+    steps = engine.stats().steps
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(cancel())
+    wait_until(lambda: engine.stats().running == 0)
+    assert engine.stats().steps - steps < 1000
+
+
+@pytest.mark.parametrize("target", ["openai", "triton"])
+@pytest.mark.parametrize(("wrong", "message"), [({"api_key": "wrong"}, "API key"), ({"model": "other"}, "other")])
+def test_a_wrong_key_or_model_stops_the_job(targets, tmp_path, target, wrong, message):
+    job = Job(tmp_path, **targets[target])
+    with pytest.raises(BulkError, match=message):
+        job.run(ROWS, **wrong)
+    assert not job.output.exists()
+
+
+def test_a_triton_that_is_down_stops_the_job(tmp_path):
+    with closed_port() as dead, pytest.raises(BulkError, match="the server is down"):
+        Job(tmp_path, triton_url=f"grpc://127.0.0.1:{dead.getsockname()[1]}").run(ROWS)
+
+
+def test_the_command_loads_a_model_and_outlasts_its_queue(tiny_model, tmp_path):
+    job = Job(tmp_path, hf_model_id_path=tiny_model, num_threads=1, max_batch_size=2, max_queued_requests=2)
+    job.write(numbered(20))
+    bulk.main([*job.flags, "--tokens_to_generate=2", "--max_retries=0"])
+    assert [row["num_generated_tokens"] for row in job.rows] == [2] * 20
+
+
+def test_the_manuals_example_runs(smollm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/bulk.md").read_text(), re.DOTALL)
+    exec(example, {})
+    assert [row["correct"] for row in read_rows(tmp_path / "answers.jsonl")] == [True, True]
