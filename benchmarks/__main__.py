@@ -13,7 +13,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from benchmarks.comparison import Comparison
 from benchmarks.engines import ENGINES, OURS, TRANSFORMERS, Engine
 from benchmarks.machine import describe_hardware, measure_limits
-from benchmarks.models import MODELS
+from benchmarks.models import ALL_MODELS, MODELS
 from benchmarks.plot import save_plot
 from benchmarks.report import render_report
 from benchmarks.results import Results
@@ -44,7 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
     installed = [engine for engine in ENGINES.values() if engine.is_installed]
     add = parser.add_argument
     add("--quick", action="store_true", help="under a minute: short requests, one round, beside transformers")
-    add("--models", nargs="+", choices=MODELS, default=MODELS)
+    add("--models", nargs="+", choices=ALL_MODELS, default=MODELS)
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     engines_help = f"among {', '.join(ENGINES)}; NAME:single,batch limits one's workloads (default: all installed)"
     add("--engines", nargs="+", type=chosen_engine, default=installed, help=engines_help)

@@ -14,6 +14,7 @@ from benchmarks.workloads import WORKLOADS
 OURS = "tideloop"
 OURS_INT8 = "tideloop-int8"
 OURS_THROUGH_TRITON = "tideloop-triton"
+OURS_THROUGH_OPENAI = "tideloop-openai"
 TRANSFORMERS = "transformers"
 LLAMACPP_Q8 = "llamacpp-q8"
 
@@ -60,6 +61,7 @@ class Engine:
 def _engines() -> list[Engine]:
     ours = "benchmarks.runners.tideloop_runner:TideloopRunner"
     triton = "benchmarks.runners.triton_runner:TritonRunner"
+    openai = "benchmarks.runners.openai_runner:OpenAIRunner"
     transformers = "benchmarks.runners.transformers_runner:TransformersRunner"
     llamacpp = "benchmarks.runners.llamacpp_runner:LlamaCppRunner"
     openvino = "benchmarks.runners.openvino_runner:OpenVinoRunner"
@@ -71,6 +73,7 @@ def _engines() -> list[Engine]:
         Engine(OURS, ours, "bfloat16"),
         Engine(OURS_INT8, ours, "int8", bits=8),
         Engine(OURS_THROUGH_TRITON, triton, "bfloat16", workloads=("mixed",)),
+        Engine(OURS_THROUGH_OPENAI, openai, "bfloat16", workloads=("mixed",)),
         Engine(TRANSFORMERS, transformers, torch_dtype),
         Engine("llamacpp", llamacpp, gguf_type, peer="llamacpp", converter=to_gguf),
         Engine(LLAMACPP_Q8, llamacpp, "q8_0", bits=8, peer="llamacpp", converter=to_gguf),

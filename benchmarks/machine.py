@@ -3,10 +3,13 @@
 import json
 import os
 import platform
+import runpy
 import subprocess
 import tempfile
 from dataclasses import astuple, dataclass
 from pathlib import Path
+
+CORES_VARIABLE = "TIDELOOP_BENCH_CORES"
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,11 @@ def measure_limits() -> MachineLimits:
 
 
 def usable_cores() -> int:
-    """Physical cores within our affinity: a second thread on one core slows most engines down."""
-    cpus = Path("/sys/devices/system/cpu")
-    return len({(cpus / f"cpu{n}/topology/thread_siblings").read_text() for n in os.sched_getaffinity(0)})
+    """As the engine counts them, so that every peer gets as many. A worker is told, as it may lack psutil."""
+    if CORES_VARIABLE in os.environ:
+        return int(os.environ[CORES_VARIABLE])
+    # By path, as importing the package would load torch into the measuring process.
+    return runpy.run_path(str(Path(__file__).parents[1] / "engine" / "host.py"))["usable_cores"]()
 
 
 def has_bf16_arithmetic() -> bool:

@@ -4,7 +4,7 @@ import os
 from ctypes.util import find_library
 from pathlib import Path
 
-from benchmarks.machine import usable_cores
+from benchmarks.machine import CORES_VARIABLE, usable_cores
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 
@@ -34,6 +34,7 @@ def ready_marker(peer: str) -> Path:
 def worker_environment(peer: str | None) -> dict[str, str]:
     """For a process that runs our engine or a peer. Its model is already on disk."""
     environment = {**os.environ, **PRIVATE_ENVIRONMENT, "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(CHECKOUT)}
+    environment[CORES_VARIABLE] = str(usable_cores())
     return environment | _vllm_environment() if peer == "vllm" else environment
 
 

@@ -4,18 +4,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from benchmarks.engines import ENGINES, LLAMACPP_Q8, OURS, OURS_INT8, OURS_THROUGH_TRITON, TRANSFORMERS
+from benchmarks.engines import (
+    ENGINES,
+    LLAMACPP_Q8,
+    OURS,
+    OURS_INT8,
+    OURS_THROUGH_OPENAI,
+    OURS_THROUGH_TRITON,
+    TRANSFORMERS,
+)
 from benchmarks.results import Results, Series
 
 # The ratios are set for the smallest model; on the larger ones a lead is enough.
 REFERENCE_MODEL = "135m"
 OVER_BEST_PEER = {"single": 1.3, "batch": 1.5, "mixed": 1.6, "long": 1.2}
 OVER_TRANSFORMERS = {"single": 2.0, "batch": 1.2, "mixed": 2.0}
+GPT2_OVER_TRANSFORMERS = 1.5
 INT8_OVER_Q8 = 1.7
 # A lead over every peer at this share of the limit also meets a target that is set against a peer.
 SUFFICIENT_SHARE_OF_LIMIT = 0.7
 SAMPLED_OVER_BATCH = 0.9
-TRITON_OVER_IN_PROCESS = 0.85
+SERVED_OVER_IN_PROCESS = 0.85
 LAUNCH_SECONDS = 20
 MEMORY_PER_WEIGHT_BYTE = 1.2
 MEMORY_ALLOWANCE_BYTES = 800e6
@@ -36,6 +45,9 @@ def best_peer(measured: dict[str, Series], bits: int) -> Series | None:
 
 def judge(results: Results, model: str) -> list[Verdict]:
     """One verdict for each target whose two sides were both measured."""
+    if model == "gpt2":  # not a model of our own decoder, so only the scheduler is on trial
+        ours, peer = map(results.measured(model, "mixed").get, (OURS, TRANSFORMERS))
+        return [_ratio("mixed ÷ transformers", ours, peer, GPT2_OVER_TRANSFORMERS)] if ours and peer else []
     verdicts = [*_against_peers(results, model), *_against_ourselves(results, model)]
     return [verdict for verdict in verdicts if verdict] + list(_footprint(results, model))
 
@@ -70,9 +82,9 @@ def _against_ourselves(results: Results, model: str) -> Iterator[Verdict | None]
     sampled, batch, mixed = (results.measured(model, name) for name in ("sampled", "batch", "mixed"))
     if OURS in sampled and OURS in batch:
         yield _ratio("sampled ÷ batch", sampled[OURS], batch[OURS], SAMPLED_OVER_BATCH)
-    if OURS_THROUGH_TRITON in mixed and OURS in mixed:
-        name = "mixed through Triton ÷ in process"
-        yield _ratio(name, mixed[OURS_THROUGH_TRITON], mixed[OURS], TRITON_OVER_IN_PROCESS)
+    for engine, front_end in ((OURS_THROUGH_TRITON, "Triton"), (OURS_THROUGH_OPENAI, "the OpenAI API")):
+        if engine in mixed and OURS in mixed:
+            yield _ratio(f"mixed through {front_end} ÷ in process", mixed[engine], mixed[OURS], SERVED_OVER_IN_PROCESS)
 
 
 def _ratio(name: str, ours: Series, other: Series, needed: float, remark: str = "", at_limit: bool = False) -> Verdict:
@@ -88,7 +100,7 @@ def _footprint(results: Results, model: str) -> Iterator[Verdict]:
     for engine in dict.fromkeys(series.engine for series in ours):
         own = [series for series in ours if series.engine == engine]
         workloads = {series.workload for series in own}
-        # Taken from any of our rows, since a Triton client cannot see the cache.
+        # Taken from any of our rows, since a server's client cannot see the cache.
         kv_bytes = max(m.peak_kv_bytes for s in ours if s.workload in workloads for m in s.rounds)
         weight_bytes = results.shapes[model].weight_bytes(ENGINES[engine].bits)
         allowed = MEMORY_PER_WEIGHT_BYTE * weight_bytes + kv_bytes + MEMORY_ALLOWANCE_BYTES

@@ -3,6 +3,7 @@
 import threading
 from pathlib import Path
 
+from benchmarks.machine import has_bf16_arithmetic
 from benchmarks.runners.base import Completion, Runner
 from benchmarks.workloads import MAX_CONCURRENT_REQUESTS, TEMPERATURE, TOP_P, Request
 from engine import DynamicInferenceEngine, SamplingParams
@@ -27,7 +28,7 @@ def load_engine(folder: Path, weight_format: str = "bfloat16") -> DynamicInferen
     return DynamicInferenceEngine.from_pretrained(
         str(folder),
         device="cpu",
-        dtype="bfloat16",
+        dtype="bfloat16" if has_bf16_arithmetic() else "auto",  # a model that transformers runs then gets float32
         max_batch_size=MAX_CONCURRENT_REQUESTS,
         quantization="int8" if weight_format == "int8" else None,
     )

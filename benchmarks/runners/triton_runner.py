@@ -2,12 +2,7 @@
 
 import json
 import queue
-import socket
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,13 +10,11 @@ from typing import Any
 import numpy as np
 import tritonclient.grpc as triton
 from tokenizers import Tokenizer
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import np_to_triton_dtype
 
 from benchmarks.runners.base import Completion, Runner
-from benchmarks.workloads import MAX_CONCURRENT_REQUESTS, Request
-
-LOOPBACK = "127.0.0.1"
-MODEL_NAME = "llm"
+from benchmarks.runners.launcher import LOOPBACK, MODEL_NAME, Launcher
+from benchmarks.workloads import Request
 
 
 def write_countable_checkpoint(source: Path, folder: Path) -> None:
@@ -41,11 +34,6 @@ def write_countable_checkpoint(source: Path, folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "TokenizersBackend"}))
 
 
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
-
-
 def _tensor(name: str, value: bytes | int, dtype: type) -> triton.InferInput:
     tensor = triton.InferInput(name, [1, 1], np_to_triton_dtype(dtype))
     return tensor.set_data_from_numpy(np.array([[value]], dtype=dtype))
@@ -55,33 +43,10 @@ class TritonRunner(Runner):
     def __init__(self, folder: Path, weight_format: str) -> None:
         self._checkpoint = tempfile.TemporaryDirectory()
         write_countable_checkpoint(folder, Path(self._checkpoint.name))
-        http_port, grpc_port, metrics_port = _free_ports(3)
-        flags = {
-            "hf_model_id_path": self._checkpoint.name,
-            "torch_dtype": weight_format,
-            "device": "cpu",
-            "max_batch_size": MAX_CONCURRENT_REQUESTS,
-            "triton_model_name": MODEL_NAME,
-            "triton_port": http_port,
-            "grpc_port": grpc_port,
-            "metrics_port": metrics_port,
-        }
-        command = [sys.executable, "-m", "deploy.serve_triton", *(f"--{k}={v}" for k, v in flags.items())]
-        self._server = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        self._launcher = Launcher(self._checkpoint.name, weight_format)
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._client = self._connect(f"{LOOPBACK}:{grpc_port}")
+        self._client = triton.InferenceServerClient(f"{LOOPBACK}:{self._launcher.grpc_port}")
         self.description = f"deploy.serve_triton, {weight_format}, unary gRPC, the client on the same cores"
-
-    def _connect(self, address: str) -> triton.InferenceServerClient:
-        # gRPC's own wait between attempts grows to seconds, which would count as launch time.
-        options = [("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 100)]
-        client = triton.InferenceServerClient(address, channel_args=options)
-        while self._server.poll() is None:
-            with suppress(InferenceServerException):
-                if client.is_model_ready(MODEL_NAME):
-                    return client
-            time.sleep(0.1)
-        raise RuntimeError(f"the launcher ended with status {self._server.returncode}")
 
     def prepare(self, requests: list[Request]) -> None:
         self._texts = [self._tokenizer.decode(request.prompt) for request in requests]
@@ -107,8 +72,7 @@ class TritonRunner(Runner):
 
     def close(self) -> None:
         self._client.close()
-        self._server.terminate()
-        self._server.wait()
+        self._launcher.close()
         self._checkpoint.cleanup()
 
 

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 MAX_N = 128
+MAX_CHOICES = 1024  # prompts times n
+MAX_PARTS = 1024  # of one message
 MAX_MESSAGES = 16384
 MAX_TOOLS = 128
 MAX_FIELDS = 256
@@ -12,6 +14,7 @@ MAX_FIELDS = 256
 T = TypeVar("T")
 # One report is enough. A million would hold up the server.
 Items = Annotated[list[T], Field(fail_fast=True)]
+Parts = Annotated[list[T], Field(max_length=MAX_PARTS, fail_fast=True)]
 Count = Annotated[int, Field(ge=0)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
@@ -51,11 +54,11 @@ class ToolCall(Part):
 
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[TextPart] = ""
+    content: str | Parts[TextPart] = ""
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Items[ToolCall] | None = None
+    tool_calls: Parts[ToolCall] | None = None
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
@@ -155,6 +158,13 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     best_of: int | None = None
     suffix: Literal[""] = ""
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _is_few_prompts(cls, prompt: Any) -> Any:
+        if isinstance(prompt, list) and len(prompt) > MAX_CHOICES and isinstance(prompt[0], str | list):
+            raise ValueError(f"has {len(prompt)} prompts; the limit is {MAX_CHOICES}")
+        return prompt
 
 
 class Conversation(Body):

@@ -6,11 +6,10 @@ import itertools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 
+from deploy.openai.bodies import MAX_CHOICES
 from deploy.openai.errors import from_engine, invalid
 from deploy.openai.job import Job, Json
 from engine import EngineError, EngineUnavailableError, InferenceEngine, SamplingParams, Stream, StreamOutput
-
-MAX_CHOICES = 1024
 
 Outputs = AsyncGenerator[tuple[int, StreamOutput], None]
 

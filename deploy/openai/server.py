@@ -58,10 +58,10 @@ class OpenAIServer:
         routes = Routes(
             engine, model_names, request_timeout, health, metrics or Metrics(engine, health), triton_problem
         )
-        app = routes.app()
-        app.add_middleware(Gate, api_key=api_key, exchanges=self._exchanges)
+        self.app = routes.app()
+        self.app.add_middleware(Gate, api_key=api_key, exchanges=self._exchanges)
         config = uvicorn.Config(
-            app,
+            self.app,
             loop="uvloop",
             http=connection_type(request_timeout + GRACE_S),
             ws="none",

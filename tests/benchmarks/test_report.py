@@ -54,6 +54,19 @@ def test_memory_allows_for_the_weights_and_the_kv_in_use(megabytes: int, status:
     assert verdict(results, "memory, tideloop").status == status
 
 
+@pytest.mark.parametrize(("speed", "status"), [(85, "met"), (84, "missed")])
+def test_the_openai_api_is_judged_against_the_engine_in_process(speed: float, status: str) -> None:
+    results = batch_results({"tideloop": [100], "tideloop-openai": [speed]})
+    results.series = [replace(series, workload="mixed") for series in results.series]
+    assert verdict(results, "mixed through the OpenAI API ÷ in process").status == status
+
+
+def test_gpt2_has_one_target() -> None:
+    results = batch_results({"tideloop": [149], "transformers": [100]})
+    results.series = [replace(series, model="gpt2", workload="mixed") for series in results.series]
+    assert judge(results, "gpt2") == [Verdict("mixed ÷ transformers", "1.5x", "1.49x", "missed")]
+
+
 def test_a_later_run_replaces_a_series_and_the_ratio_says_so() -> None:
     first = batch_results({"tideloop": [10, 10], "openvino": [100]})
     combined = first.updated_with(batch_results({"tideloop": [160], "openvino": []}, run="second"))

@@ -229,6 +229,7 @@ def tool_with(parameters):
     return {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
 
 
+TEXT_PART = {"type": "text", "text": ""}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 BAD_FIELDS = [
@@ -238,6 +239,7 @@ BAD_FIELDS = [
     (CHAT, {"messages": [{"content": "a"}]}, "messages[0].role", "is required"),
     (CHAT, {"messages": [{"role": "user", "content": "a " * 600}]}, "messages", "631 tokens, and the limit is 512"),
     (CHAT, {"messages": [{"role": "user", "content": "a" * 10**6}]}, "messages", "the limit is 16384"),
+    (CHAT, {"messages": [{"role": "user", "content": [TEXT_PART] * 1025}]}, "messages[0].content", "at most 1024"),
     (CHAT, {"audio": {"voice": "alloy"}}, "audio", "is not supported"),
     (CHAT, {"modalities": ["audio"]}, "modalities[0]", "only be 'text'"),
     (CHAT, {"reasoning_effort": "high"}, "reasoning_effort", "does not think"),
@@ -264,6 +266,7 @@ BAD_FIELDS = [
     (TEXT, {"prompt": [1] * 513, "stream": True}, "prompt", "513 tokens, and the limit is 512"),
     (TEXT, {"prompt": [[1], [-1]]}, "prompt", "outside 0 to"),
     (TEXT, {"prompt": ["a"] * 9, "n": 128}, "n", "1152 answers in all; the limit is 1024"),
+    (TEXT, {"prompt": [[1]] * 1025}, "prompt", "has 1025 prompts"),
     (TEXT, {"suffix": "a"}, "suffix", "can only be"),
     (TEXT, {"best_of": 2}, "best_of", "not supported"),
     ("/tokenize", {}, "prompt", "or messages"),
@@ -278,7 +281,7 @@ def test_a_bad_field_is_named(api, path, fields, param, problem):
     assert (reply.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
     assert error["message"].startswith(param)
     assert problem in error["message"]
-    assert (error["code"] == "context_length_exceeded") == (param in ("prompt", "messages") and "limit" in problem)
+    assert (error["code"] == "context_length_exceeded") == ("is too long" in error["message"])
 
 
 @pytest.mark.parametrize(
