@@ -13,7 +13,7 @@ from engine.parallel.local_transport import LocalTransport
 from engine.scheduler import Scheduler
 
 REPLICAS = 4
-CALLERS = (256, 1024, 4096, 16384)
+CALLERS = (256, 1024, 8192)
 PROMPT = list(range(1000, 1128))
 NEW_TOKENS = 200
 

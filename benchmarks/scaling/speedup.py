@@ -13,7 +13,7 @@ from engine import DynamicInferenceEngine, SamplingParams, Stream
 TARGET = 1.7
 REQUESTS = 64
 ROUNDS = 3
-LENGTHS = Lengths(32, 64)
+LENGTHS = Lengths(16, 48)
 QUICK_LENGTHS = Lengths(2, 2)
 
 

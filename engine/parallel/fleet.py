@@ -33,7 +33,7 @@ def _absolute(source: Any) -> Any:
 
 
 class Fleet:
-    """Once built, every replica has loaded the model, and the queue holds the `Up` of each."""
+    """Once it is built, every replica has loaded the model."""
 
     def __init__(
         self,
@@ -48,7 +48,6 @@ class Fleet:
         self.max_batch_size = config.max_batch_size
         self.on_event: Callable[[], None] = lambda: None  # called on a supervisor's thread
         self._events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
-        self._early: list[tuple[int, Event]] = []
         self._transport = transport or _choose_transport(config)
         self._supervisors: list[Supervisor] = []
         try:
@@ -57,10 +56,11 @@ class Fleet:
             for index in range(self.size):
                 self._supervisors.append(Supervisor(self._transport, index, start, self._put))
             preparer = load_preparer(model, config)  # while they start
-            ready = [up.ready for up in self._wait_until_up()]
+            self.started = self._wait_until_up()
         except BaseException:
             self.close()
             raise
+        ready = [up.ready for up in self.started.values()]
         self.preparer = dataclasses.replace(preparer, max_seq_len=min(each.max_seq_len for each in ready))
         self.description = f"{self.size} x " + " or ".join(dict.fromkeys(each.description for each in ready))
         self.first_stats = ready[0].stats
@@ -69,8 +69,8 @@ class Fleet:
 
     def take_events(self, *, wait: bool = False) -> list[tuple[int, Event]]:
         """What has come so far, each with its replica's index. It waits only briefly."""
-        events, self._early = self._early, []
-        if wait and not events:
+        events = []
+        if wait:
             with contextlib.suppress(queue.Empty):
                 events.append(self._events.get(timeout=POLL_INTERVAL))
         return events + [self._events.get() for _ in range(self._events.qsize())]
@@ -86,12 +86,12 @@ class Fleet:
         self._events.put((index, event))
         self.on_event()
 
-    def _wait_until_up(self) -> list[Up]:
-        events: list[tuple[int, Event]] = []
-        while len(events) < self.size:
-            events += self.take_events(wait=True)
-            for _, event in events:
+    def _wait_until_up(self) -> dict[int, Up]:
+        started: dict[int, Up] = {}
+        while len(started) < self.size:
+            for index, event in self.take_events(wait=True):
                 if isinstance(event, Down):
                     raise event.error
-        self._early = events
-        return [event for _, event in events if isinstance(event, Up)]
+                assert isinstance(event, Up)
+                started[index] = event
+        return started

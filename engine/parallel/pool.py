@@ -49,7 +49,8 @@ class ReplicaPool:
         self._deaths = 0
         self._failed_starts = [0] * fleet.size
         self._counts_of_the_dead: Counter[str] = Counter()
-        self._read_events()
+        for index, up in fleet.started.items():
+            self._welcome(index, up)
 
     def attach(self, thread: EngineThread, deliver: Deliver) -> None:
         self._thread, self._deliver = thread, deliver

@@ -12,8 +12,8 @@ from engine.errors import EngineError, ModelLoadError
 from engine.parallel.messages import HEARTBEAT, Command, Failed, Ready, Received, Report, Start
 from engine.parallel.transport import Link, Transport
 
-START_TIMEOUT = 600.0  # until its first heartbeat. Loading the model may take longer.
 SILENCE_TIMEOUT = 20.0
+LOADING_SILENCE_TIMEOUT = 600.0  # imports and drivers can keep its heartbeat from the GIL
 FIRST_BACKOFF = 0.5
 LONGEST_BACKOFF = 30.0
 STABLE_AFTER = 60.0  # a life this long resets the backoff
@@ -82,13 +82,11 @@ class Supervisor:
         cleanup.callback(sender.join)
         cleanup.callback(outbox.put, None)
         cleanup.callback(link.kill)
-        timeout = START_TIMEOUT
         while not self._stopping.is_set():
             try:
-                data = link.receive(timeout)
+                data = link.receive(LOADING_SILENCE_TIMEOUT if self._up_since is None else SILENCE_TIMEOUT)
             except Exception as cause:
                 raise EngineError(f"contact with the replica was lost: {cause}") from None
-            timeout = SILENCE_TIMEOUT
             match None if data == HEARTBEAT else pickle.loads(data):
                 case Report() | Received() as event:
                     self._tell(self._index, event)

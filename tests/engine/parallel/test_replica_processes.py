@@ -19,7 +19,6 @@ from tests.engine.support import (
     PROMPT,
     ROOT,
     assert_idle,
-    endless,
     eventually,
     greedy,
     run_python,
@@ -117,18 +116,13 @@ def test_streams_neither_repeat_nor_skip_when_a_replica_is_killed(engine):
 
 
 def test_a_replica_that_hangs_is_replaced(engine, monkeypatch):
-    streams = [engine.stream(PROMPT, endless()) for _ in range(2)]
-    seen = [next(stream).tokens for stream in streams]
+    (expected,) = engine.generate([PROMPT], greedy(5))
     deaths, hung = engine.stats().replica_deaths, replica_processes(engine)[1]
     monkeypatch.setattr(supervisor, "SILENCE_TIMEOUT", 3.0)
-    for stream, tokens in zip(streams, seen, strict=True):  # from its next message on, the shorter limit applies
-        for _ in range(3):
-            tokens += next(stream).tokens
+    engine.reset()  # the shorter limit applies from a replica's next message on
     hung.suspend()
-    streams[0].close()
-    streams[1].close()
     results = engine.generate([PROMPT] * 2, greedy(5))
-    assert [result.generated_tokens[:4] for result in results] == [tokens[:4] for tokens in seen]
+    assert [result.generated_tokens for result in results] == [expected.generated_tokens] * 2
     assert engine.stats().replica_deaths == deaths + 1
     eventually(lambda: has_ended(hung))
     assert_idle(engine)

@@ -226,6 +226,18 @@ def test_the_engine_dies_when_no_replica_can_restart(build, transport, tmp_path)
         engine.generate([PROMPT])
 
 
+def test_restarts_back_off(transport, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(supervisor, "LONGEST_BACKOFF", 0.05)
+    monkeypatch.setattr(transport, "start", lambda index: 1 / 0)
+    transport.may_start.clear()
+    watched = supervisor.Supervisor(transport, 0, None, lambda index, event: transport.may_start.wait())
+    watched._stopping.wait = lambda pause: pauses.append(pause) or len(pauses) == 5
+    transport.may_start.set()
+    watched.join()
+    assert pauses == [0.01, 0.02, 0.04, 0.05, 0.05]
+
+
 def test_a_replica_that_restarts_during_sleep_sleeps_too(build, transport, monkeypatch):
     runners = []
     attach = replica.LocalRunner.attach
