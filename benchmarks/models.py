@@ -33,7 +33,7 @@ class ModelShape:
     @classmethod
     def of(cls, folder: Path) -> "ModelShape":
         config = json.loads((folder / "config.json").read_text())
-        if config["model_type"] == "gpt2":  # its two MLP matrices of 4 × hidden weigh as much as three of 8/3 × hidden
+        if config["model_type"] == "gpt2":  # its two MLP matrices of 4 * hidden weigh as much as three of 8/3 * hidden
             hidden, heads = config["n_embd"], config["n_head"]
             return cls(config["n_layer"], hidden, 8 * hidden // 3, heads, heads, config["vocab_size"])
         return cls(

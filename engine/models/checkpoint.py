@@ -65,7 +65,11 @@ class Checkpoint:
         self.name = os.fspath(model)
         self.folder = folder = find_folder(model, MODEL_WEIGHTS + ADAPTER_WEIGHTS, with_code=trusted)
         if (folder / ADAPTER_CONFIG).is_file():
-            self._open(self._adopt_adapter(folder))
+            base = self._adopt_adapter(folder)
+            try:
+                self._open(base)
+            except ModelLoadError as error:
+                raise ModelLoadError(f"cannot load the base model of the adapter {model}: {error}") from error
             return
         weights = first_file(folder, MODEL_FILES)
         if weights is None or not (folder / "config.json").is_file():

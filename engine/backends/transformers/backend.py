@@ -39,11 +39,11 @@ class TransformersBackend:
     def load_weights(self) -> None:
         with reading(self._checkpoint.name), self.device.in_use():
             model = Model(load_module(self._checkpoint, self.device.where, self._config))
+            self.weight_bytes = model.module.get_memory_footprint()
             with torch.inference_mode():
                 self._batching = choose_batching(model, self._checkpoint.vocab_size)
         self.is_paged = isinstance(self._batching, Packed)
         self.block_bytes = self._batching.block_bytes
-        self.weight_bytes = model.module.get_memory_footprint()
         dtype = str(model.dtype).removeprefix("torch.")
         self.description = f"transformers ({self.device.where}, {dtype}, {self._batching.description})"
         if self._reason:

@@ -10,6 +10,7 @@ from engine.backends.transformers.model import Model
 from engine.backends.transformers.packed import Packed
 from engine.backends.transformers.separate import Reuse, Separate
 from engine.backends.transformers.spans import Batching, Span
+from engine.backends.transformers.tuning import tune
 from engine.errors import ModelLoadError, describe
 
 logger = logging.getLogger(__name__)
@@ -56,16 +57,21 @@ def choose_batching(model: Model, vocab_size: int) -> Batching:
         *(partial(Separate, model, reuse, batch_decodes=True) for reuse in cached),
         *(partial(Separate, model, reuse) for reuse in (*cached, Reuse.NEVER)),
     ]
+
+    def check(batching: Batching) -> None:
+        require_agreement(_logits_in_steps(batching, vocab_size), expected, model.dtype)
+
     for candidate in candidates:
         try:
             batching = candidate()
-            require_agreement(_logits_in_steps(batching, vocab_size), expected, model.dtype)
+            check(batching)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a model can fail in any way under calls that it was not written for
             problem = describe(error)
             logger.debug("Not %s%s: %s", candidate.func.__name__, candidate.args[1:], problem)
         else:
+            tune(model.module, partial(check, batching))
             return batching
     raise ModelLoadError(f"this is not a causal language model: when it is given its tokens in parts, {problem}")
 

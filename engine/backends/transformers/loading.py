@@ -21,6 +21,7 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
     # Most CPUs have no 16-bit arithmetic, and torch is many times slower without it.
     dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
     settings = {"config": _config(checkpoint, options), "dtype": dtype, "output_loading_info": True}
+    settings["ignore_mismatched_sizes"] = True  # so that they are reported, and named below
     if device.type != "cpu":
         settings["device_map"] = {"": device}
     with reading(checkpoint.name):
@@ -40,6 +41,9 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
             )
         if missing := report["missing_keys"]:  # transformers fills them with noise
             raise ModelLoadError(f"{checkpoint.name} lacks the tensor {min(missing)}")
+        if misfits := report["mismatched_keys"]:
+            name, shape, expected = min(misfits)
+            raise ModelLoadError(f"{name} has shape {tuple(shape)}, but config.json implies {tuple(expected)}")
         # They may still be mapped from a file or be the caller's, and either can change.
         if device.type == "cpu" or original is not None:
             for tensor in itertools.chain(module.parameters(), module.buffers()):

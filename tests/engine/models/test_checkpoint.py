@@ -39,6 +39,7 @@ def refusal(model, error=ModelLoadError, **options):
         ({"quantization_config": {"quant_method": "abacus"}}, "quantization 'abacus'"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"intermediate_size": 96}, "config.json implies"),
+        ({"intermediate_size": 96, "hidden_act": "gelu"}, "config.json implies"),
     ],
 )
 def test_a_configuration_that_we_would_misread_is_refused(folder, change, message):

@@ -3,6 +3,7 @@
 import pytest
 
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
+from engine.backends.transformers import tuning
 from tests.checkpoints import TINY, assert_matches, load_reference, random_prompts, reference_greedy, save_tiny
 
 SCORED = SamplingParams(top_k=1, num_tokens_to_generate=6, termination_id=-1, return_log_probs=True)
@@ -68,6 +69,16 @@ def test_rounding_in_bfloat16_is_not_taken_for_a_wrong_answer(family, batching, 
     with DynamicInferenceEngine.from_pretrained(folder, dtype="bfloat16", num_threads=1) as engine:
         assert f"bfloat16, {batching}" in engine.description
         assert engine.generate([[5, 6]], SCORED)[0].generated_length == 6
+
+
+@pytest.mark.parametrize(("family", "is_undone"), [("gpt2", False), ("phi", False), ("mamba", True)])
+def test_faster_layers_are_kept_only_if_the_model_works_with_them(family, is_undone, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tuning, "MIN_PREPACKED_WEIGHTS", 0)
+    caplog.set_level("DEBUG", tuning.__name__)
+    folder = save_tiny(tmp_path, family)
+    with DynamicInferenceEngine.from_pretrained(folder, device="cpu", num_threads=1) as engine:
+        assert_matches(engine.generate(random_prompts(2, 9), SCORED), load_reference(folder))
+    assert ("Keeping the model's own layers" in caplog.text) == is_undone
 
 
 def test_long_rope_does_not_depend_on_the_other_requests(tmp_path):
