@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from engine.errors import ModelLoadError
-from engine.models.files import ADAPTER_WEIGHTS, find_folder, read_json, reading
+from engine.models.files import ADAPTER_WEIGHTS, find_folder, read_json
 from engine.models.tensors import Tensors, first_file
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -36,6 +36,9 @@ class Adapter:
         self.settings: dict[str, Any] = read_json(self.folder / ADAPTER_CONFIG)
         if (kind := self.settings.get("peft_type")) != "LORA":
             raise ModelLoadError(f"{source} is a {kind} adapter, and only LoRA adapters can be merged")
+        for name in ("r", "lora_alpha"):
+            if not isinstance(value := self.settings.get(name), int | float) or not value > 0:
+                raise ModelLoadError(f"{name} in {self.folder / ADAPTER_CONFIG} must be above 0; got {value!r}")
         self._tensors = Tensors.from_file(weights)
 
     def unsupported_feature(self, model_tensors: frozenset[str]) -> str | None:
@@ -52,9 +55,8 @@ class Adapter:
         down, up = _factors(name)
         if not self._tensors.names & {down, up}:
             return weight
-        with reading(f"the adapter {self.folder}"):
-            rank = self.settings["r"]
-            scale = self.settings["lora_alpha"] / (rank**0.5 if self.settings.get("use_rslora") else rank)
+        rank = self.settings["r"]
+        scale = self.settings["lora_alpha"] / (rank**0.5 if self.settings.get("use_rslora") else rank)
         factors = self._tensors.read(up, len(weight), rank), self._tensors.read(down, rank, weight.shape[-1])
         return weight.float().addmm(factors[0].float(), factors[1].float(), alpha=scale).to(weight.dtype)
 

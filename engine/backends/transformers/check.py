@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,7 +53,7 @@ def choose_batching(model: Model, vocab_size: int) -> Batching:
     # Some recurrent models drop their state before a second chunk. In 16 bits, that can pass for rounding.
     is_checkable = model.dtype == torch.float32 or not model.is_recurrent
     cached = [Reuse.ANY, Reuse.ONE_TOKEN] if is_checkable else [Reuse.ONE_TOKEN]
-    candidates: list[partial[Batching]] = [
+    candidates: list[partial[Any]] = [
         partial(Packed, model),
         *(partial(Separate, model, reuse, batch_decodes=True) for reuse in cached),
         *(partial(Separate, model, reuse) for reuse in (*cached, Reuse.NEVER)),
@@ -63,7 +64,7 @@ def choose_batching(model: Model, vocab_size: int) -> Batching:
 
     for candidate in candidates:
         try:
-            batching = candidate()
+            batching: Batching = candidate()
             check(batching)
         except torch.OutOfMemoryError:
             raise

@@ -57,6 +57,23 @@ def test_an_adapter_is_merged(family, settings, backend, tmp_path):
     assert backend_that_matches(adapted, base, adapter=tmp_path / "adapter") == backend
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lora_alpha": "12"}, "lora_alpha .* must be above 0"),
+        ({"peft_type": "PREFIX_TUNING"}, "only LoRA"),
+        ({"base_model_name_or_path": None}, "names no base model"),
+        ({"base_model_name_or_path": "./gone"}, "base model of the adapter"),
+    ],
+)
+def test_a_bad_adapter_setting_is_named(tiny_ids_model, tmp_path, change, message):
+    save_adapter(tiny_ids_model, tmp_path)
+    path = tmp_path / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ModelLoadError, match=message):
+        DynamicInferenceEngine.from_pretrained(tmp_path)
+
+
 def test_an_adapter_can_be_the_model(tiny_ids_model, tmp_path):
     adapted = save_adapter(tiny_ids_model, tmp_path)
     assert backend_that_matches(adapted, tmp_path) == backend_that_matches(adapted, adapted) == "cpu"
