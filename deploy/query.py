@@ -1,24 +1,26 @@
 """Sends one prompt to a running server and prints the answer: `python -m deploy.query --prompt TEXT`."""
 
 import argparse
+import contextlib
 import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from http.client import HTTPException
-
-import numpy as np
-from tritonclient.utils import InferenceServerException
+from typing import Any
 
 from deploy.cli import ArgumentParser, fail, positive_seconds
-from deploy.query_client import QueryClient
+from deploy.errors import ServerError
+from deploy.settings import API_KEY_VARIABLE, check_api_key
+from deploy.triton_client import GenerateClient, TritonAddress
 
-_PARAMETER_DTYPES = {
-    "max_output_len": np.int64,
-    "top_k": np.int64,
-    "top_p": np.float32,
-    "temperature": np.float32,
-    "random_seed": np.int64,
+# Each parameter's name as a flag and as one of NeMo's inputs, and its name for the model that streams.
+_PARAMETERS = {
+    "max_output_len": "max_tokens",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "temperature": "temperature",
+    "random_seed": "seed",
 }
 
 
@@ -26,15 +28,17 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.query"
     parser = _build_parser(prog)
     flags = parser.parse_args(argv)
     try:
-        client = QueryClient(flags.url, flags.timeout, flags.api_key or os.environ.get("TIDELOOP_API_KEY"))
-        tensors = _build_tensors(flags)
+        address = TritonAddress.parse(flags.url)
+        check_api_key(flags.api_key)
+        prompt, parameters = _prompt(flags), _parameters(flags)
     except ValueError as error:
         parser.error(str(error))
     try:
-        for piece in _pieces(client, flags, tensors):
-            # As bytes, so that a terminal with a narrow locale cannot make a good answer fail.
-            sys.stdout.buffer.write(piece)
-            sys.stdout.buffer.flush()
+        for piece in (_stream if flags.stream else _infer)(address, flags, prompt, parameters):
+            _print(piece)
+        _print(b"\n")
+    except ServerError as error:
+        fail(str(error))
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
@@ -50,8 +54,8 @@ def _build_parser(prog: str) -> ArgumentParser:
     add("-es", "--stream", "--enable_streaming", action="store_true", help="print the answer as it is made")
     add("-u", "--url", default="http://127.0.0.1:8000", help="http:// or grpc:// (default: %(default)s)")
     add("-mn", "--model_name", default="llm", help="the server's model name (default: llm)")
-    add("--api_key", metavar="KEY", help="the server's key (default: $TIDELOOP_API_KEY)")
-    add("-mol", "--max_output_len", type=int, metavar="N", help="most new tokens (default: 256)")
+    add("--api_key", default=os.environ.get(API_KEY_VARIABLE), metavar="KEY", help=f"(default: ${API_KEY_VARIABLE})")
+    add("-mol", "--max_output_len", type=int, default=256, metavar="N", help="most new tokens (default: 256)")
     add("-tk", "--top_k", type=int, metavar="K", help="sample from the K likeliest tokens; 0 is all")
     add("-tpp", "--top_p", type=float, metavar="P", help="sample from the likeliest tokens that sum to P")
     add("-t", "--temperature", type=float, help="sample at this temperature (default: greedy)")
@@ -60,43 +64,71 @@ def _build_parser(prog: str) -> ArgumentParser:
     return parser
 
 
-def _build_tensors(flags: argparse.Namespace) -> dict[str, np.ndarray]:
-    prompt = json.dumps([{"role": "user", "content": flags.prompt}]) if flags.chat else flags.prompt
+def _prompt(flags: argparse.Namespace) -> str:
     try:
-        tensors = {"prompts": np.array([[os.fsencode(prompt).decode()]], dtype=object)}
+        text = os.fsencode(flags.prompt).decode()
     except UnicodeDecodeError:
         raise ValueError("--prompt is not valid UTF-8") from None
-    tensors["apply_chat_template"] = np.array([[flags.chat]])
-    values = {name: getattr(flags, name) for name in _PARAMETER_DTYPES}
-    if flags.top_k is None and (flags.temperature is not None or flags.top_p is not None):
-        # The server's top_k defaults to 1, under which neither flag would have any effect.
-        values["top_k"] = 0
+    return json.dumps([{"role": "user", "content": text}]) if flags.chat else text
+
+
+def _parameters(flags: argparse.Namespace) -> dict[str, float]:
+    values = {name: value for name in _PARAMETERS if (value := getattr(flags, name)) is not None}
     for name, value in values.items():
-        if value is not None:
-            limits = (np.iinfo if isinstance(value, int) else np.finfo)(_PARAMETER_DTYPES[name])
-            if not limits.min <= value <= limits.max:
-                raise ValueError(f"--{name} must be a number that fits in {limits.bits} bits, got {value}")
-            tensors[name] = np.array([[value]], dtype=_PARAMETER_DTYPES[name])
-    return tensors
+        if not -(2**63) <= value < 2**63:
+            raise ValueError(f"--{name} must be a number that fits in 64 bits, got {value}")
+    # Under a top_k of 1, neither of these flags would have any effect.
+    values.setdefault("top_k", 0 if values.keys() & {"temperature", "top_p"} else 1)
+    return values
 
 
-def _pieces(client: QueryClient, flags: argparse.Namespace, tensors: dict[str, np.ndarray]) -> Iterator[bytes]:
-    """What to print. A failure to get it ends the process."""
+def _stream(
+    address: TritonAddress, flags: argparse.Namespace, prompt: str, parameters: dict[str, float]
+) -> Iterator[bytes]:
+    client = GenerateClient(address, flags.model_name.removesuffix("_stream"), flags.api_key, flags.timeout)
+    renamed = {_PARAMETERS[name]: value for name, value in parameters.items()}
+    for reply in client.replies(prompt, renamed, stream=True, apply_chat_template=flags.chat):
+        yield reply["text_output"].encode()
+
+
+def _infer(
+    address: TritonAddress, flags: argparse.Namespace, prompt: str, parameters: dict[str, float]
+) -> Iterator[bytes]:
+    """In NeMo's format, which is also all that a stock PyTriton serves."""
+    # Imported here, so that `--help` does not wait for them.
+    import numpy as np
+    from tritonclient import grpc, http, utils
+
+    tensors = {"prompts": np.array([[prompt.encode()]], dtype=object), "apply_chat_template": np.array([[flags.chat]])}
+    for name, value in parameters.items():
+        tensors[name] = np.array([[value]], dtype=np.float32 if isinstance(value, float) else np.int64)
+    options: dict[str, Any] = {"headers": address.key_headers(flags.api_key)}
+    if address.scheme == "grpc":
+        protocol, client_options, options["client_timeout"] = grpc, {}, flags.timeout
+    else:
+        protocol, client_options = http, {"network_timeout": flags.timeout}
+    inputs = [
+        protocol.InferInput(name, tensor.shape, utils.np_to_triton_dtype(tensor.dtype)).set_data_from_numpy(tensor)
+        for name, tensor in tensors.items()
+    ]
     try:
-        if flags.stream:
-            printed = 0
-            for text in client.stream(flags.model_name.removesuffix("_stream") + "_stream", tensors):
-                yield text[printed:]
-                printed = len(text)
-        else:
-            yield client.infer(flags.model_name, tensors)
-        yield b"\n"
-    except InferenceServerException as error:
-        fail(f"{client.url}: {error.message()}")
+        with contextlib.closing(protocol.InferenceServerClient(address.host_and_port, **client_options)) as client:
+            reply = client.infer(
+                flags.model_name, inputs, outputs=[protocol.InferRequestedOutput("outputs")], **options
+            )
+    except utils.InferenceServerException as error:
+        raise ServerError(f"{address}: {error.message()}") from None
     except TimeoutError:
-        fail(f"{client.url}: no answer within {flags.timeout:g} s")
+        raise ServerError(f"{address}: no answer within {flags.timeout:g} s") from None
     except (OSError, HTTPException) as error:
-        fail(f"cannot reach a Triton server at {client.url}: {error}")
+        raise ServerError(f"cannot reach a Triton server at {address}: {error}") from None
+    yield reply.as_numpy("outputs")[0, 0]
+
+
+def _print(piece: bytes) -> None:
+    # As bytes, so that a terminal with a narrow locale cannot make a good answer fail.
+    sys.stdout.buffer.write(piece)
+    sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

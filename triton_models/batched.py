@@ -1,5 +1,6 @@
 """Tensors with one row per prompt, as all of NeMo's formats have."""
 
+import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from pytriton.model_config import Tensor
 
-from triton_models.deployable import Tensors
+from triton_models.deployable import Call
 from triton_models.errors import TritonError
 from triton_models.wire_format import Answer, optional_inputs, text_tensor
 
@@ -28,9 +29,13 @@ def setting_inputs(settings: Sequence[Setting]) -> tuple[Tensor, ...]:
     return tuple(tensor for setting in settings for tensor in optional_inputs(setting.dtype, *setting.input_names))
 
 
-def split_rows(inputs: Tensors, skip: Collection[str] = ()) -> list[dict[str, Any]]:
+def split_rows(call: Call, skip: Collection[str] = ()) -> list[dict[str, Any]]:
     """Each row's inputs as Python values."""
-    columns = {name: tensor for name, tensor in inputs.items() if name not in skip}
+    if call.parameters:  # on /generate, that is what a misspelt input becomes
+        raise TritonError(
+            f"this model takes no request parameters, and has no input {reprlib.repr(min(call.parameters))}"
+        )
+    columns = {name: tensor for name, tensor in call.inputs.items() if name not in skip}
     for name, tensor in columns.items():
         if tensor.shape[1:] != (1,):
             raise TritonError(f"{name} must have shape [batch, 1], got {list(tensor.shape)}")

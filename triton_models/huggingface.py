@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _ENGINE_OPTIONS = frozenset(field.name for field in dataclasses.fields(EngineConfig))
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 _SEVERAL_GPUS = "to spread a model over several GPUs, pass tensor_parallel_size=N and start one process"
+_SPREADING_DEVICE_MAPS = ("balanced", "balanced_low_0", "sequential")
 _RAY_INPUTS = (
     *("temperature", "top_k", "top_p", "max_tokens", "apply_chat_template", "echo"),
     *("compute_logprob", "n_top_logprobs", "output_logits", "output_scores"),
@@ -74,7 +75,8 @@ class HuggingFaceLLMDeploy(LLMDeployable):
         if model is not None and options["tokenizer"] is None:
             options["tokenizer"] = hf_model_id_path
 
-        engine = DynamicInferenceEngine.from_pretrained(hf_model_id_path if model is None else model, **options)
+        source: Any = hf_model_id_path if model is None else model
+        engine = DynamicInferenceEngine.from_pretrained(source, **options)
         super().__init__(engine, **serving)
         self.hf_model_id_path = hf_model_id_path
         self.hf_peft_model_id_path = hf_peft_model_id_path
@@ -127,7 +129,9 @@ def _device(device_map: Any) -> str:
     """The one device that `device_map` names."""
     if isinstance(device_map, Mapping) and len(set(device_map.values())) == 1:
         (device_map,) = set(device_map.values())
-    if device_map is None or device_map == "auto":
+    if device_map in _SPREADING_DEVICE_MAPS:
+        logger.warning("device_map=%r has no effect: %s", device_map, _SEVERAL_GPUS)
+    if device_map in (None, "auto", *_SPREADING_DEVICE_MAPS):
         return "auto"
     try:
         return f"cuda:{device_map}" if isinstance(device_map, int) else str(torch.device(device_map))

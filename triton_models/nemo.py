@@ -70,7 +70,7 @@ def _decode(call: Call, timeout: float | None, streams: bool = False) -> list[Ro
     for name, (none, problem) in _UNSUPPORTED.items():
         if name in call.inputs and any(value != none for value in call.inputs[name].flat):
             raise TritonError(f"{name} {problem}")
-    rows = split_rows(call.inputs, skip=(*_WORD_LISTS, *_UNSUPPORTED))
+    rows = split_rows(call, skip=(*_WORD_LISTS, *_UNSUPPORTED))
     for name in _WORD_LISTS.keys() & call.inputs.keys():
         for values, words in zip(rows, _word_lists(name, call.inputs[name]), strict=True):
             values[name] = words

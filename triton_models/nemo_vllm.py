@@ -32,7 +32,7 @@ _OUTPUTS = tuple(Tensor(name=name, shape=(-1,), dtype=bytes) for name in ("sente
 
 
 def _decode(call: Call, timeout: float | None) -> list[Row]:
-    return [_decode_row(values, index, timeout) for index, values in enumerate(split_rows(call.inputs))]
+    return [_decode_row(values, index, timeout) for index, values in enumerate(split_rows(call))]
 
 
 def _decode_row(values: dict[str, Any], index: int, timeout: float | None) -> Row:

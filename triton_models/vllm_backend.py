@@ -92,7 +92,7 @@ def _encode(answers: Sequence[Answer], engine: InferenceEngine) -> Tensors:
     if "num_output_tokens" in wanted:
         reply["num_output_tokens"] = np.array([len(answer.new.tokens) for answer in answers], dtype=np.uint32)
     if "engine_stats" in wanted:
-        reply["engine_stats"] = text_tensor([json.dumps(asdict(engine.stats()))])
+        reply["engine_stats"] = text_tensor([json.dumps(asdict(engine.stats()) | {"max_seq_len": engine.max_seq_len})])
     return reply
 
 

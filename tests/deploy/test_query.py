@@ -83,7 +83,7 @@ def test_a_chat_and_a_temperature_alone_take_effect(engine, urls, printed, proto
 
 @every_way
 def test_the_servers_refusal_is_one_line(urls, error_line, protocol, mode):
-    assert "top_p[0]" in error_line(urls[protocol], "--top_p=2", *mode)
+    assert "top_p" in error_line(urls[protocol], "--top_p=2", *mode)
     assert "unknown model" in error_line(urls[protocol], "--model_name=other", *mode)
     assert "restricted" in error_line(urls[protocol], "--api_key=wrong", *mode)
 
@@ -106,13 +106,13 @@ def test_the_wrong_protocol_for_a_port_is_one_line(urls, error_line, protocol, m
 @pytest.mark.parametrize(
     ("flag", "expected"),
     [
-        ("--url=ftp://127.0.0.1", "--url must look like"),
-        ("--url=http://127.0.0.1:port", "--url must look like"),
-        ("--url=http://", "--url must look like"),
+        ("--url=ftp://127.0.0.1", "URL must look like"),
+        ("--url=http://127.0.0.1:port", "URL must look like"),
+        ("--url=http://", "URL must look like"),
         ("--temperature=nan", "--temperature must be a number"),
         (f"--top_k={2**63}", "--top_k must be a number that fits in 64 bits"),
         ("--prompt=caf\udce9", "--prompt is not valid UTF-8"),
-        ("--api_key=a\nb", "--api_key must be printable"),
+        ("--api_key=a\nb", "printable ASCII"),
     ],
     ids=ascii,
 )

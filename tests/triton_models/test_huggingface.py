@@ -56,10 +56,13 @@ def test_an_adapter_and_a_tokenizer_come_from_their_own_paths(tiny_model, refere
 
 
 def test_other_arguments_go_to_transformers(tiny_model, reference, tokenizer, caplog):
-    with deploy(tiny_model, rms_norm_eps=1.0, tokenizer_padding_side="right", request_timeout=5) as loaded:
+    with deploy(
+        tiny_model, rms_norm_eps=1.0, tokenizer_padding_side="right", device_map="balanced", request_timeout=5
+    ) as loaded:
         assert loaded.generate(text_inputs=PROMPT, max_new_tokens=6) != [greedy_text(reference, tokenizer)]
         assert loaded.request_timeout == 5
     assert "tokenizer_padding_side have no effect" in caplog.text
+    assert "device_map='balanced' has no effect" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -68,7 +71,7 @@ def test_other_arguments_go_to_transformers(tiny_model, reference, tokenizer, ca
         ({"model": None}, "hf_model_id_path or model"),
         ({"task": "summarization"}, "task must be"),
         ({"tp_plan": "auto"}, "tp_plan.*tensor_parallel_size"),
-        ({"device_map": "balanced"}, "device_map.*tensor_parallel_size"),
+        ({"device_map": "disk"}, "device_map.*tensor_parallel_size"),
         ({"device_map": {"a": 0, "b": 1}}, "device_map.*tensor_parallel_size"),
         ({"torch_dtype": torch.int8}, "dtype must be"),
         ({"revision": "main"}, "revision cannot apply"),

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from engine import DynamicInferenceEngine, StaticInferenceEngine
-from tests.serving import request_tensors, wait_until
+from tests.serving import REPOSITORY, request_tensors, wait_until
 from tests.triton_models.support import PROMPT, answer, is_idle, refusal, replies, run, texts, vllm_tensors
 from triton_models import LLMDeployable, TritonError
 
@@ -42,6 +42,13 @@ def test_the_blocking_forms_speak_the_primary_format(engine, stream):
     deployable = LLMDeployable(engine, primary_format="nemo_vllm")
     (reply,) = deployable.triton_infer_fn([request_tensors([PROMPT])])
     assert texts(reply["sentences"]) == [run(engine, length=16).generated_text]
+
+
+def test_the_reference_names_every_tensor(engine):
+    page = (REPOSITORY / "docs/tensors.md").read_text()
+    models = LLMDeployable(engine).non_blocking_models("llm")
+    names = {tensor.name for model in models for tensor in (*model.inputs, *model.outputs)}
+    assert [name for name in names if f"`{name}`" not in page] == []
 
 
 def test_bad_options_are_refused(engine):

@@ -89,6 +89,8 @@ def test_one_greedy_prompt_gives_one_text_everywhere(engine, client):
         for protocol in PROTOCOLS:
             with ModelClient(url(client, protocol), model) as unary:
                 (answers[model, protocol],) = texts(unary.infer_batch(**tensors)["sentences"])
+        (reply,) = post(client, f"{model}/generate", {"prompts": prompt, "max_tokens": 24})
+        answers[model, "generate"] = reply["sentences"]
     with DecoupledModelClient(url(client, "grpc"), "llm_stream") as streaming:
         *_, last = streaming.infer_batch(**tensors)
     (answers["llm_stream", "grpc"],) = texts(last["outputs"])
@@ -101,7 +103,7 @@ def test_one_greedy_prompt_gives_one_text_everywhere(engine, client):
         answers[route, "http"] = "".join(event["text_output"] for event in events)
         with grpc_stream(client, "llm_generate", vllm_tensors(prompt, sampling, **switches)) as replies:
             answers[route, "grpc"] = "".join(texts(reply.as_numpy("text_output"))[0] for reply in replies)
-    assert len(answers) == 10
+    assert len(answers) == 12
     assert answers == dict.fromkeys(answers, run(engine, prompt, 24).generated_text)
 
 
@@ -210,6 +212,13 @@ def test_generate_gives_the_extra_outputs_and_names_a_bad_parameter(engine, clie
         with pytest.raises(urllib.error.HTTPError, match="400") as raised:
             post(client, f"llm_generate/{route}", {"text_input": PROMPT, "parameters": {"top_p": 1.5}})
         assert b'{"error":"top_p must' in raised.value.read()
+
+
+@pytest.mark.parametrize("model", ["llm", "llm_vllm"])
+def test_generate_refuses_a_key_that_is_no_input(client, model):
+    with pytest.raises(urllib.error.HTTPError, match="400") as raised:
+        post(client, f"{model}/generate", {"prompts": PROMPT, "max_new_tokens": 1})
+    assert b"no input 'max_new_tokens'" in raised.value.read()
 
 
 def test_grpc_request_parameters_stand_in_for_the_tensor(engine, client):
