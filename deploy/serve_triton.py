@@ -6,6 +6,7 @@ are known to be good.
 
 import argparse
 import contextlib
+import gc
 import os
 import queue
 import signal
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _CHECK_INTERVAL_S = 0.25
 _DRAIN_CHECK_INTERVAL_S = 0.05
 _ENGINE_CLOSE_TIMEOUT_S = 3
+_GC_THRESHOLDS = gc.get_threshold()
 
 
 def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.serve_triton") -> None:
@@ -44,6 +46,8 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.serve_
     for note in flags.notes:
         console.say(f"Note: {note}")
 
+    # Each full collection walks all that has been imported so far, which adds up to a second.
+    gc.set_threshold(*_GC_THRESHOLDS[:2], 2**30)
     engine = None
     try:
         for listener in flags.listeners:
@@ -74,6 +78,10 @@ def _serve(engine: "InferenceEngine", flags: argparse.Namespace, console: Consol
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     try:
         _on_stop_signal(signals.put)
+        # What is alive now lives to the end. Frozen, it adds nothing to the pause of a later collection.
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(*_GC_THRESHOLDS)
         console.say(_ready_message(engine, servers, flags, time.monotonic() - started))
         if _serve_until_signal(servers, signals, console) == signal.SIGTERM:
             _drain(servers, signals, console, flags.drain_timeout)

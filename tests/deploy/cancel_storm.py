@@ -6,7 +6,6 @@
 import asyncio
 import random
 import sys
-import time
 from collections import Counter
 
 import grpc
@@ -72,7 +71,6 @@ async def _call(service, streams, fate, delay):
         inputs=[each._get_tensor() for each in inputs],
         raw_input_contents=[each._get_content() for each in inputs],
     )
-    began = time.monotonic()
     timeout = delay if fate == "deadline" else PATIENCE_S
     call = (
         service.ModelStreamInfer([request], timeout=timeout)
@@ -89,9 +87,9 @@ async def _call(service, streams, fate, delay):
     except (grpc.aio.AioRpcError, asyncio.CancelledError):
         pass
     status = (await call.code()).name
-    # gRPC reports a passed deadline in several ways, by which side saw it first. Its clock counts milliseconds.
-    was_due = fate != "finish" and time.monotonic() - began > delay - 0.002
-    return fate, "cut short" if was_due and status != "OK" else status
+    # gRPC reports a passed deadline in three ways, by which side saw it first and whether a write was under way.
+    cut_short = fate != "finish" and status in ("CANCELLED", "DEADLINE_EXCEEDED", "INTERNAL")
+    return fate, "cut short" if cut_short else status
 
 
 if __name__ == "__main__":

@@ -266,10 +266,10 @@ def test_the_models_are_not_ready_during_a_problem_and_finish_what_they_have():
         earlier = client.start(["hold"])
         wait_until(lambda: server.model.held == 1)
         problems.append("stuck")
-        with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
+        with pytest.raises(InferenceServerException, match=r"UNAVAILABLE\] stuck|no available versions"):
             client.ask(["too late"])
         wait_until(lambda: readiness() == {False})
-        with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
+        with pytest.raises(InferenceServerException, match="no available versions"):
             client.ask(["much too late"])
         problems.clear()
         wait_until(lambda: readiness() == {True})
