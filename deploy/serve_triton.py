@@ -17,9 +17,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from deploy.cli import fail
-from deploy.command_line import hide_arguments
 from deploy.engine_flags import load_engine
 from deploy.errors import ServerError
+from deploy.hidden_arguments import hide_arguments
 from deploy.launcher_flags import parse_flags
 from deploy.logs import Console, log_prompts_of
 

@@ -84,7 +84,9 @@ class _Caller:
             results = [replies async for replies in self._call([waiting.call for waiting in batch])]
             if len(results) != 1:
                 raise ValueError(f"triton_infer_fn gave {len(results)} answers; to stream, deploy with streaming=True")
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            if self._batcher is not None and self._batcher.cancelling():
+                raise
             for waiting in batch:
                 if waiting.reply.done():
                     continue

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import IO
 
-from deploy.command_line import hide_arguments
+from deploy.hidden_arguments import hide_arguments
 from deploy.settings import Listener, TritonSettings
 from deploy.triton_server.workspace import SHARED_MEMORY, Workspace
 from triton_models.pytriton_internals import TRITON_EXECUTABLE, triton_environment

@@ -1,5 +1,6 @@
 """`DeployPyTriton` with deployables that were written for NeMo and PyTriton, and know nothing of us."""
 
+import asyncio
 import json
 import re
 import threading
@@ -88,9 +89,13 @@ def test_a_streaming_function_is_served_on_the_given_port():
 def test_an_async_function_is_served():
     class Async(Shout):
         async def triton_infer_fn(self, requests):
+            if b"give up" in requests[0]["prompts"]:
+                raise asyncio.CancelledError
             return [{"sentences": request["prompts"]} for request in requests]
 
     with running(Async()) as (_, client, _):
+        with pytest.raises(InferenceServerException, match="CancelledError"):
+            client.ask(["give up"])
         assert client.ask(["same"]) == ["same"]
 
 

@@ -162,7 +162,7 @@ class TestABusyServer:
                 launcher.process.terminate()
                 launcher.read_until("Draining: waiting up to 100 s for 2 requests")
                 assert "shutting down" in complete(launcher.ports)[1]
-                with pytest.raises(InferenceServerException, match="shutting down|no available versions"):
+                with pytest.raises(InferenceServerException, match=r"shutting down|no available versions"):
                     Client(launcher.ports).ask(["Hello"])
                 wait_until(lambda: readiness(launcher.ports) == {False})
             finally:
