@@ -86,9 +86,9 @@ class Answer:
             values = [entry["logprob"] for entry in entries]
             tops = [top_logprobs(entry.get("top_logprobs") or []) for entry in entries]
         else:
-            tokens, values, tops = (logprobs.get(name) for name in ("tokens", "token_logprobs", "top_logprobs"))
+            tokens, values, tops = (logprobs.get(name) or [] for name in ("tokens", "token_logprobs", "top_logprobs"))
         for name, more in (("logprobs", values), ("tokens", tokens), ("top_logprobs", tops)):
-            self._logprobs.setdefault(name, []).extend(more or ())
+            self._logprobs.setdefault(name, []).extend(more)
 
 
 def top_logprobs(best_first: list[dict[str, Any]], text_key: str = "token") -> dict[str, float]:

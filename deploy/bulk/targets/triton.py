@@ -21,8 +21,6 @@ from deploy.triton_client import TritonAddress
 
 _READY_SECONDS = 30.0
 _SWITCHES = ("exclude_input_in_output", "return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
-# A stream's error has a message but no code.
-_PASSING_ERRORS = ("the queue is full", "did not finish within")
 _CHANNEL = [
     ("grpc.max_send_message_length", MAX_GRPC_MESSAGE_SIZE),
     ("grpc.max_receive_message_length", MAX_GRPC_MESSAGE_SIZE),
@@ -53,9 +51,11 @@ class _TritonTarget:
         if result is not None:
             return Answer.of(_as_openai_reply(result))
         message = refusal.message() if refusal else "the stream ended before the answer did"
+        # A stream's error has no code. One that is the row's fault starts with the name of what was wrong.
+        if message.startswith(("text_input", "sampling_parameters", "the sampling parameter", *body)):
+            raise RowError(message)
         await self._check_ready()
-        is_passing = not refusal or any(words in message for words in _PASSING_ERRORS)
-        raise self._failure(message) if is_passing or "restricted" in message else RowError(message)
+        raise self._failure(message)
 
     async def _check_ready(self) -> None:
         try:
@@ -67,7 +67,7 @@ class _TritonTarget:
         raise self._failure(problem, is_down=True)
 
     def _failure(self, message: str, is_down: bool = False) -> Exception:
-        if "restricted" in message:  # Triton's word for a missing or wrong key, whatever the status
+        if "protocol is restricted" in message:  # Triton's words for a missing or wrong key, whatever the status
             return BulkError(f"the server rejects the API key: {message}")
         return ServerFault(f"Triton at {self._address}: {message}", Cause.UNREACHABLE if is_down else Cause.TRANSIENT)
 
@@ -86,7 +86,7 @@ async def connect(options: Options) -> AsyncIterator[Target]:
 
 
 def _inputs(body: Body) -> list[InferInput]:
-    parameters = {"max_tokens": None, **body}  # null lifts the default of 16
+    parameters: Body = {"max_tokens": None, **body}  # null lifts the default of 16
     parameters.pop("model", None)
     is_chat = "messages" in parameters
     prompt = json.dumps(parameters.pop("messages"), default=str) if is_chat else parameters.pop("prompt")

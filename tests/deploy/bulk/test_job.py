@@ -1,6 +1,7 @@
 import asyncio
 import json
 import math
+import re
 import signal
 import subprocess
 import sys
@@ -189,4 +190,4 @@ main()
 
 def test_the_manual_names_every_option():
     page = (REPOSITORY / "docs/bulk.md").read_text()
-    assert [option.name for option in fields(Options) if f"{option.name}`" not in page] == []
+    assert [option.name for option in fields(Options) if not re.search(f"`[-a-z]*{option.name}[` ]", page)] == []

@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import time
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,23 @@ def test_the_open_file_limit_is_raised_or_named(job, processes):
         assert pool.apply(run_with_limit, (resource.RLIMIT_NOFILE, 50, 1000, job.options)) > 100
         with pytest.raises(BulkError, match=r"need an open-file limit of \d+, and the hard limit is 80"):
             pool.apply(run_with_limit, (resource.RLIMIT_NOFILE, 50, 80, {**job.options, "overwrite": True}))
+
+
+def test_checking_and_ordering_a_complete_side_file_takes_no_memory_per_row(job, server):
+    peaks = []
+    for count in (3000, 9000):
+        job.write(rows := numbered(count))
+        job.side.write_text("".join(json.dumps({**row, "_async_position": row["id"]}) + "\n" for row in rows[::-1]))
+        tracemalloc.start()
+        try:
+            bulk.run(**job.options, skip_filled=True)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+        assert job.rows == rows
+        job.output.unlink()
+    assert peaks[1] - peaks[0] < 8 * 6000  # less than a pointer for each added row
+    assert server.seen == []
 
 
 def test_torn_and_damaged_lines_are_run_again(job, server):

@@ -66,9 +66,10 @@ def test_every_target_gives_the_engines_greedy_text(engine, targets, tmp_path):
 @each_target
 def test_a_schema_is_followed_and_a_row_too_long_fails_alone(targets, tmp_path, target):
     job = Job(tmp_path, **targets[target])
-    with pytest.raises(FailedRowsError, match=r"1 of 2 .* line 2: .*limit"):
+    with pytest.raises(FailedRowsError, match=r"1 of 2 .* line 2: .*limit") as failure:
         job.run([ROWS[0], {"prompt": "a " * 3000}], response_format={"enum": ["Oslo"]})
     assert json.loads(job.rows[0]["generation"]) == "Oslo"
+    assert failure.value.summary.retries == 0
 
 
 @each_target
@@ -87,6 +88,17 @@ def test_cancelling_frees_the_requests(engine, targets, tmp_path, target):
         asyncio.run(cancel())
     wait_until(lambda: engine.stats().running == 0)
     assert engine.stats().steps - steps < 1000
+
+
+@pytest.mark.parametrize("target", ["openai", "triton"])
+def test_a_server_that_turns_requests_away_stops_the_job(engine, targets, tmp_path, target):
+    job = Job(tmp_path, **targets[target], max_consecutive_errors=1, max_retries=1)
+    engine.sleep()
+    try:
+        with pytest.raises(BulkError, match="--skip_filled to resume"):
+            job.run(ROWS)
+    finally:
+        engine.wake_up()
 
 
 @pytest.mark.parametrize("target", ["openai", "triton"])
