@@ -84,7 +84,8 @@ class _CompletionChoice(Choice):
     ) -> None:
         token_bytes = self._tokenizer.token_bytes
         for position, (token, log_prob) in enumerate(zip(tokens, log_probs, strict=True)):
-            label, top = token_label(token_bytes(token)), None
+            label = token_label(token_bytes(token))
+            top: dict[str, float] | None = None
             if log_prob is not None:
                 top = {}
                 for other, value in [*(tops[position].items() if tops else ()), (token, log_prob)]:

@@ -2,14 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
 from deploy.health import Health
@@ -21,6 +20,7 @@ from deploy.openai.errors import ApiError, ErrorReply, from_validation, invalid
 from deploy.openai.events import EventStream
 from deploy.openai.job import Job, Json
 from deploy.openai.run import Run
+from deploy.openai.strict_json import StrictJsonRoute
 from deploy.openai.template import ChatTemplate
 from engine import InferenceEngine
 
@@ -56,7 +56,7 @@ class Routes:
             responses={status: {"model": ErrorReply} for status in ("4XX", "5XX")},
             exception_handlers={HTTPException: _raise_http_error, RequestValidationError: _raise_validation_error},
         )
-        app.router.route_class = _StrictJsonRoute
+        app.router.route_class = StrictJsonRoute
         generated: Any = {200: {"content": {"text/event-stream": {}}}}
         app.post("/v1/chat/completions", responses=generated)(self.chat_completions)
         app.post("/v1/completions", responses=generated)(self.completions)
@@ -143,26 +143,6 @@ class Routes:
 def _refuse_if(problem: str | None) -> None:
     if problem is not None:
         raise ApiError(503, problem)
-
-
-class _StrictJsonRequest(Request):
-    async def json(self) -> Any:
-        """Unlike Python's, this parser refuses NaN, half a surrogate pair, and nesting deeper than 200."""
-        try:
-            return from_json(await self.body(), allow_inf_nan=False)
-        except ValueError as error:
-            problem = str(error).replace("recursion limit exceeded", "it nests deeper than 200 levels")
-            raise HTTPException(400, f"the body cannot be read as JSON: {problem}") from None
-
-
-class _StrictJsonRoute(APIRoute):
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def handle_strictly(request: Request) -> Response:
-            return await handle(_StrictJsonRequest(request.scope, request.receive))
-
-        return handle_strictly
 
 
 # The gate sends every error, so these two only translate.

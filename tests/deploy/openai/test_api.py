@@ -293,11 +293,13 @@ def test_a_bad_field_is_named(api, path, fields, param, problem):
         (b'{"prompt": "a", "temperature": NaN}', 400, "cannot be read as JSON"),
         (b"[" * 202 + b"]" * 202, 400, "deeper than 200"),
         (b"[" * 200 + b"]" * 200, 400, "must be a JSON object"),
+        (b"[" + b"[]," * 2**18 + b"0]", 400, "262145 lists and objects; the limit is 262144"),
+        (b'{"prompt": "\\"' + b"[" * 2**19 + b'"}', 400, "524289 characters"),
         (b"", 400, "must be a JSON object"),
         (b" " * (MAX_BODY_BYTES + 1), 413, "the limit is 8388608 bytes"),
         (iter([b" " * MAX_BODY_BYTES, b" "]), 413, "the limit is 8388608 bytes"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_body_is_refused(api, body, status, problem):
     reply = api.http.post(TEXT, content=body, headers={"Content-Type": "application/json"})
