@@ -1,6 +1,7 @@
 """Loads a checkpoint into a backend and sizes its KV cache."""
 
 import logging
+import os
 from dataclasses import dataclass, replace
 
 from engine.backends.protocol import BLOCK_SIZE, Backend, GpuBackend, RemoteBackend, StepLimits
@@ -35,6 +36,8 @@ def load_preparer(model: ModelSource, config: EngineConfig) -> Preparer:
 
 
 def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
+    if config.tensor_parallel_size > 1 and not isinstance(model, str | os.PathLike):  # each rank would get all of it
+        raise ValueError("tensor_parallel_size needs a checkpoint on disk: call save_pretrained, and pass that folder")
     checkpoint = Checkpoint(model, config)
     preparer = _preparer(checkpoint, config)
     limits = step_limits(config, preparer.max_seq_len)

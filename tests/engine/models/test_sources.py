@@ -101,6 +101,8 @@ def test_a_model_in_memory_is_served_and_left_as_it_was(family, backend, tmp_pat
     assert backend_that_matches(untouched, model) == backend
     assert backend_that_matches(adapted, model, adapter=tmp_path / "adapter") == backend
     DynamicInferenceEngine.from_pretrained(model, dtype="bfloat16").close()
+    with pytest.raises(ValueError, match="tensor_parallel_size needs a checkpoint on disk"):
+        DynamicInferenceEngine.from_pretrained(model, tensor_parallel_size=2)
     assert model.training and all(parameter.requires_grad for parameter in model.parameters())
     assert model.config._attn_implementation == untouched.config._attn_implementation
     torch.testing.assert_close(model.state_dict(), untouched.state_dict(), atol=0, rtol=0)
