@@ -1,7 +1,8 @@
 """An inference engine that plain code, any thread and any event loop can call."""
 
-from engine.base import InferenceEngine
-from engine.dynamic import DynamicInferenceEngine
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from engine.errors import (
     EngineError,
     EngineUnavailableError,
@@ -13,8 +14,20 @@ from engine.errors import (
 )
 from engine.params import SamplingParams
 from engine.result import EngineStats, InferenceRequest, Status, StreamOutput
-from engine.static import StaticInferenceEngine
-from engine.stream import Stream
+
+if TYPE_CHECKING:
+    from engine.base import InferenceEngine
+    from engine.dynamic import DynamicInferenceEngine
+    from engine.static import StaticInferenceEngine
+    from engine.stream import Stream
+
+# Imported on first use, so that a process that only relays messages or checks parameters does not load torch.
+_LAZY = {
+    "DynamicInferenceEngine": "engine.dynamic",
+    "InferenceEngine": "engine.base",
+    "StaticInferenceEngine": "engine.static",
+    "Stream": "engine.stream",
+}
 
 __all__ = [
     "DynamicInferenceEngine",
@@ -34,3 +47,9 @@ __all__ = [
     "Stream",
     "StreamOutput",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

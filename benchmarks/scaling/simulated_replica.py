@@ -4,7 +4,7 @@ import pickle
 import time
 from multiprocessing.connection import Connection
 
-from engine.parallel.messages import Add, Ready, Remove, Report
+from engine.parallel.messages import HEARTBEAT, Add, Ready, Remove, Report
 from engine.result import EngineStats
 
 STEPS_PER_SECOND = 50  # as on a GPU with a full batch
@@ -30,4 +30,4 @@ def main(connection: Connection) -> None:
         report = Report(STATS, list(remaining), [TOKEN] * len(remaining), [PIECE[0] + PIECE[1:] for _ in remaining])
         report.endings = {key: ("length", None) for key, count in remaining.items() if count == 1}
         remaining = {key: count - 1 for key, count in remaining.items() if count > 1}
-        connection.send_bytes(pickle.dumps(report))
+        connection.send_bytes(pickle.dumps(report) if report.keys else HEARTBEAT)

@@ -62,7 +62,8 @@ class Fleet:
             raise
         ready = [up.ready for up in self.started.values()]
         self.preparer = dataclasses.replace(preparer, max_seq_len=min(each.max_seq_len for each in ready))
-        self.description = f"{self.size} x " + " or ".join(dict.fromkeys(each.description for each in ready))
+        kinds = " or ".join(dict.fromkeys(each.description for each in ready))
+        self.description = f"{kinds}, in each of {self.size} replicas" if self.size > 1 else kinds
         self.first_stats = ready[0].stats
         for supervisor in self._supervisors:
             supervisor.needed_seq_len = self.preparer.max_seq_len

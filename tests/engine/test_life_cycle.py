@@ -201,5 +201,6 @@ def test_when_the_engine_thread_dies_every_caller_gets_the_cause(build, kind, br
 
 
 def test_the_engine_imports_no_server_code():
-    modules = run_python("-c", "import sys, engine; print(*sys.modules)").split()
+    program = "import sys, engine; assert 'torch' not in sys.modules; from engine import *; print(*sys.modules)"
+    modules = run_python("-c", program).split()
     assert not {"pytriton", "tritonclient", "deploy", "triton_models", "fastapi", "aiohttp"} & set(modules)
