@@ -16,6 +16,7 @@ from engine.config import EngineConfig
 from engine.parallel.tensor import group
 from tests.checkpoints import save_tiny
 from tests.engine.support import PROMPT, ROOT, endless, eventually, greedy, last
+from tests.serving import is_gone
 
 OPTIONS = {"device": "cpu", "dtype": "float32", "max_batch_size": 4, "max_step_tokens": 32, "num_threads": 1}
 # Tokens from both halves of the vocabulary, and from the edge between them.
@@ -39,16 +40,6 @@ def assert_same_as_one_process(engine, model, params, prompts=PROMPTS):
         assert result.finish_reason == "length" and result.generated_tokens == truth.generated_tokens
         log_probs = result.prompt_log_probs + result.generated_log_probs
         assert log_probs == pytest.approx(truth.prompt_log_probs + truth.generated_log_probs, abs=3e-4)
-
-
-def have_ended(processes):
-    def has_ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(has_ended, processes))
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +99,7 @@ def test_a_rank_holds_half_the_weights_and_its_loss_fails_an_idle_engine(pair, t
         assert engine.stats().kv_block_bytes == 2 * 2 * 32 * 1024 * 4  # as in one process
 
         ranks[0].kill()
-        eventually(lambda: engine.failure is not None and have_ended(ranks))
+        eventually(lambda: engine.failure is not None and all(map(is_gone, ranks)))
         with pytest.raises(EngineUnavailableError, match=r"rank 0 .* signal 9"):
             engine.generate([PROMPT], greedy(1))
 
@@ -130,7 +121,7 @@ def test_the_cuda_backends_kernels_and_a_rank_that_freezes_in_mid_stream(tmp_pat
         ranks[1].send_signal(signal.SIGSTOP)
         result = last(stream)
         assert result.finish_reason == "error" and "rank 1" in result.error and "silent" in result.error
-        eventually(lambda: have_ended(ranks))
+        eventually(lambda: all(map(is_gone, ranks)))
 
 
 def test_a_rank_that_raises_alone_ends_those_that_wait_for_it(tmp_path, monkeypatch):
@@ -159,7 +150,7 @@ def test_a_script_needs_no_main_guard_and_killing_it_leaves_no_rank(model, tmp_p
         finally:
             parent.kill()
     assert len(ranks) == 2
-    eventually(lambda: have_ended(ranks))
+    eventually(lambda: all(map(is_gone, ranks)))
 
 
 @pytest.mark.parametrize(
