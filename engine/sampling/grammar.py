@@ -1,34 +1,61 @@
 """Keeps an answer inside a JSON schema or a grammar, through llguidance."""
 
 import functools
+import time
+from dataclasses import dataclass
 from typing import Any
 
 from engine.errors import InvalidRequestError
 from engine.params import SamplingParams
+from engine.sampling.grammar_trial import GrammarTrial
 from engine.text.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 32
 MAX_ERROR_CHARACTERS = 400
+# The batch waits for each mask. So the requests that share a grammar may average this much CPU time for a token,
+# and may save up this much for the odd slow one.
+MAX_SECONDS_PER_TOKEN = 0.01
+MAX_SAVED_SECONDS = 0.25
 # Given free whitespace, a weak model fills its whole budget with it. A schema's `x-guidance` overrides this.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+@dataclass
+class _Compiled:
+    field: str
+    matcher: Any  # stays at the start
+    mask: bytes
+    saved_seconds: float = MAX_SAVED_SECONDS
 
 
 class Guide:
     """One request's place in its grammar."""
 
-    def __init__(self, matcher: Any, mask: bytes) -> None:
-        self._matcher = matcher
-        self.mask = mask  # a bit for each token that may come next
+    def __init__(self, compiled: _Compiled, mask_bytes: int) -> None:
+        self._compiled = compiled
+        self._matcher = compiled.matcher
+        self.mask = compiled.mask[:mask_bytes]  # a bit for each token that may come next
 
     @property
     def complete(self) -> bool:
         return self._matcher.is_stopped()
 
     def observe(self, token: int) -> None:
+        compiled = self._compiled
+        compiled.saved_seconds = min(MAX_SAVED_SECONDS, compiled.saved_seconds + MAX_SECONDS_PER_TOKEN)
+        if compiled.saved_seconds < 0:
+            problem = f"is too slow to follow; the limit is {MAX_SECONDS_PER_TOKEN} s for a token, on average"
+            raise InvalidRequestError(compiled.field, problem)
+        start = time.thread_time()
+        if self._matcher is compiled.matcher:  # not sooner, as a copy can take megabytes and the queue is long
+            self._matcher = compiled.matcher.deep_copy()
         self._matcher.consume_token(token)
         self.mask = self._matcher.compute_bitmask()[: len(self.mask)]
+        compiled.saved_seconds -= time.thread_time() - start
         if self._matcher.is_error():
-            raise ValueError(f"the grammar cannot be followed further: {_brief_error(self._matcher)}")
+            raise InvalidRequestError(
+                compiled.field, f"cannot be followed further: {_brief(self._matcher.get_error())}"
+            )
 
 
 class Grammars:
@@ -36,30 +63,36 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._mask_bytes = -(-vocab_size // 32) * 4  # a tokenizer can have more tokens than its model
-        self._compile = functools.lru_cache(CACHED_GRAMMARS)(functools.partial(_compile, tokenizer))
+        self._compile = functools.lru_cache(CACHED_GRAMMARS)(functools.partial(_compile, tokenizer, GrammarTrial()))
 
     def guide(self, params: SamplingParams) -> Guide:
         field = "grammar" if params.json_schema is None else "json_schema"
-        matcher, mask = self._compile(field, getattr(params, field))
-        return Guide(matcher.deep_copy(), mask[: self._mask_bytes])
+        try:
+            compiled = self._compile(field, getattr(params, field))
+        except OSError as error:
+            raise InvalidRequestError(field, f"cannot be checked: {error}") from None
+        if isinstance(compiled, str):
+            raise InvalidRequestError(field, f"cannot be used: {_brief(compiled)}")
+        return Guide(compiled, self._mask_bytes)
 
 
-def _compile(tokenizer: Tokenizer, field: str, source: str) -> tuple[Any, bytes]:
+def _compile(tokenizer: Tokenizer, trial: GrammarTrial, field: str, source: str) -> _Compiled | str:
+    """Returns its problem, so that a refusal is cached too."""
     from llguidance import LLMatcher, LLParserLimits
 
     if (vocabulary := tokenizer.vocabulary()) is None:
-        raise InvalidRequestError(field, "cannot apply: it needs a byte-level or SentencePiece tokenizer.json")
+        return "it needs a byte-level or SentencePiece tokenizer.json"
     try:
         is_schema = field == "json_schema"
         grammar = LLMatcher.grammar_from_json_schema(source, defaults=JSON_LAYOUT) if is_schema else source
     except ValueError as error:
-        raise InvalidRequestError(field, f"cannot be used: {error}") from None
+        return str(error)
+    if (problem := trial.problem(grammar)) is not None:
+        return problem
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     mask = matcher.compute_bitmask()
-    if matcher.is_error():
-        raise InvalidRequestError(field, f"cannot be used: {_brief_error(matcher)}")
-    return matcher, mask
+    return matcher.get_error() if matcher.is_error() else _Compiled(field, matcher, mask)
 
 
-def _brief_error(matcher: Any) -> str:
-    return " ".join(matcher.get_error().split())[:MAX_ERROR_CHARACTERS]
+def _brief(error: str) -> str:
+    return " ".join(error.replace("<non-verbose/>", "").split())[:MAX_ERROR_CHARACTERS]

@@ -1,15 +1,18 @@
 import json
+import re
 import threading
 from typing import Literal
 
 import jsonschema
+import psutil
 import pydantic
 import pytest
 
 from engine import InvalidRequestError, SamplingParams
 from engine.params import MAX_GRAMMAR_LENGTH
 from engine.sampling import grammar
-from tests.engine.support import PATIENCE, assert_idle, greedy, last
+from engine.sampling.grammar_trial import GrammarTrial
+from tests.engine.support import PATIENCE, assert_idle, eventually, greedy, last
 
 
 class Pet(pydantic.BaseModel, extra="forbid"):
@@ -58,6 +61,48 @@ def test_an_unusable_grammar_fails_alone(text_engine, field, value):
     bad, good = text_engine.generate(["a", "b"], [greedy(4, **{field: value}), greedy(4)])
     assert bad.exception.field == field and "cannot be used" in bad.error
     assert good.generated_length == 4
+
+
+LINKS = range(7000)
+REF_CHAIN = {"$ref": "#/$defs/0", "$defs": {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in LINKS} | {"7000": {}}}
+RULE_CHAIN = "start: <[40000]> r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in LINKS) + 'r7000: "a"'
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "problem"),
+    [
+        ("json_schema", REF_CHAIN, "too long a chain"),
+        ("grammar", RULE_CHAIN, "too long a chain"),
+        ("json_schema", {"patternProperties": {f"^a{i}b": {} for i in range(10000)}}, "the limit is (2 s|134217728)"),
+        ("json_schema", {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}, "the limit is (134217728|2 s)"),
+    ],
+    ids=["references", "rules", "time", "memory"],
+)
+def test_a_grammar_that_would_crash_or_hog_the_compiler_fails_alone(text_engine, field, value, problem):
+    *bad, good = text_engine.generate(["a"] * 200, [*[greedy(4, **{field: value})] * 199, greedy(4, json_schema=Pet)])
+    assert all(isinstance(result.exception, InvalidRequestError) and re.search(problem, result.error) for result in bad)
+    assert good.generated_length == 4
+
+
+def test_a_grammar_that_is_slow_to_follow_fails_and_the_batch_goes_on(text_engine):
+    ambiguous = greedy(1000, grammar="start: a\na: a a | /./")
+    *slow, free = text_engine.generate(["a"] * 5, [*[ambiguous] * 4, greedy(100)])
+    assert any("too slow to follow" in result.error for result in slow)
+    assert all(result.finish_reason == "error" for result in slow)
+    assert free.generated_length == 100
+    assert_idle(text_engine)
+
+
+def test_the_helper_is_reused_replaced_if_killed_and_ends_with_its_owner():
+    earlier, trial = set(psutil.Process().children()), GrammarTrial()
+    assert trial.problem('start: "a"') is trial.problem('start: "b"') is None
+    (first,) = set(psutil.Process().children()) - earlier
+    first.kill()
+    eventually(lambda: first.status() == psutil.STATUS_ZOMBIE)
+    assert trial.problem('start: "c"') is None
+    (second,) = set(psutil.Process().children()) - earlier
+    del trial
+    assert not second.is_running()
 
 
 @pytest.mark.parametrize(
