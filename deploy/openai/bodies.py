@@ -87,12 +87,15 @@ class Tool(Part):
     function: Function
 
 
-class JsonSchema(Part):
+# These two refuse unknown fields, or a schema in the wrong place would go unenforced.
+class JsonSchema(Part, extra="forbid"):
     name: str | None = None
+    description: str | None = None
+    strict: bool = False
     definition: Schema = Field({}, alias="schema")
 
 
-class ResponseFormat(Part):
+class ResponseFormat(Part, extra="forbid"):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 

@@ -3,7 +3,6 @@
 import secrets
 from bisect import bisect_left
 from itertools import accumulate
-from typing import Any
 
 from deploy.openai.bodies import ChatBody, Tool
 from deploy.openai.dialect import THINK_CLOSE, Thinking
@@ -120,7 +119,7 @@ def _message_fields(parsed: Parsed) -> Json:
     if parsed.reasoning:
         fields["reasoning"] = fields["reasoning_content"] = parsed.reasoning
     for call in parsed.calls:
-        entry: dict[str, Any] = {"index": call.index, "function": {"arguments": call.arguments}}
+        entry: Json = {"index": call.index, "function": {"arguments": call.arguments}}
         if call.name is not None:
             entry |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
             entry["function"]["name"] = call.name

@@ -1,17 +1,22 @@
-"""The two bounds that uvicorn does not put on a connection: the size of a request's head, and its time."""
+"""What uvicorn's HTTP protocol lacks: bounds on a request's head and its time, and an ordinary reply to an upgrade."""
 
 import asyncio
+import re
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from deploy.openai.errors import ApiError
+
 MAX_HEAD_BYTES = 65536
+_UPGRADE_HEADER = re.compile(rb"\r\nupgrade:[^\r]*(?=\r)", re.IGNORECASE)
 
 
 def connection_type(seconds_per_request: float) -> type[asyncio.Protocol]:
     class Connection(HttpToolsProtocol):
         _timer: asyncio.TimerHandle | None = None
-        _head_bytes: int | None = None  # None outside a request's head
+        _room = MAX_HEAD_BYTES  # until the head ends, or more of the body comes
+        _in_body = False
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
@@ -22,20 +27,35 @@ def connection_type(seconds_per_request: float) -> type[asyncio.Protocol]:
             super().connection_lost(error)
 
         def data_received(self, data: bytes) -> None:
-            if self._head_bytes is not None:
-                self._head_bytes += len(data)
-            super().data_received(data)
-            if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The headers are too large; the limit is {MAX_HEAD_BYTES} bytes.")
+            while data and not self.transport.is_closing():
+                if not self._room:
+                    self.send_400_response(f"the headers are too large; the limit is {MAX_HEAD_BYTES} bytes")
+                    return
+                piece, data = data[: self._room], data[self._room :]
+                self._room -= len(piece)
+                super().data_received(piece if self._in_body else _without_upgrade(piece))
 
         def on_message_begin(self) -> None:
             super().on_message_begin()
-            self._head_bytes = 0
             self._restart_timer()
 
         def on_headers_complete(self) -> None:
-            self._head_bytes = None
+            self._room, self._in_body = MAX_HEAD_BYTES, True
             super().on_headers_complete()
+
+        def on_body(self, body: bytes) -> None:
+            self._room = MAX_HEAD_BYTES
+            super().on_body(body)
+
+        def on_message_complete(self) -> None:
+            self._room, self._in_body = MAX_HEAD_BYTES, False
+            super().on_message_complete()
+
+        def send_400_response(self, message: str) -> None:
+            reply = ApiError(400, message).response()
+            headers = b"".join(b"%b: %b\r\n" % header for header in reply.raw_headers)
+            self.transport.write(b"HTTP/1.1 400 Bad Request\r\n%bconnection: close\r\n\r\n%b" % (headers, reply.body))
+            self.transport.close()
 
         def _restart_timer(self) -> None:
             self._stop_timer()
@@ -52,3 +72,9 @@ def connection_type(seconds_per_request: float) -> type[asyncio.Protocol]:
                 self._timer.cancel()
 
     return Connection
+
+
+def _without_upgrade(data: bytes) -> bytes:
+    """Java's client and `curl --http2` offer HTTP/2 in this header, and httptools would then drop the body."""
+    head, blank_line, body = data.partition(b"\r\n\r\n")
+    return _UPGRADE_HEADER.sub(b"", head + blank_line) + body

@@ -53,7 +53,7 @@ class Gate:
         given_id = headers.get(b"x-request-id", b"")
         exchange = Exchange(given_id.decode() if _SAFE_ID.fullmatch(given_id) else f"req_{secrets.token_hex(12)}")
         scope["state"]["arrival"] = arrival = time.monotonic()
-        scope["path"] = path = scope["path"].removesuffix("/")  # NeMo's routes end in a slash
+        scope["path"] = path = scope["path"].removesuffix("/") or "/"  # NeMo's routes end in a slash
 
         async def send_with_id(message: Message) -> None:
             if not exchange.replying:

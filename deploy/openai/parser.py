@@ -88,7 +88,10 @@ class AnswerParser:
         if (head := _CALL_HEAD.fullmatch("".join(pieces).lstrip())) and head[1] in self._tool_names:
             self._begin_call(head[1], "{")
             self._calls_ended += yield from self._text.copy_json(nesting, (1,), self._add_arguments)
-            yield from self._text.take("}")
+            if (yield from self._text.take(",")):  # keys after the arguments are no part of the content
+                yield from self._text.copy_json(nesting, (0,), pieces.append)
+            else:
+                yield from self._text.take("}")
             return True
         # With its name last, say, a call cannot be streamed.
         yield from self._text.copy_json(nesting, (0,), pieces.append)

@@ -97,15 +97,23 @@ async def _alone(stream: Stream) -> Outputs:
 
 
 async def _interleaved(streams: list[Stream]) -> Outputs:
-    reads = {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}
+    """Not with `asyncio.wait`, which goes through every stream each time that one has an output."""
+    reads: dict[asyncio.Future[StreamOutput], int] = {}
+    done: asyncio.Queue[asyncio.Future[StreamOutput]] = asyncio.Queue()  # holds one read of a stream at most
+
+    def read_next(index: int) -> None:
+        reads[read := asyncio.ensure_future(anext(streams[index]))] = index
+        read.add_done_callback(done.put_nowait)
+
     try:
+        for index in range(len(streams)):
+            read_next(index)
         while reads:
-            done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
-            for read in done:
-                index, output = reads.pop(read), read.result()
-                if not output.finished:
-                    reads[asyncio.ensure_future(anext(streams[index]))] = index
-                yield index, output
+            read = await done.get()
+            index, output = reads.pop(read), read.result()
+            if not output.finished:
+                read_next(index)
+            yield index, output
     finally:
         for read in reads:
             read.cancel()

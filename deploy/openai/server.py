@@ -15,9 +15,11 @@ from deploy.metrics import Metrics
 from deploy.openai.connection import connection_type
 from deploy.openai.gate import Exchange, Gate
 from deploy.openai.routes import Routes
-from deploy.settings import LOOPBACK
+from deploy.settings import LOOPBACK, check_api_key
 from engine import InferenceEngine
+from engine.coerce import as_float
 from engine.errors import describe
+from engine.params import MAX_TIMEOUT
 
 OPEN_FILES = 65536
 BACKLOG = 8192
@@ -47,8 +49,8 @@ class OpenAIServer:
     ) -> None:
         if isinstance(model_names, str) or not model_names:
             raise ValueError(f"model_names must be a non-empty list of names, got {model_names!r}")
-        if api_key is not None and not api_key.strip():
-            raise ValueError("api_key must not be empty")
+        check_api_key(api_key)
+        request_timeout = as_float("request_timeout", request_timeout, 0, MAX_TIMEOUT)
         self.address = address
         self.port = port
         self.failure: ServerError | None = None

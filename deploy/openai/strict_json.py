@@ -28,14 +28,20 @@ class StrictJsonRoute(APIRoute):
 class _StrictJsonRequest(Request):
     async def json(self) -> Any:
         """FastAPI passes on the message of an `HTTPException`, and of nothing else."""
-        body = await self.body()
-        if _brackets(body) > MAX_CONTAINERS and (count := _brackets(_STRING.sub(b"", body))) > MAX_CONTAINERS:
-            raise HTTPException(400, f"the body has {count} lists and objects; the limit is {MAX_CONTAINERS}")
         try:
-            return from_json(body, allow_inf_nan=False)
+            return read_json(await self.body())
         except ValueError as error:
-            problem = str(error).replace("recursion limit exceeded", f"it nests deeper than {MAX_DEPTH} levels")
-            raise HTTPException(400, f"the body cannot be read as JSON: {problem}") from None
+            raise HTTPException(400, f"the body {error}") from None
+
+
+def read_json(text: bytes) -> Any:
+    if _brackets(text) > MAX_CONTAINERS and (count := _brackets(_STRING.sub(b"", text))) > MAX_CONTAINERS:
+        raise ValueError(f"has {count} lists and objects; the limit is {MAX_CONTAINERS}")
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        problem = str(error).replace("recursion limit exceeded", f"it nests deeper than {MAX_DEPTH} levels")
+        raise ValueError(f"cannot be read as JSON: {problem}") from None
 
 
 def _brackets(text: bytes) -> int:

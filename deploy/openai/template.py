@@ -2,16 +2,16 @@
 
 import contextlib
 import inspect
+import itertools
 import json
 import re
 from collections.abc import Sequence
-
-from pydantic_core import from_json
 
 from deploy.openai.bodies import Conversation, Message, Tool
 from deploy.openai.dialect import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, Dialect, Thinking
 from deploy.openai.errors import invalid
 from deploy.openai.job import Json
+from deploy.openai.strict_json import read_json
 from engine import InvalidRequestError
 from engine.prepare import MAX_CHARACTERS_PER_TOKEN
 from engine.text.tokenizer import Tokenizer
@@ -44,6 +44,7 @@ class ChatTemplate:
         options = self._options(body)
         self.check_length("tools", json.dumps(definitions, ensure_ascii=False))
         self.check_length("messages", json.dumps([messages, options], ensure_ascii=False))
+        _parse_arguments(messages)
         if not self._knows_tools:
             return self.tokenizer.apply_chat_template(_with_tools_as_text(messages, definitions), **options)
         if self.dialect is Dialect.LLAMA:  # its template refuses two calls in one message
@@ -104,10 +105,14 @@ def _as_dict(message: Message) -> Json:
     fields |= {"role": "system" if message.role == "developer" else message.role, "content": message.text}
     if not message.tool_calls:  # templates go by whether the key is there
         fields.pop("tool_calls", None)
-    for call in fields.get("tool_calls", ()):
-        with contextlib.suppress(ValueError):  # a call that was cut short stays text
-            call["function"]["arguments"] = from_json(call["function"]["arguments"])
     return fields
+
+
+def _parse_arguments(messages: list[Json]) -> None:
+    """Templates expect an object where OpenAI sends its text."""
+    for function in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+        with contextlib.suppress(ValueError):  # a call that was cut short stays text
+            function["arguments"] = read_json(function["arguments"].encode() or b"{}")
 
 
 def _one_per_call(message: Json) -> list[Json]:
@@ -117,18 +122,14 @@ def _one_per_call(message: Json) -> list[Json]:
 def _with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
     """The conversation in the Hermes dialect, in roles that every template has."""
     plain: list[Json] = []
-    previous_role = None
-    for message in messages:
-        role = message["role"]
-        calls = [_call_text(call["function"]) for call in message.pop("tool_calls", ())]
-        if role != "tool":
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:  # in one message, as some templates insist that roles alternate
+            responses = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            plain.append({"role": "user", "content": "\n".join(responses)})
+            continue
+        for message in run:
+            calls = [_call_text(call["function"]) for call in message.pop("tool_calls", ())]
             plain.append({**message, "content": "\n".join(filter(None, [message["content"], *calls]))})
-        else:
-            response = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if previous_role == "tool":  # some templates insist that roles alternate
-                response = f"{plain.pop()['content']}\n{response}"
-            plain.append({"role": "user", "content": response})
-        previous_role = role
     if tools:  # in the first message, as not every template has a system role
         note = _TOOLS_NOTE.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
         parts = [plain[0]["content"], note]

@@ -190,12 +190,12 @@ def test_a_template_without_tools_is_still_told_of_them_and_of_their_results(api
     assert (message.content, call.function.name) == (None, "weather")
     jsonschema.validate(json.loads(call.function.arguments), WEATHER["function"]["parameters"])
 
-    history = [*HELLO, message.to_dict(), {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}]
+    history = [*HELLO, message.to_dict(), *[{"role": "tool", "tool_call_id": call.id, "content": "Sunny"}] * 2]
     tokens = api.http.post("/tokenize", json={"messages": history, "tools": [WEATHER]}).json()["tokens"]
     prompt = api.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
     assert "The weather in a city" in prompt
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": ' in prompt
-    assert "<|im_start|>user\n<tool_response>\nSunny\n</tool_response>" in prompt
+    assert "<|im_start|>user" + "\n<tool_response>\nSunny\n</tool_response>" * 2 + "<|im_end|>" in prompt
     assert api.chat(history, tools=[WEATHER], max_tokens=1).usage.prompt_tokens == len(tokens)
 
 
@@ -240,6 +240,8 @@ BAD_FIELDS = [
     (CHAT, {"messages": [{"role": "user", "content": "a " * 600}]}, "messages", "631 tokens, and the limit is 512"),
     (CHAT, {"messages": [{"role": "user", "content": "a" * 10**6}]}, "messages", "the limit is 16384"),
     (CHAT, {"messages": [{"role": "user", "content": [TEXT_PART] * 1025}]}, "messages[0].content", "at most 1024"),
+    (CHAT, {"messages": HELLO * 16385}, "messages", "at most 16384"),
+    (CHAT, {"messages": [HELLO[0] | dict.fromkeys(range(255))]}, "messages[0]", "257 fields; the limit is 256"),
     (CHAT, {"audio": {"voice": "alloy"}}, "audio", "is not supported"),
     (CHAT, {"modalities": ["audio"]}, "modalities[0]", "only be 'text'"),
     (CHAT, {"reasoning_effort": "high"}, "reasoning_effort", "does not think"),
@@ -259,6 +261,13 @@ BAD_FIELDS = [
     (CHAT, {"tools": [CLOCK] * 129}, "tools", "128"),
     (CHAT, tool_with({"properties": {"a": {"type": "colour"}}}), "tools", "colour"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format", "json_schema"),
+    (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema", "not supported"),
+    (
+        CHAT,
+        {"response_format": {"type": "json_schema", "json_schema": {"type": "array"}}},
+        "response_format.json_schema.type",
+        "not supported",
+    ),
     (CHAT, schema_format({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
     (CHAT, schema_format({"description": "a" * 2**18}), "response_format", "the limit is 262144"),
     (TEXT, {"prompt": 5}, "prompt", "valid string or"),
@@ -271,6 +280,7 @@ BAD_FIELDS = [
     (TEXT, {"best_of": 2}, "best_of", "not supported"),
     ("/tokenize", {}, "prompt", "or messages"),
     ("/detokenize", {"tokens": [2**40]}, "tokens", "outside 0 to"),
+    ("/detokenize", {"tokens": [1] * (2**17 + 1)}, "tokens", "the limit is 131072"),
 ]
 
 
@@ -291,8 +301,8 @@ def test_a_bad_field_is_named(api, path, fields, param, problem):
         (b'{"prompt": "\\ud800"}', 400, "cannot be read as JSON"),
         (b'{"prompt": "\xff"}', 400, "cannot be read as JSON"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "cannot be read as JSON"),
-        (b"[" * 202 + b"]" * 202, 400, "deeper than 200"),
-        (b"[" * 200 + b"]" * 200, 400, "must be a JSON object"),
+        (b"[" * 201 + b"0" + b"]" * 201, 400, "deeper than 200"),
+        (b"[" * 200 + b"0" + b"]" * 200, 400, "must be a JSON object"),
         (b"[" + b"[]," * 2**18 + b"0]", 400, "262145 lists and objects; the limit is 262144"),
         (b'{"prompt": "\\"' + b"[" * 2**19 + b'"}', 400, "524289 characters"),
         (b"", 400, "must be a JSON object"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import resource
 import socket
 
@@ -131,11 +132,35 @@ def test_stalled_clients_are_dropped_at_the_deadline(engine):
         assert not read_to_the_end(reader).endswith(b"0\r\n\r\n")
 
 
-def test_endless_headers_are_refused(engine):
-    with serving(engine) as api, api.connect() as connection:
-        with contextlib.suppress(ConnectionError):
-            connection.sendall(b"GET /health HTTP/1.1\r\nX: " + b"a" * 2**20)
-        assert b"the limit is 65536 bytes" in read_to_the_end(connection)
+def exchange(api, request):
+    with api.connect() as connection:
+        connection.sendall(request)
+        head, _, body = read_to_the_end(connection).partition(b"\r\n\r\n")
+    return int(head.split()[1]), json.loads(body)
+
+
+def test_a_head_that_is_too_large_or_no_http_is_refused(engine):
+    def head(size):
+        return b"GET /health HTTP/1.1\r\nConnection: close\r\nX: ".ljust(size - 4, b"a") + b"\r\n\r\n"
+
+    with serving(engine) as api:
+        assert exchange(api, head(65536)) == (200, {"status": "ok"})
+        for request, problem in [(head(65537), "the limit is 65536 bytes"), (b"\x16\x03\x01", "Invalid HTTP")]:
+            status, body = exchange(api, request)
+            assert status == 400 and problem in body["error"]["message"]
+
+
+def test_an_offer_of_http2_is_passed_over(engine):
+    request = raw_request(prompt=[1], max_tokens=1).replace(b"close", b"close, Upgrade\r\nUpgrade: h2c")
+    with serving(engine) as api:
+        status, body = exchange(api, request)
+    assert (status, body["usage"]["total_tokens"]) == (200, 2)
+
+
+@pytest.mark.parametrize("bad", [{"model_names": "llm"}, {"api_key": " key"}, {"request_timeout": float("inf")}])
+def test_a_bad_setting_is_named_at_once(engine, bad):
+    with pytest.raises(ValueError, match=f"^{next(iter(bad))} must"):
+        OpenAIServer(engine, **bad)
 
 
 def test_the_key_guards_all_but_health_and_metrics(engine):

@@ -7,6 +7,7 @@ import lm_eval
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.tasks import TaskManager
@@ -82,3 +83,18 @@ def test_schemathesis_finds_no_server_error(api, path):
 
     call()
     assert statuses - {404} == {200, 400}
+
+
+def test_schemathesis_finds_no_server_error_on_the_other_routes(api):
+    document = api.http.get("/openapi.json").json()
+    schema = schemathesis.openapi.from_dict(document)
+    operations = [schema[path]["GET"] for path in document["paths"] if path not in GOOD_BODIES]
+    statuses = set()
+
+    @settings(max_examples=40, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @given(st.one_of([operation.as_strategy() for operation in operations]))
+    def call(case):
+        statuses.add(case.call(api.url).status_code)
+
+    call()
+    assert statuses == {200, 404}

@@ -37,6 +37,7 @@ def parse(pieces, thinking=Thinking.MAYBE, dialect=HERMES, names=("f", "g")):
         (CALL_F, {"names": ()}, ("", CALL_F, [])),
         (CALL_F, {"names": ["g"]}, ("", CALL_F, [])),
         ('<tool_call>{"arguments": {"a": 1}, "name": "g"}</tool_call>', {}, ("", "", [("g", '{"a": 1}')])),
+        ('<tool_call>{"name": "g", "arguments": {}, "id": "}"}</tool_call>a', {}, ("", "a", [("g", "{}")])),
         ('<tool_call>{"name": "g"}', {}, ("", "", [("g", "{}")])),
         ('<tool_call>{"name": "g", "arguments": {"a": [1', {}, ("", "", [("g", '{"a": [1')])),
         ('a <tool_call>{"name": "g', {}, ("", 'a <tool_call>{"name": "g', [])),
@@ -81,6 +82,16 @@ def test_any_chunking_gives_the_same_result_and_only_markup_is_dropped(text, dat
             assert parse(pieces, thinking, dialect) == parse([*text, ""], thinking, dialect) == whole
     _, content, calls = parse(pieces, Thinking.NEVER)
     assert calls or content == text
+
+
+prose = st.lists(st.text(max_size=4) | st.sampled_from(MARKERS + SCRAPS), max_size=8).map("".join)
+
+
+@given(prose.filter(lambda thought: "</think>" not in thought), prose, st.data())
+def test_any_thought_is_set_apart_from_any_answer(thought, answer, data):
+    for thinking, opener in [(Thinking.MAYBE, "<think>"), (Thinking.OPEN, "")]:
+        pieces = data.draw(cut_up(f"{opener}{thought}</think>{answer}"))
+        assert parse(pieces, thinking, names=()) == (thought.strip(), answer.lstrip(), [])
 
 
 values = st.recursive(
