@@ -17,6 +17,12 @@ import traceback
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
 
+from engine.errors import EngineError, describe
+
+HEARTBEAT = b""  # the message of a child that has nothing to say
+HEARTBEAT_INTERVAL = 1.0
+SILENCE_TIMEOUT = 20.0  # without a message, a child counts as frozen
+STARTING_SILENCE_TIMEOUT = 600.0  # imports and drivers can keep its heartbeat from the GIL
 PARENT_CHECK_INTERVAL = 0.25
 EXIT_PATIENCE = 2.0
 READ_SIZE = 2**16
@@ -100,6 +106,16 @@ class Child:
             if not (data := self._socket.recv(READ_SIZE)):
                 raise EOFError
             self._received += data
+
+
+def portable(error: BaseException) -> Exception:
+    """A copy to send to the parent, as a library's own error may not survive pickling."""
+    if isinstance(error, EngineError):
+        return error
+    kind = next((kind for kind in (MemoryError, TypeError, ValueError) if isinstance(error, kind)), None)
+    copy = EngineError(describe(error)) if kind is None else kind(str(error))
+    copy.add_note("".join(traceback.format_exception(error)))
+    return copy
 
 
 def _exit_with(parent: int) -> None:

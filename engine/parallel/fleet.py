@@ -48,13 +48,13 @@ class Fleet:
         self.max_batch_size = config.max_batch_size
         self.on_event: Callable[[], None] = lambda: None  # called on a supervisor's thread
         self._events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
-        self._transport = transport or _choose_transport(config)
+        transport = transport or _choose_transport(config)
         self._supervisors: list[Supervisor] = []
         try:
             folders = {"tokenizer": _absolute(config.tokenizer), "adapter": _absolute(config.adapter)}
-            start = Start(_absolute(model), dataclasses.replace(self._transport.config, **folders), scheduler_type)
+            start = Start(_absolute(model), dataclasses.replace(transport.config, **folders), scheduler_type)
             for index in range(self.size):
-                self._supervisors.append(Supervisor(self._transport, index, start, self._put))
+                self._supervisors.append(Supervisor(transport, index, start, self._put))
             preparer = load_preparer(model, config)  # while they start
             self.started = self._wait_until_up()
         except BaseException:
@@ -81,7 +81,6 @@ class Fleet:
             supervisor.stop()
         for supervisor in self._supervisors:
             supervisor.join()
-        self._transport.close()
 
     def _put(self, index: int, event: Event) -> None:
         self._events.put((index, event))

@@ -52,6 +52,3 @@ class LocalTransport:
             with contextlib.suppress(OSError):  # it still runs, wherever the system puts it
                 os.sched_setaffinity(child.pid, self._cores[index])
         return child
-
-    def close(self) -> None:
-        pass

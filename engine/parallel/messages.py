@@ -10,7 +10,6 @@ from engine.request import Request
 from engine.result import EngineStats, FinishReason
 from engine.scheduler import Scheduler
 
-HEARTBEAT = b""
 NO_TOKEN = -1  # the step only read more of the prompt
 
 _DEFAULTS = {each.name: each.default for each in fields(SamplingParams)}

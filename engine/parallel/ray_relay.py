@@ -45,8 +45,9 @@ class TideloopReplica:
         return f"pid {os.getpid()} on {ray.util.get_node_ip_address()}"
 
     def put(self, messages: list[bytes]) -> None:
-        for message in messages:
-            self._connection.send_bytes(message)
+        with contextlib.suppress(OSError):  # the replica has ended, and `take` says why
+            for message in messages:
+                self._connection.send_bytes(message)
 
     def take(self) -> list[bytes]:
         return _waiting_messages(self._connection)
@@ -95,6 +96,7 @@ def relay(front: Connection) -> None:
 
 
 def _carry_to_actor(front: Connection, actor: Any) -> None:
-    with contextlib.suppress(EOFError, OSError, ray.exceptions.RayError):  # the other direction reports it
+    with contextlib.suppress(Exception):
         while True:
             ray.get(actor.put.remote(_waiting_messages(front)))
+    ray.kill(actor)  # or it would go on sending heartbeats, and never hear of another request

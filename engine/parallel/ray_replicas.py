@@ -77,12 +77,10 @@ class RayTransport:
         )
 
     def start(self, index: int) -> Child:
+        """Ray ends the actor with the relay that made it."""
         relay = _Driver("relay", self._address)
         relay.send(pickle.dumps(self._placement))
         return relay
-
-    def close(self) -> None:
-        """Ray ends an actor with the relay that made it."""
 
 
 def _check(address: str, config: EngineConfig) -> None:

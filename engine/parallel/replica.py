@@ -11,12 +11,12 @@ from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 
-from engine.errors import EngineError, StepError, describe
+from engine.errors import StepError
 from engine.loading import load_model
 from engine.local_runner import LocalRunner
 from engine.loop import EngineThread
+from engine.parallel.child import HEARTBEAT, HEARTBEAT_INTERVAL, portable
 from engine.parallel.messages import (
-    HEARTBEAT,
     Add,
     Call,
     Command,
@@ -32,7 +32,6 @@ from engine.parallel.messages import (
 from engine.parallel.replica_request import ReplicaRequest
 from engine.runner import Outcome
 
-HEARTBEAT_INTERVAL = 1.0
 STEP_TIMEOUT = 300.0
 
 
@@ -43,12 +42,6 @@ def main(connection: Connection) -> None:
 def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
     """Returns when the replica has failed, or `receive` has raised. The process should then exit."""
     Replica(send).serve(receive)
-
-
-def _portable(error: BaseException) -> Exception:
-    """A library's own error may not survive pickling."""
-    is_plain = isinstance(error, EngineError) or type(error) in (ValueError, TypeError)
-    return error if is_plain and isinstance(error, Exception) else EngineError(describe(error))
 
 
 class Replica:
@@ -82,9 +75,7 @@ class Replica:
                 if resumed := [each.key for each in commands if type(each) is Add and each.resumed]:
                     self._send(Received(resumed))
                 self._thread.post(self._obey, [self._unpack(each) if type(each) is Add else each for each in commands])
-        except (EOFError, ConnectionError):  # the front has gone
-            self._ended.set()
-        except BaseException as error:
+        except BaseException as error:  # which is also how it learns that the front has gone
             self._fail(error)
 
     def _load(self, start: Start) -> None:
@@ -145,7 +136,7 @@ class Replica:
         try:
             getattr(self._runner, call.method)(*call.arguments)
         except Exception as cause:
-            error = _portable(cause)
+            error = portable(cause)
         self._send(Report(self._runner.stats(), answers_call=True, call_error=error))
 
     def _report(self, outcomes: list[Outcome], *, answers_call: bool = False) -> None:
@@ -167,8 +158,10 @@ class Replica:
         runner.keep_stepping(is_busy)
 
     def _fail(self, error: BaseException) -> None:
-        self._send(Failed(_portable(error)))
-        self._ended.set()
+        try:
+            self._send(Failed(portable(error)))
+        finally:
+            self._ended.set()
 
     def _send(self, message: Ready | Received | Report | Failed | None) -> None:
         data = HEARTBEAT if message is None else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)

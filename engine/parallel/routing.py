@@ -45,10 +45,12 @@ C = TypeVar("C", bound=Candidate)
 
 
 def route(replicas: Sequence[C], marks: list[int], max_batch_size: int) -> C:
-    """A replica is overloaded when it is a quarter of a batch, and four requests, ahead of the idlest."""
+    """A replica is overloaded when it is well ahead of the idlest, or has a full batch while that one has room."""
     chosen = min(replicas, key=lambda replica: replica.load)
     if marks:
         limit = chosen.load + max(4, max_batch_size // 4)
+        if chosen.load < max_batch_size:
+            limit = min(limit, max_batch_size)
         able = (replica for replica in replicas if replica.load < limit)
         chosen = min(able, key=lambda replica: (-replica.seen.strength(marks), replica.load))
         chosen.seen.add(marks)

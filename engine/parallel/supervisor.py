@@ -9,11 +9,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from engine.errors import EngineError, ModelLoadError
-from engine.parallel.messages import HEARTBEAT, Command, Failed, Ready, Received, Report, Start
+from engine.parallel.child import HEARTBEAT, SILENCE_TIMEOUT, STARTING_SILENCE_TIMEOUT
+from engine.parallel.messages import Command, Failed, Ready, Received, Report, Start
 from engine.parallel.transport import Link, Transport
 
-SILENCE_TIMEOUT = 20.0
-LOADING_SILENCE_TIMEOUT = 600.0  # imports and drivers can keep its heartbeat from the GIL
 FIRST_BACKOFF = 0.5
 LONGEST_BACKOFF = 30.0
 STABLE_AFTER = 60.0  # a life this long resets the backoff
@@ -84,7 +83,7 @@ class Supervisor:
         cleanup.callback(link.kill)
         while not self._stopping.is_set():
             try:
-                data = link.receive(LOADING_SILENCE_TIMEOUT if self._up_since is None else SILENCE_TIMEOUT)
+                data = link.receive(STARTING_SILENCE_TIMEOUT if self._up_since is None else SILENCE_TIMEOUT)
             except Exception as cause:
                 raise EngineError(f"contact with the replica was lost: {cause}") from None
             match None if data == HEARTBEAT else pickle.loads(data):

@@ -31,7 +31,4 @@ class Transport(Protocol):
     config: EngineConfig  # what each replica loads its model with
 
     def start(self, index: int) -> Link:
-        """Starts replica `index`, or its successor, without waiting for it. The calling thread outlives the link."""
-
-    def close(self) -> None:
-        """Called once, after every link is killed."""
+        """Starts replica `index`, or its successor, without waiting for it."""

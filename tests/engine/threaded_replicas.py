@@ -54,6 +54,3 @@ class ThreadTransport:
         self.may_start.wait()
         self.links[index] = ThreadLink(f"thread {index}")
         return self.links[index]
-
-    def close(self):
-        pass

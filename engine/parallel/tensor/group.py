@@ -12,10 +12,9 @@ from typing import Any
 
 from engine.backends.torch.device import DeviceLostError
 from engine.errors import describe
-from engine.parallel.child import Child
-from engine.parallel.tensor.rank import HEARTBEAT, Answer
+from engine.parallel.child import HEARTBEAT, SILENCE_TIMEOUT, STARTING_SILENCE_TIMEOUT, Child
+from engine.parallel.tensor.rank import Answer
 
-SILENCE_TIMEOUT = 20.0  # without a heartbeat, a rank counts as frozen
 STRAGGLER_TIMEOUT = 10.0  # once a rank has raised, those that do not are waiting for it in a collective
 STEP_TIMEOUT = 600.0
 LOAD_TIMEOUT = 3600.0
@@ -85,10 +84,10 @@ class Group:
 
     def _listen(self, rank: int) -> None:
         child = self._ranks[rank]
-        has_started = False  # until then, imports can hold up its heartbeat
+        has_started = False
         try:
             while True:
-                message = child.receive(SILENCE_TIMEOUT if has_started else STEP_TIMEOUT)
+                message = child.receive(SILENCE_TIMEOUT if has_started else STARTING_SILENCE_TIMEOUT)
                 if message != HEARTBEAT:
                     has_started = True
                     with self._changed:

@@ -5,7 +5,6 @@ import os
 import pickle
 import threading
 import time
-import traceback
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -15,17 +14,13 @@ from torch import distributed
 
 from engine.backends.protocol import Batch
 from engine.backends.select import select_backend
-from engine.backends.torch.device import DeviceLostError
 from engine.config import EngineConfig
-from engine.errors import EngineError, ModelLoadError, describe
 from engine.models.weights import DecoderWeights
+from engine.parallel.child import HEARTBEAT, HEARTBEAT_INTERVAL, portable
 from engine.parallel.tensor.sharding import ShardedWeights
 from engine.sampling.rows import Sampled, SamplingRows
 
-HEARTBEAT = b""
-HEARTBEAT_INTERVAL = 1.0
 _COLLECTIVE_TIMEOUT = timedelta(days=1)  # never reached: the engine's process keeps the time, and ends every rank
-_PASSED_ON = (DeviceLostError, ModelLoadError, MemoryError, ValueError)
 
 
 class Answer(NamedTuple):
@@ -75,15 +70,7 @@ class _Rank:
             if self.backend is not None:
                 with contextlib.suppress(RuntimeError):
                     self.backend.device.synchronize()
-            return Answer(error=_portable(error))
-
-
-def _portable(error: Exception) -> Exception:
-    """Not every exception survives pickling."""
-    kind = next((kind for kind in _PASSED_ON if isinstance(error, kind)), None)
-    copy = EngineError(describe(error)) if kind is None else kind(str(error))
-    copy.add_note("".join(traceback.format_exception(error)))
-    return copy
+            return Answer(error=portable(error))
 
 
 def main(connection: Connection) -> None:

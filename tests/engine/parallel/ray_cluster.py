@@ -48,6 +48,8 @@ class Cluster:
         with (unshare := subprocess.Popen(holder, stdout=subprocess.PIPE)).stdout as lines:
             lines.readline()
         (self.worker,) = psutil.Process(unshare.pid).children()
+        # Held open, as the end of the worker's network namespace would take the head's half of the veth pair along.
+        os.open(f"/proc/{self.worker.pid}/ns/net", os.O_RDONLY)
         self._enter = {"head": [], "worker": ["nsenter", f"--target={self.worker.pid}", "--net", "--pid", "--mount"]}
         self._run("head", "sh", "-c", f"{_VETH} netns {self.worker.pid}")
         self._start("head", HEAD, head_cpus, "--head", "--port=6379", "--include-dashboard=false")

@@ -1,17 +1,20 @@
 """What `test_ray.py` runs in the sandbox. Nothing that could reach Ray is tried anywhere else."""
 
+import atexit
 import concurrent.futures
 import contextlib
+import json
 import re
+import subprocess
 import sys
-import urllib.request
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from engine import DynamicInferenceEngine, EngineUnavailableError, SamplingParams
 from tests.engine.parallel.ray_cluster import ADDRESS, HEAD, Cluster
-from tests.serving import PATIENCE_S, Client, launch, wait_until
+from tests.serving import PATIENCE_S, Client, fetch, is_gone, launch, wait_until
 
 PROMPTS = [f"Story number {number}:" for number in range(6)]
 TOKENS = 48
@@ -43,13 +46,16 @@ def served_without(replica, client, expected):
     assert [call.result()[0] for call in calls] == expected
 
 
-def check_serving(model, cluster):
+def answers_without_ray(model):
     with DynamicInferenceEngine.from_pretrained(model, num_threads=1) as local:
         results = local.generate(PROMPTS, SamplingParams(num_tokens_to_generate=TOKENS, top_k=1))
-    expected = [result.generated_text for result in results]
+    return [result.generated_text for result in results]
 
+
+def check_serving(model, cluster, expected):
     environment = {"NCCL_DEBUG": "WARN", "UNLISTED": "private"}
     with launch(model, f"--ray_address={ADDRESS}", "--data_parallel_size=2", environment=environment) as launcher:
+        atexit.register(lambda: print(launcher.output))  # pytest shows it after a failure
         launcher.wait_until_ready()
         client = Client(launcher.ports)
         (on_head,), (on_worker,) = cluster.replicas().values()
@@ -64,16 +70,34 @@ def check_serving(model, cluster):
         wait_until(lambda: len(cluster.replicas()["head"]) == 2 and replicas_up(launcher) == 2)
         with served_without(on_head, client, expected):
             on_head.resume()
+        launcher.process.kill()
     wait_until(lambda: cluster.replicas() == {"head": [], "worker": []})
 
 
 def replicas_up(launcher):
-    with urllib.request.urlopen(f"http://127.0.0.1:{launcher.ports.openai}/metrics", timeout=PATIENCE_S) as reply:
-        return float(re.search(r"^tideloop_replicas (.+)", reply.read().decode(), re.MULTILINE)[1])
+    return float(re.search(r"^tideloop_replicas (.+)", fetch(launcher.ports.openai, "/metrics")[1], re.MULTILINE)[1])
+
+
+def check_bulk_job_on_a_tensor_parallel_group(model, cluster, expected):
+    questions, answers = Path("/dev/shm/questions.jsonl"), Path("/dev/shm/answers.jsonl")  # gone with the sandbox
+    questions.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS))
+    job = [f"--input_file={questions}", f"--output_file={answers}", f"--tokens_to_generate={TOKENS}"]
+    engine = [f"--hf_model_id_path={model}", "--ray_address=auto", "--tensor_parallel_size=2"]
+    with subprocess.Popen([sys.executable, "-m", "deploy.bulk", *job, *engine]) as bulk:
+        wait_until(lambda: bulk.poll() is not None or any(actor.children() for actor in cluster.replicas()["head"]))
+        (actor,) = cluster.replicas()["head"]
+        wait_until(lambda: len(actor.children()) == 2)
+        processes = [actor, *actor.children()]
+    assert bulk.returncode == 0
+    assert [json.loads(line)["generation"] for line in answers.read_text().splitlines()] == expected
+    wait_until(lambda: all(map(is_gone, processes)))
 
 
 if __name__ == "__main__":
     two_nodes = Cluster(head_cpus=2, worker_cpus=1)
-    check_refusals(sys.argv[1])
+    folder = sys.argv[1]
+    check_refusals(folder)
+    texts = answers_without_ray(folder)
     with mock.patch("tests.serving.PATIENCE_S", 300):  # four interpreters start one after another
-        check_serving(sys.argv[1], two_nodes)
+        check_serving(folder, two_nodes, texts)
+        check_bulk_job_on_a_tensor_parallel_group(folder, two_nodes, texts)

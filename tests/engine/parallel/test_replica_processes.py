@@ -23,6 +23,7 @@ from tests.engine.support import (
     greedy,
     run_python,
 )
+from tests.serving import is_gone
 
 SCHEMA = {
     "type": "array",
@@ -50,13 +51,6 @@ def engine(tmp_path_factory, smollm):
 def replica_processes(engine):
     replicas = sorted(engine._core.runner.replicas.items())
     return [psutil.Process(int(replica.name.removeprefix("pid "))) for _, replica in replicas]
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("scenario", IN_PROCESS)
@@ -124,7 +118,7 @@ def test_a_replica_that_hangs_is_replaced(engine, monkeypatch):
     results = engine.generate([PROMPT] * 2, greedy(5))
     assert [result.generated_tokens for result in results] == [expected.generated_tokens] * 2
     assert engine.stats().replica_deaths == deaths + 1
-    eventually(lambda: has_ended(hung))
+    eventually(lambda: is_gone(hung))
     assert_idle(engine)
 
 
@@ -176,4 +170,4 @@ def test_ctrl_c_spares_the_replicas_and_killing_the_parent_does_not(long_model):
         finally:
             os.kill(parent.pid, signal.SIGKILL)
         assert len(replicas) == 2
-        eventually(lambda: all(map(has_ended, replicas)))
+        eventually(lambda: all(map(is_gone, replicas)))

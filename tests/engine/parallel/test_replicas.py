@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
+import re
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,10 +12,11 @@ import pytest
 from engine import EngineUnavailableError, InvalidRequestError, ModelLoadError, SamplingParams, StepError
 from engine.backends.torch.device import DeviceLostError
 from engine.config import EngineConfig
+from engine.errors import EngineError
 from engine.parallel import pool, replica, supervisor
 from engine.parallel.local_transport import core_shares, gpu_shares
-from tests.checkpoints import load_reference, save_tiny
-from tests.engine.support import PROMPT, add, assert_idle, endless, eventually, greedy, last, step_to_end
+from tests.checkpoints import SMOLLM, load_reference, save_tiny
+from tests.engine.support import PROMPT, ROOT, add, assert_idle, endless, eventually, greedy, last, step_to_end
 
 POISON = 400
 LONG_PROMPT = list(range(3, 203))
@@ -83,6 +86,13 @@ def test_related_requests_stay_together_until_their_replica_is_overloaded(dynami
     assert sorted(loads(dynamic)) == [0, 4]
     add_related(4)
     assert loads(dynamic) == [4, 4]
+
+
+def test_a_related_request_does_not_queue_while_another_replica_has_room(build):
+    engine = build(max_batch_size=2)
+    for _ in range(3):
+        add(engine, PROMPT, greedy(2, prompt_cache_key="chat"))
+    assert loads(engine) == [2, 1]
 
 
 def test_a_follow_up_finds_its_prefix_on_the_busier_replica(dynamic):
@@ -257,6 +267,19 @@ def test_what_cannot_load_raises_as_it_would_without_replicas(build, long_model,
         build(kv_cache_bytes=1)
     with pytest.raises(ValueError, match="save_pretrained"):
         build(model=load_reference(long_model))
+
+
+@pytest.mark.parametrize("error", [EOFError("a file ends early"), ConnectionError("the disk has gone")])
+def test_any_error_in_loading_is_named(build, monkeypatch, error):
+    monkeypatch.setattr(replica, "load_model", mock.Mock(side_effect=error))
+    with pytest.raises(EngineError, match=str(error)):
+        build()
+
+
+def test_the_example_in_the_manual_runs(tiny_model, capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/scaling.md").read_text(), re.DOTALL)
+    exec(example.replace(SMOLLM, tiny_model), {})
+    assert capsys.readouterr().out.startswith("2 [")
 
 
 def test_a_small_cache_limits_requests_at_the_front(build):
