@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from engine.params import MAX_TOKEN_LIST
+
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
 MAX_PARTS = 1024  # of one message
@@ -146,6 +148,14 @@ class GenerationBody(Body):
     store: Literal[False] = False
     skip_special_tokens: Literal[True] = True
     spaces_between_special_tokens: bool = False
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _is_few_biases(cls, bias: Any) -> Any:
+        """Pydantic's `max_length` would check every entry first."""
+        if isinstance(bias, dict) and len(bias) > MAX_TOKEN_LIST:
+            raise ValueError(f"has {len(bias)} entries; the limit is {MAX_TOKEN_LIST}")
+        return bias
 
     @property
     def answer_schema(self) -> Schema | None:

@@ -54,7 +54,7 @@ def connection_type(seconds_per_request: float) -> type[asyncio.Protocol]:
         def send_400_response(self, message: str) -> None:
             reply = ApiError(400, message).response()
             headers = b"".join(b"%b: %b\r\n" % header for header in reply.raw_headers)
-            self.transport.write(b"HTTP/1.1 400 Bad Request\r\n%bconnection: close\r\n\r\n%b" % (headers, reply.body))
+            self.transport.write(b"HTTP/1.1 400 Bad Request\r\n%bconnection: close\r\n\r\n" % headers + reply.body)
             self.transport.close()
 
         def _restart_timer(self) -> None:

@@ -58,8 +58,8 @@ def _call_schema(tools: Sequence[Tool], dialect: Dialect) -> Schema:
 
 
 def _arguments(function: Function, index: int) -> Schema:
-    # With an id of its own, its "#/$defs/..." still point into it.
-    defaults: Schema = {"$id": f"urn:tool:{index}", "type": "object"}
+    # With an id of its own, its "#/$defs/..." still point into it. Draft 4 spells the key without a $.
+    defaults: Schema = {"$id": f"urn:tool:{index}", "id": f"urn:tool:{index}", "type": "object"}
     if function.parameters.get("properties") is not None or not function.parameters:
         defaults["additionalProperties"] = False  # an invented argument would break the caller's function
     return defaults | function.parameters

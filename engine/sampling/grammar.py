@@ -1,6 +1,7 @@
 """Keeps an answer inside a JSON schema or a grammar, through llguidance."""
 
 import functools
+import re
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -53,9 +54,8 @@ class Guide:
         self.mask = self._matcher.compute_bitmask()[: len(self.mask)]
         compiled.saved_seconds -= time.thread_time() - start
         if self._matcher.is_error():
-            raise InvalidRequestError(
-                compiled.field, f"cannot be followed further: {_brief(self._matcher.get_error())}"
-            )
+            problem = f"cannot be followed further: {_brief(self._matcher.get_error())}"
+            raise InvalidRequestError(compiled.field, problem)
 
 
 class Grammars:
@@ -95,4 +95,6 @@ def _compile(tokenizer: Tokenizer, trial: GrammarTrial, field: str, source: str)
 
 
 def _brief(error: str) -> str:
-    return " ".join(error.replace("<non-verbose/>", "").split())[:MAX_ERROR_CHARACTERS]
+    """Without the lines that it quotes from the grammar, which a front end may have written."""
+    cause = re.split(r"\n *\d+ \| |<non-verbose/>", error, maxsplit=1)[0].replace("NoExtensionBias", "no text fits it")
+    return " ".join(cause.split())[:MAX_ERROR_CHARACTERS]

@@ -199,6 +199,14 @@ def test_a_template_without_tools_is_still_told_of_them_and_of_their_results(api
     assert api.chat(history, tools=[WEATHER], max_tokens=1).usage.prompt_tokens == len(tokens)
 
 
+@pytest.mark.parametrize("draft", ["draft-04", "draft-07"])
+def test_a_tool_keeps_its_own_definitions_in_an_older_draft(api, draft):
+    schema = closed(a={"$ref": "#/definitions/A"}) | {"definitions": {"A": {"enum": [7]}}}
+    tools = tool_with({"$schema": f"http://json-schema.org/{draft}/schema#", **schema})
+    [call] = api.chat(parallel_tool_calls=False, **tools).choices[0].message.tool_calls
+    assert call.function.arguments == '{"a": 7}'
+
+
 def test_a_users_control_token_stays_text(api):
     def tokens(content):
         return api.http.post("/tokenize", json={"messages": [{"role": "user", "content": content}]}).json()["tokens"]
@@ -253,6 +261,8 @@ BAD_FIELDS = [
     (CHAT, {"logprobs": True, "top_logprobs": 129}, "top_logprobs", "128"),
     (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias", "outside 0 to 49151"),
     (CHAT, {"logit_bias": {"a": 1}}, "logit_bias.a", "pattern"),
+    (CHAT, {"logit_bias": dict.fromkeys(range(16385), "x")}, "logit_bias", "the limit is 16384"),
+    (CHAT, schema_format({"$ref": "#"}), "response_format", "cannot be used: no text fits it"),
     (CHAT, {"stop": [""]}, "stop", "must not be empty"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template", "variable"),
     (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
