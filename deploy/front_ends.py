@@ -88,7 +88,7 @@ def _has_pytriton() -> bool:
     except ImportError as error:
         logger.warning(
             "Serving the OpenAI API alone, because PyTriton cannot be imported (%s). Triton needs the package "
-            "nvidia-pytriton==0.7.0, which is made for Linux only.",
+            "nvidia-pytriton==0.7.0, which exists for Linux with glibc 2.35 or later and Python up to 3.12.",
             describe(error),
         )
         return False

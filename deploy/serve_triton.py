@@ -131,7 +131,7 @@ def _ready_message(engine: "InferenceEngine", servers: "FrontEnds", flags: argpa
     }
     if servers.triton is None:
         facts["metrics"] = f"http://{openai.address}:{openai.port}/metrics"
-        key = "" if flags.api_key is None else ' -H "Authorization: Bearer $TIDELOOP_API_KEY"'
+        key = "" if flags.api_key is None else ' -H "Authorization: Bearer KEY"'
         example = f"curl{key} http://{openai.local_host}:{openai.port}/v1/models"
     else:
         facts |= {
@@ -142,8 +142,9 @@ def _ready_message(engine: "InferenceEngine", servers: "FrontEnds", flags: argpa
         }
         python = os.path.relpath(sys.executable) if sys.executable.startswith(os.getcwd()) else sys.executable
         model = flags.triton_model_name + ("" if flags.primary_format == "nemo" else "_nemo")
+        key = "" if flags.api_key is None else " --api_key KEY"
         example = (
-            f"{python} -m deploy.query --url http://{http.local_host}:{http.port} "
+            f"{python} -m deploy.query --url http://{http.local_host}:{http.port}{key} "
             f'--model_name {model} --prompt "The capital of France is" --max_output_len 32'
         )
     facts["API key"] = "none" if flags.api_key is None else "required"

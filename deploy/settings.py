@@ -11,7 +11,9 @@ from deploy.errors import ServerError
 
 LOOPBACK = "127.0.0.1"
 API_KEY_VARIABLE = "TIDELOOP_API_KEY"
+TRITON_KEY_HEADER = "triton-access-token"
 MAX_API_KEY_CHARS = 1024
+HOST_PATTERN = r"[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*\.?"  # a name or an IPv4 address
 
 
 def check_model_name(name: str) -> None:
@@ -39,6 +41,11 @@ class Listener(NamedTuple):
         """The host that a client on this machine connects to."""
         return LOOPBACK if self.address == "0.0.0.0" else self.address
 
+    @property
+    def ip(self) -> str:
+        """Given a host name, Triton's HTTP server listens on 255.255.255.255 and says nothing."""
+        return socket.gethostbyname(self.address)
+
     def check_free(self) -> None:
         with socket.socket() as probe:
             # As the servers do: connections that linger from an earlier run do not hold the port.
@@ -61,7 +68,7 @@ def check_listeners(listeners: Sequence[Listener]) -> None:
     protocol_on_port: dict[int, str] = {}
     for protocol, address, port in listeners:
         # Triton's HTTP server takes IPv4 only.
-        if not address or ":" in address:
+        if not re.fullmatch(HOST_PATTERN, address):
             raise ValueError(f"the {protocol} address must be an IPv4 address or a host name, got {address!r}")
         if not 1 <= port <= 65535:
             raise ValueError(f"the {protocol} port must be from 1 to 65535, got {port}")

@@ -1,6 +1,7 @@
 """The tritonserver process: its command line, its log and its end."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import re
@@ -13,8 +14,10 @@ from collections import deque
 from collections.abc import Mapping
 from typing import IO
 
+import psutil
+
 from deploy.hidden_arguments import hide_arguments
-from deploy.settings import Listener, TritonSettings
+from deploy.settings import TRITON_KEY_HEADER, Listener, TritonSettings
 from deploy.triton_server.workspace import SHARED_MEMORY, Workspace
 from triton_models.pytriton_internals import TRITON_EXECUTABLE, triton_environment
 
@@ -24,9 +27,10 @@ logger = logging.getLogger(__name__)
 _EXIT_TIMEOUT_S = 1
 _KILL_AFTER_S = 2
 _EXIT_CHECK_INTERVAL_S = 0.02
+_STUB_CHECK_INTERVAL_S = 1
+_STUB_NAME = "triton_python_b"  # as the kernel shortens it
 _KEPT_LOG_LINES = 50
 _MAX_LOG_LINE_CHARS = 2000
-_KEY_HEADER = "triton-access-token"
 # These routes let a client map memory, load code and write files, and nothing here needs them.
 _CLOSED_ROUTES = "model-repository,shared-memory,trace,logging"
 _ERROR_LINE = re.compile(r"(?:E\d{4} \S+ +\d+ \S+\] |error: )(.*)")
@@ -42,6 +46,7 @@ class TritonProcess:
     def __init__(self, workspace: Workspace, settings: TritonSettings, listeners: Mapping[str, Listener]) -> None:
         self._log_tail: deque[str] = deque(maxlen=_KEPT_LOG_LINES)
         self._verbose = settings.log_verbose > 0
+        self._next_stub_check = time.monotonic() + _STUB_CHECK_INTERVAL_S
         # A healthy start logs errors about GPUs, and a healthy stop about idle connections.
         self.serving = False
         self._keys_in_view = {_CLOSED_ROUTES: secrets.token_hex()}
@@ -79,6 +84,19 @@ class TritonProcess:
     def has_exited(self) -> bool:
         return self._process.poll() is not None
 
+    def has_dead_stub(self) -> bool:
+        """Triton waits forever for a Python process that died at its start, as for lack of libpython."""
+        if time.monotonic() < self._next_stub_check:  # it means reading all of /proc
+            return False
+        self._next_stub_check = time.monotonic() + _STUB_CHECK_INTERVAL_S
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(self._process.pid).children()
+            return any(each.status() == psutil.STATUS_ZOMBIE and each.name() == _STUB_NAME for each in children)
+        return False
+
+    def last_words(self) -> str:
+        return self._log_tail[-1] if self._log_tail else "it logged nothing"
+
     def hide_keys(self) -> None:
         """Triton takes keys only as arguments. Call this once it has read them."""
         if self._keys_in_view:
@@ -103,8 +121,8 @@ class TritonProcess:
         if status < 0:
             return f"Triton was killed by signal {-status}"
         errors = [match[1] for line in self._log_tail if (match := _ERROR_LINE.match(line))]
-        causes = [error for error in errors if "cuda" not in error.lower()][:1] or list(self._log_tail)[-1:]
-        return ": ".join([f"Triton exited with status {status}", *causes])
+        cause = next((error for error in errors if "cuda" not in error.lower()), self.last_words())
+        return f"Triton exited with status {status}: {cause}"
 
     def _kill_group(self) -> None:
         # The group's id is the watchdog's, which cannot be reused before it is reaped here.
@@ -131,13 +149,13 @@ class TritonProcess:
             "--allow-vertex-ai=false",
         ]
         for routes, key in self._keys_in_view.items():
-            rule = f"{routes}:{_KEY_HEADER}={key}"
+            rule = f"{routes}:{TRITON_KEY_HEADER}={key}"
             command += [f"--http-restricted-api={rule}", f"--grpc-restricted-protocol={rule}"]
         for protocol in ("HTTP", "gRPC", "metrics"):
             flag, listener = protocol.lower(), listeners.get(protocol)
             command.append(f"--allow-{flag}={listener is not None}")
             if listener is not None:
-                command += [f"--{flag}-address={listener.address}", f"--{flag}-port={listener.port}"]
+                command += [f"--{flag}-address={listener.ip}", f"--{flag}-port={listener.port}"]
         return command
 
     def _read_log(self, log: IO[str]) -> None:

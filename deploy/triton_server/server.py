@@ -137,6 +137,8 @@ class TritonServer:
                 triton.hide_keys()
             if not triton.serving and all(listener.is_listening() for listener in listeners):
                 triton.serving = True
+            if not triton.serving and triton.has_dead_stub():
+                raise ServerError(f"Triton's Python process exited as it started: {triton.last_words()}")
             if triton.serving and any(dispatcher.proxy_died for dispatcher in self._dispatchers):
                 raise ServerError("Triton's Python process exited")
 

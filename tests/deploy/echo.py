@@ -38,7 +38,7 @@ class Echo(NonBlockingDeployable):
         return [unary, stream] if self.with_stream else [unary]
 
     async def echo(self, call):
-        command, _, argument = call.inputs["prompts"][0, 0].decode().partition(" ")
+        command, _, argument = call.inputs["prompts"][0, 0].decode(errors="replace").partition(" ")
         if command == "hold":
             with self._holding():
                 while not self.released.is_set():

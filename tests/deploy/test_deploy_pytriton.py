@@ -18,10 +18,13 @@ import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pytriton.model_config import Tensor
 from tritonclient.utils import InferenceServerException
 
 from deploy import DeployPyTriton, ServerError
+from deploy.triton_server import process as triton_process
 from deploy.triton_server.workspace import Workspace
 from tests.deploy.echo import Echo, deploy, running
 from tests.serving import PATIENCE_S, PROTOCOLS, REPOSITORY, Ports, fetch, triton_inputs, wait_until
@@ -31,7 +34,7 @@ MAX_IN_FLIGHT = 200
 
 @pytest.fixture(scope="module")
 def shared():
-    with running(Echo(with_stream=True), max_requests_in_flight=MAX_IN_FLIGHT) as started:
+    with running(Echo(with_stream=True), address="localhost", max_requests_in_flight=MAX_IN_FLIGHT) as started:
         yield started
 
 
@@ -64,6 +67,21 @@ def test_a_request_is_answered_while_an_earlier_one_still_runs(client, echo, pro
     assert not slow.texts.done()
     echo.released.set()
     assert slow.result() == ["hold"]
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.binary(), st.sampled_from([1, 1, 30_000])), min_size=1, max_size=4),
+    st.text(),
+    st.dictionaries(
+        st.text().map("my ".__add__), st.text() | st.booleans() | st.integers(-(2**63), 2**63 - 1), max_size=3
+    ),
+)
+def test_any_bytes_cross_the_channel_unchanged(shared, pieces, request_id, parameters):
+    prompts = [b"any " + piece * times for piece, times in pieces]
+    inputs = triton_inputs(tritonclient.grpc, prompts, {})
+    reply = shared[1].grpc.infer("llm", inputs, request_id=request_id, parameters=parameters, client_timeout=PATIENCE_S)
+    assert reply.as_numpy("sentences")[:, 0].tolist() == prompts
 
 
 def events(client, body):
@@ -184,6 +202,8 @@ def test_an_error_has_its_status_and_fails_one_request(client, echo, prompt, htt
             client.ask([prompt], protocol)
         assert raised.value.status() == status
         assert raised.value.message().startswith(message)
+    status, text = fetch(client.ports.http, "/v2/models/llm/generate", {"prompts": prompt})
+    assert status == 400 and json.loads(text)["error"].startswith(message)
     echo.released.set()
     assert bystander.result() == ["hold"]
 
@@ -207,6 +227,7 @@ def test_each_model_is_loaded_once(shared):
 
 def assert_cannot_administer(api, headers=None):
     for call in (
+        lambda headers: api.register_system_shared_memory("region", "/tideloop-no-such-region", 8, headers=headers),
         lambda headers: api.unload_model("llm", headers=headers),
         lambda headers: api.load_model("llm", headers=headers),
         api.get_model_repository_index,
@@ -214,6 +235,7 @@ def assert_cannot_administer(api, headers=None):
         api.get_trace_settings,
         api.get_system_shared_memory_status,
         api.unregister_system_shared_memory,
+        api.get_cuda_shared_memory_status,
     ):
         with pytest.raises(InferenceServerException, match="restricted"):
             call(headers=headers)
@@ -343,6 +365,21 @@ def test_a_model_that_triton_rejects_is_an_error_with_tritons_reason():
     model.get_triton_input = (Tensor(name="prompts", shape=(-7,), dtype=bytes),)
     with pytest.raises(ServerError, match=r"Triton exited with status 1: .*dimension"):
         deploy(model, Ports.free()).run()
+
+
+def test_a_python_process_that_cannot_start_is_an_error_with_its_reason(tmp_path, monkeypatch):
+    (tmp_path / "libpython{}.{}.so.1.0".format(*sys.version_info)).touch()
+    environment = triton_process.triton_environment()
+    environment["LD_LIBRARY_PATH"] = f"{tmp_path}:{environment['LD_LIBRARY_PATH']}"
+    monkeypatch.setattr(triton_process, "triton_environment", lambda: environment)
+    with pytest.raises(ServerError, match=r"Python process exited as it started: .*libpython"):
+        deploy(Echo(), Ports.free()).run()
+
+
+def test_a_slow_start_is_given_up(monkeypatch):
+    monkeypatch.setattr("deploy.triton_server.server.LOAD_TIMEOUT_S", 0)
+    with pytest.raises(ServerError, match="did not load its models within 0 s"):
+        deploy(Echo(), Ports.free()).run()
 
 
 def test_a_port_in_use_is_named():
