@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import sys
 from typing import NoReturn
 
@@ -16,6 +17,14 @@ class ArgumentParser(argparse.ArgumentParser):
 def fail(message: str, status: int = 1) -> NoReturn:
     print("error:", *message.split(), file=sys.stderr)
     sys.exit(status)
+
+
+def utf8(argument: str) -> str:
+    """As UTF-8, whatever the locale."""
+    try:
+        return os.fsencode(argument).decode()
+    except UnicodeError:
+        raise argparse.ArgumentTypeError("is not valid UTF-8") from None
 
 
 def positive_int(text: str) -> int:

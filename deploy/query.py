@@ -4,15 +4,16 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from http.client import HTTPException
 from typing import Any
 
-from deploy.cli import ArgumentParser, fail, positive_seconds
+from deploy.cli import ArgumentParser, fail, utf8
 from deploy.errors import ServerError
-from deploy.settings import API_KEY_VARIABLE, check_api_key
-from deploy.triton_client import GenerateClient, TritonAddress
+from deploy.triton_client import GenerateClient, add_client_flags
 
 # Each parameter's name as a flag and as one of NeMo's inputs, and its name for the model that streams.
 _PARAMETERS = {
@@ -28,13 +29,12 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.query"
     parser = _build_parser(prog)
     flags = parser.parse_args(argv)
     try:
-        address = TritonAddress.parse(flags.url)
-        check_api_key(flags.api_key)
-        prompt, parameters = _prompt(flags), _parameters(flags)
+        server, parameters = GenerateClient.from_flags(flags), _parameters(flags)
     except ValueError as error:
         parser.error(str(error))
+    prompt = json.dumps([{"role": "user", "content": flags.prompt}]) if flags.chat else flags.prompt
     try:
-        for piece in (_stream if flags.stream else _infer)(address, flags, prompt, parameters):
+        for piece in (_stream if flags.stream else _infer)(server, prompt, flags.chat, parameters):
             _print(piece)
         _print(b"\n")
     except ServerError as error:
@@ -49,27 +49,16 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.query"
 def _build_parser(prog: str) -> ArgumentParser:
     parser = ArgumentParser(prog=prog, description="Send one prompt to a running server.", allow_abbrev=False)
     add = parser.add_argument
-    add("-p", "--prompt", required=True, help="the text to continue")
+    add("-p", "--prompt", type=utf8, required=True, help="the text to continue")
     add("--chat", action="store_true", help="send the prompt as a user's message, in the chat template")
     add("-es", "--stream", "--enable_streaming", action="store_true", help="print the answer as it is made")
-    add("-u", "--url", default="http://127.0.0.1:8000", help="http:// or grpc:// (default: %(default)s)")
-    add("-mn", "--model_name", default="llm", help="the server's model name (default: llm)")
-    add("--api_key", default=os.environ.get(API_KEY_VARIABLE), metavar="KEY", help=f"(default: ${API_KEY_VARIABLE})")
     add("-mol", "--max_output_len", type=int, default=256, metavar="N", help="most new tokens (default: 256)")
     add("-tk", "--top_k", type=int, metavar="K", help="sample from the K likeliest tokens; 0 is all")
     add("-tpp", "--top_p", type=float, metavar="P", help="sample from the likeliest tokens that sum to P")
     add("-t", "--temperature", type=float, help="sample at this temperature (default: greedy)")
     add("--random_seed", type=int, metavar="SEED", help="makes sampling repeatable")
-    add("--timeout", type=positive_seconds, default=600.0, metavar="SECONDS", help="(default: 600)")
+    add_client_flags(parser)
     return parser
-
-
-def _prompt(flags: argparse.Namespace) -> str:
-    try:
-        text = os.fsencode(flags.prompt).decode()
-    except UnicodeDecodeError:
-        raise ValueError("--prompt is not valid UTF-8") from None
-    return json.dumps([{"role": "user", "content": text}]) if flags.chat else text
 
 
 def _parameters(flags: argparse.Namespace) -> dict[str, float]:
@@ -82,31 +71,28 @@ def _parameters(flags: argparse.Namespace) -> dict[str, float]:
     return values
 
 
-def _stream(
-    address: TritonAddress, flags: argparse.Namespace, prompt: str, parameters: dict[str, float]
-) -> Iterator[bytes]:
-    client = GenerateClient(address, flags.model_name.removesuffix("_stream"), flags.api_key, flags.timeout)
+def _stream(server: GenerateClient, prompt: str, is_chat: bool, parameters: dict[str, float]) -> Iterator[bytes]:
+    client = replace(server, model_name=re.sub("_(nemo|stream)$", "", server.model_name))
     renamed = {_PARAMETERS[name]: value for name, value in parameters.items()}
-    for reply in client.replies(prompt, renamed, stream=True, apply_chat_template=flags.chat):
+    for reply in client.replies(prompt, renamed, stream=True, apply_chat_template=is_chat):
         yield reply["text_output"].encode()
 
 
-def _infer(
-    address: TritonAddress, flags: argparse.Namespace, prompt: str, parameters: dict[str, float]
-) -> Iterator[bytes]:
+def _infer(server: GenerateClient, prompt: str, is_chat: bool, parameters: dict[str, float]) -> Iterator[bytes]:
     """In NeMo's format, which is also all that a stock PyTriton serves."""
     # Imported here, so that `--help` does not wait for them.
     import numpy as np
     from tritonclient import grpc, http, utils
 
-    tensors = {"prompts": np.array([[prompt.encode()]], dtype=object), "apply_chat_template": np.array([[flags.chat]])}
+    address = server.address
+    tensors = {"prompts": np.array([[prompt.encode()]], dtype=object), "apply_chat_template": np.array([[is_chat]])}
     for name, value in parameters.items():
         tensors[name] = np.array([[value]], dtype=np.float32 if isinstance(value, float) else np.int64)
-    options: dict[str, Any] = {"headers": address.key_headers(flags.api_key)}
+    options: dict[str, Any] = {"headers": address.key_headers(server.api_key)}
     if address.scheme == "grpc":
-        protocol, client_options, options["client_timeout"] = grpc, {}, flags.timeout
+        protocol, client_options, options["client_timeout"] = grpc, {}, server.timeout
     else:
-        protocol, client_options = http, {"network_timeout": flags.timeout}
+        protocol, client_options = http, {"network_timeout": server.timeout}
     inputs = [
         protocol.InferInput(name, tensor.shape, utils.np_to_triton_dtype(tensor.dtype)).set_data_from_numpy(tensor)
         for name, tensor in tensors.items()
@@ -114,12 +100,12 @@ def _infer(
     try:
         with contextlib.closing(protocol.InferenceServerClient(address.host_and_port, **client_options)) as client:
             reply = client.infer(
-                flags.model_name, inputs, outputs=[protocol.InferRequestedOutput("outputs")], **options
+                server.model_name, inputs, outputs=[protocol.InferRequestedOutput("outputs")], **options
             )
     except utils.InferenceServerException as error:
         raise ServerError(f"{address}: {error.message()}") from None
     except TimeoutError:
-        raise ServerError(f"{address}: no answer within {flags.timeout:g} s") from None
+        raise ServerError(f"{address}: no answer within {server.timeout:g} s") from None
     except (OSError, HTTPException) as error:
         raise ServerError(f"cannot reach a Triton server at {address}: {error}") from None
     yield reply.as_numpy("outputs")[0, 0]

@@ -1,18 +1,24 @@
 """A small blocking client for the `_generate` model of a running server, over HTTP or gRPC."""
 
+import argparse
 import contextlib
 import json
+import os
 import queue
+import re
 from collections.abc import Generator
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
+from deploy.cli import positive_seconds
 from deploy.errors import ServerError
+from deploy.settings import API_KEY_VARIABLE, HOST_PATTERN, TRITON_KEY_HEADER, check_api_key
 
 _DEFAULT_PORTS = {"http": 8000, "grpc": 8001}
-_KEY_HEADERS = {"http": "triton-access-token", "grpc": "triton-grpc-protocol-triton-access-token"}
+_KEY_HEADERS = {"http": TRITON_KEY_HEADER, "grpc": f"triton-grpc-protocol-{TRITON_KEY_HEADER}"}
+_HOST_AND_PORT = re.compile(rf"({HOST_PATTERN}|\[[0-9A-Fa-f:.]+\])(:[0-9]+)?")
 
 Replies = Generator[dict[str, Any], None, None]
 
@@ -30,7 +36,8 @@ class TritonAddress:
             port = parts.port
         except ValueError:
             raise ValueError(expected) from None
-        if parts.scheme not in _DEFAULT_PORTS or not parts.hostname or parts.path.strip("/"):
+        has_more = parts.path.strip("/") or parts.query or parts.fragment
+        if parts.scheme not in _DEFAULT_PORTS or not _HOST_AND_PORT.fullmatch(parts.netloc) or port == 0 or has_more:
             raise ValueError(expected)
         return cls(parts.scheme, parts.netloc if port else f"{parts.netloc}:{_DEFAULT_PORTS[parts.scheme]}")
 
@@ -41,12 +48,26 @@ class TritonAddress:
         return f"{self.scheme}://{self.host_and_port}"
 
 
+def add_client_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("-u", "--url", default="http://127.0.0.1:8000", help="http:// or grpc:// (default: %(default)s)")
+    add("-mn", "--model_name", default="llm", metavar="NAME", help="the server's model name (default: llm)")
+    add("--api_key", default=os.environ.get(API_KEY_VARIABLE), metavar="KEY", help=f"(default: ${API_KEY_VARIABLE})")
+    add("--timeout", type=positive_seconds, default=600.0, metavar="SECONDS", help="for each call (default: 600)")
+
+
 @dataclass(frozen=True)
 class GenerateClient:
     address: TritonAddress
     model_name: str
     api_key: str | None = None
     timeout: float = 600.0
+
+    @classmethod
+    def from_flags(cls, flags: argparse.Namespace) -> Self:
+        """From those of `add_client_flags`. Raises `ValueError`."""
+        check_api_key(flags.api_key)
+        return cls(TritonAddress.parse(flags.url), flags.model_name, flags.api_key, flags.timeout)
 
     def replies(self, text: str, parameters: dict[str, Any], **switches: bool) -> Replies:
         """Each reply maps an output to its one value. Closing this cancels the call. Raises `ServerError`."""

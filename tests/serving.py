@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -140,22 +141,9 @@ def _texts(result: Any) -> list[str]:
     return [row[0].decode() for row in result.as_numpy("sentences")]
 
 
-def run_module(module: str, *flags: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        [sys.executable, "-m", module, *flags],
-        cwd=REPOSITORY,
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE_S,
-    )
-
-
-def error_line(finished: subprocess.CompletedProcess[str]) -> str:
-    """The message of a command that must have failed with exactly one line."""
-    assert finished.returncode != 0
-    (line,) = finished.stderr.splitlines()
-    assert line.startswith("error: ")
-    return line
+def examples(page: str, language: str) -> list[str]:
+    """The code blocks of a page of the manual."""
+    return re.findall(f"```{language}\n(.*?)```", (REPOSITORY / "docs" / page).read_text(), re.DOTALL)
 
 
 class Launcher:
@@ -234,7 +222,7 @@ def is_gone(process: psutil.Process) -> bool:
 def serve(engine: InferenceEngine, **options: Any) -> Iterator[Client]:
     """Serves an engine of this process as the launcher would, so a test can watch both ends."""
     ports = Ports.free()
-    server = DeployPyTriton("llm", model=LLMDeployable(engine, **options), http_port=ports.http, grpc_port=ports.grpc)
+    server = DeployPyTriton("llm", model=LLMDeployable(engine), http_port=ports.http, grpc_port=ports.grpc, **options)
     server.deploy()
     try:
         server.run()

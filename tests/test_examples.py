@@ -2,10 +2,10 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 
+from deploy.settings import LOOPBACK, Listener
 from tests.serving import PATIENCE_S, REPOSITORY, Ports, wait_until
 from tests.triton_models.support import nemo_environment
 
@@ -16,7 +16,7 @@ def test_nemos_client_gets_an_answer_from_the_deploy_script(smollm):
     query = [sys.executable, "examples/query_hf.py", f"--url=127.0.0.1:{ports.http}", "--max_output_len=2"]
     with subprocess.Popen(deploy, cwd=REPOSITORY) as server:
         try:
-            wait_until(lambda: server.poll() is not None or is_listening(ports.http))
+            wait_until(lambda: server.poll() is not None or Listener("HTTP", LOOPBACK, ports.http).is_listening())
             answer = subprocess.check_output(
                 [*query, "--prompt=The capital of France is"], cwd=REPOSITORY, env=os.environ | nemo, timeout=PATIENCE_S
             )
@@ -25,8 +25,3 @@ def test_nemos_client_gets_an_answer_from_the_deploy_script(smollm):
         finally:
             server.kill()
     assert (answer, status) == (b" Paris.\n", 0)
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0

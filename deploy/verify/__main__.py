@@ -1,13 +1,12 @@
 """The flags of `python -m deploy.verify`, and its table."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 
-from deploy.cli import ArgumentParser, fail, positive_int, positive_seconds
+from deploy.cli import ArgumentParser, fail, positive_int, utf8
 from deploy.errors import ServerError
-from deploy.triton_client import GenerateClient, TritonAddress
+from deploy.triton_client import GenerateClient, add_client_flags
 from deploy.verify.checks import Checks
 from deploy.verify.reference import Reference
 
@@ -26,7 +25,7 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.verify
     if not flags.tolerance >= 0:
         parser.error(f"--tolerance must be at least 0, got {flags.tolerance}")
     try:
-        client = GenerateClient(TritonAddress.parse(flags.url), flags.model_name, flags.api_key, flags.timeout)
+        client = GenerateClient.from_flags(flags)
     except ValueError as error:
         parser.error(str(error))
     try:
@@ -59,11 +58,7 @@ def _load_reference(flags: argparse.Namespace) -> Reference:
 
 def _build_parser(prog: str) -> ArgumentParser:
     parser = ArgumentParser(prog=prog, description="Check a running server against transformers.", allow_abbrev=False)
-    add = parser.add_argument_group("server").add_argument
-    add("-u", "--url", default="http://127.0.0.1:8000", help="http:// or grpc:// (default: %(default)s)")
-    add("-mn", "--model_name", default="llm", help="the server's model name (default: llm)")
-    add("--api_key", default=os.environ.get("TIDELOOP_API_KEY"), help="(default: TIDELOOP_API_KEY)")
-    add("--timeout", type=positive_seconds, default=600.0, metavar="SECONDS", help="for each call (default: 600)")
+    add_client_flags(parser)
     add = parser.add_argument_group("reference").add_argument
     add("-hp", "--hf_model_id_path", required=True, metavar="MODEL", help="what the server should be serving")
     add("--hf_peft_model_id_path", metavar="ADAPTER", help="its LoRA adapter")
@@ -74,7 +69,7 @@ def _build_parser(prog: str) -> ArgumentParser:
     )
     add("--device", default="cpu", help="where transformers runs (default: cpu)")
     add = parser.add_argument_group("checks").add_argument
-    add("-p", "--prompt", action="append", help="a prompt to use instead of ours; repeat it for more")
+    add("-p", "--prompt", type=utf8, action="append", help="a prompt to use instead of ours; repeat it for more")
     add("-mol", "--max_output_len", type=positive_int, default=24, metavar="N", help="tokens to compare (default: 24)")
     add("--tolerance", type=float, default=0.1, help="the mean log-prob error that rounding may cause (default: 0.1)")
     return parser

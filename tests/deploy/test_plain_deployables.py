@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import threading
 
 import numpy as np
@@ -13,8 +12,9 @@ from pytriton.model_config import Tensor
 from tritonclient.utils import InferenceServerException
 
 from deploy import DeployPyTriton
+from tests.checkpoints import SMOLLM
 from tests.deploy.echo import PROMPTS, SENTENCES, running
-from tests.serving import PATIENCE_S, PROTOCOLS, REPOSITORY, Ports, fetch, request_tensors, wait_until
+from tests.serving import PATIENCE_S, PROTOCOLS, Client, Ports, examples, fetch, request_tensors, wait_until
 
 
 class Shout:
@@ -109,14 +109,24 @@ def test_a_deployable_that_lacks_a_part_is_refused_by_name():
         DeployPyTriton("llm", model="a model's name")
 
 
-def test_the_manuals_deployable_is_served():
-    examples = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/serving.md").read_text(), re.DOTALL)
-    (example,) = [example for example in examples if "class Double" in example]
-    ports, names = Ports.free(), {}
-    example = example.replace("model=Double()", f"model=Double(), http_port={ports.http}, grpc_port={ports.grpc}")
-    exec(example.replace(".serve()", ".run()"), names)
-    try:
-        body = {"inputs": [{"name": "x", "shape": [1, 2], "datatype": "FP32", "data": [1, 4]}]}
-        assert json.loads(fetch(ports.http, "/v2/models/double/infer", body)[1])["outputs"][0]["data"] == [2, 8]
-    finally:
-        names["server"].stop()
+def test_the_manuals_servers_answer(tiny_model):
+    ports = Ports.free()
+
+    def answer_of(example, ask):
+        def served(server):
+            try:
+                server.run()
+                return ask()
+            finally:
+                server.stop()
+
+        example = example.replace(SMOLLM, tiny_model).replace("server.serve()", "answer = served(server)")
+        names = {"served": served}
+        exec(example.replace("model=", f"http_port={ports.http}, grpc_port={ports.grpc}, model="), names)
+        return names["answer"]
+
+    with_engine, double = examples("serving.md", "python")
+    assert answer_of(with_engine, lambda: Client(ports).ask(["Hello"], max_length=2)) != [""]
+    body = {"inputs": [{"name": "x", "shape": [1, 2], "datatype": "FP32", "data": [1, 4]}]}
+    _, reply = answer_of(double, lambda: fetch(ports.http, "/v2/models/double/infer", body))
+    assert json.loads(reply)["outputs"][0]["data"] == [2, 8]

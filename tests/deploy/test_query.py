@@ -1,15 +1,17 @@
 """`python -m deploy.query` against a real server that wants a key."""
 
+import re
 import socket
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from deploy import DeployPyTriton
 from deploy.query import main
+from deploy.triton_client import TritonAddress
 from engine import DynamicInferenceEngine
-from tests.serving import PROTOCOLS, Ports, run_module
+from tests.serving import PROTOCOLS, Ports, serve
 from tests.triton_models.support import run
-from triton_models import LLMDeployable
 
 PROMPT = "naïve 潮"
 KEY = "open-sesame"
@@ -19,21 +21,17 @@ every_way = pytest.mark.parametrize(
 
 
 @pytest.fixture(scope="module")
-def engine(tiny_model):
-    with DynamicInferenceEngine.from_pretrained(tiny_model, num_threads=1) as loaded:
-        yield loaded
+def served(tiny_model):
+    with (
+        DynamicInferenceEngine.from_pretrained(tiny_model, num_threads=1) as engine,
+        serve(engine, api_key=KEY) as client,
+    ):
+        yield engine, client.ports
 
 
-@pytest.fixture(scope="module")
-def urls(engine):
-    ports = Ports.free()
-    server = DeployPyTriton("llm", model=LLMDeployable(engine), http_port=ports.http, grpc_port=ports.grpc, api_key=KEY)
-    server.deploy()
-    try:
-        server.run()
-        yield {"http": f"http://127.0.0.1:{ports.http}", "grpc": f"grpc://127.0.0.1:{ports.grpc}"}
-    finally:
-        server.stop()
+@pytest.fixture
+def urls(served):
+    return {protocol: f"{protocol}://127.0.0.1:{getattr(served[1], protocol)}" for protocol in PROTOCOLS}
 
 
 @pytest.fixture(autouse=True)
@@ -67,14 +65,15 @@ def error_line(capsys):
     return query
 
 
-def test_the_command_prints_only_the_answer(engine, urls):
-    finished = run_module("deploy.query", *arguments(urls["grpc"], "--stream"))
-    assert (finished.returncode, finished.stderr) == (0, "")
-    assert finished.stdout == run(engine, PROMPT, 40).generated_text + "\n"
+@pytest.mark.parametrize("name", ["llm", "llm_stream", "llm_nemo"])
+def test_a_stream_takes_any_name_of_nemos_format(served, urls, printed, name):
+    engine, _ = served
+    assert printed(urls["grpc"], "--stream", "-mn", name) == run(engine, PROMPT, 40).generated_text + "\n"
 
 
 @every_way
-def test_a_chat_and_a_temperature_alone_take_effect(engine, urls, printed, protocol, mode):
+def test_a_chat_and_a_temperature_alone_take_effect(served, urls, printed, protocol, mode):
+    engine, _ = served
     tokens = engine.tokenizer.apply_chat_template([{"role": "user", "content": PROMPT}])
     expected = run(engine, tokens, 40, top_k=0, temperature=1.1, seed=3).generated_text + "\n"
     url = urls[protocol].removeprefix("http://")
@@ -109,12 +108,26 @@ def test_the_wrong_protocol_for_a_port_is_one_line(urls, error_line, protocol, m
         ("--url=ftp://127.0.0.1", "URL must look like"),
         ("--url=http://127.0.0.1:port", "URL must look like"),
         ("--url=http://", "URL must look like"),
+        ("--url=http://127.0.0.1:0", "URL must look like"),
+        ("--url=http://127.0.0.1:", "URL must look like"),
+        ("--url=http://me@127.0.0.1", "URL must look like"),
         ("--temperature=nan", "--temperature must be a number"),
         (f"--top_k={2**63}", "--top_k must be a number that fits in 64 bits"),
-        ("--prompt=caf\udce9", "--prompt is not valid UTF-8"),
+        ("--prompt=caf\udce9", "--prompt: is not valid UTF-8"),
         ("--api_key=a\nb", "printable ASCII"),
     ],
     ids=ascii,
 )
 def test_a_bad_flag_is_one_line(urls, error_line, flag, expected):
     assert expected in error_line(urls["http"], flag)
+
+
+@given(st.lists(st.sampled_from(["http://", "grpc://", "a", "80", "[::1]", *":/.@[]?# \0é"]), max_size=6).map("".join))
+def test_any_url_is_refused_or_becomes_a_host_and_a_port(url):
+    try:
+        address = TritonAddress.parse(url)
+    except ValueError as error:
+        assert "URL must look like" in str(error)
+    else:
+        assert re.fullmatch(r"([a0-9.]+|\[::1\]):[0-9]+", address.host_and_port)
+        assert TritonAddress.parse(str(address)) == address

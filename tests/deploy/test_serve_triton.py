@@ -13,12 +13,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from deploy import query
+from deploy.launcher_flags import parse_flags
+from deploy.verify import __main__ as verify
 from tests.deploy.cancel_storm import read_metrics, storm
-from tests.serving import PATIENCE_S, PROTOCOLS, REPOSITORY, Client, Ports, fetch, is_gone, launch, wait_until
+from tests.serving import PATIENCE_S, PROTOCOLS, REPOSITORY, Client, Ports, examples, fetch, is_gone, launch, wait_until
 
 MODELS = ("llm", "llm_stream", "llm_vllm", "llm_generate")
 PAUSABLE = (sys.executable, "-m", "tests.deploy.pausable_launcher")
 ONE_THREAD = "--num_threads=1"
+
+
+@pytest.fixture(scope="module")
+def ports():
+    """Each launcher starts where the one before it has just ended, however that came about."""
+    return Ports.free()
 
 
 def complete(ports, prompt="Hello", headers=None):
@@ -48,8 +57,9 @@ def pause_with_two_requests(launcher, threads):
 class TestARealModel:
     @pytest.fixture(scope="class")
     @staticmethod
-    def launcher(smollm):
-        with launch(smollm, "-imsl", "512", "-mbs", "4", "-t", "text-generation", "-cg", ONE_THREAD) as launched:
+    def launcher(smollm, ports):
+        flags = ["-imsl", "512", "-mbs", "4", "-t", "text-generation", "-cg", ONE_THREAD]
+        with launch(smollm, *flags, ports=ports) as launched:
             launched.wait_until_ready()
             yield launched
 
@@ -75,6 +85,25 @@ class TestARealModel:
         ports = launcher.ports
         for url in (f"grpc://127.0.0.1:{ports.grpc}", f"http://127.0.0.1:{ports.metrics}/metrics", launcher.openai_url):
             assert f"{url}\n" in launcher.output
+
+    @pytest.mark.parametrize("page", ["serving.md", "operations.md", "tensors.md", "migrating.md", "verify.md"])
+    def test_the_manuals_commands_work(self, launcher, ports, page, capsys):
+        script = "".join(examples(page, "sh")).replace("\\\n", "").replace("/vllm_model/", "/llm_generate/")
+        script = script.replace(":8000", f":{ports.http}").replace(":8001", f":{ports.grpc}")
+        assert script
+        for line in script.splitlines():
+            match shlex.split(line.removeprefix("TIDELOOP_API_KEY=$(cat key.txt)")):
+                case ["python", "-m", "deploy.serve_triton", *flags]:
+                    assert parse_flags(flags, "serve").notes == []
+                case ["python", "-m", "deploy.query", *flags]:
+                    query.main([f"--url=127.0.0.1:{ports.http}", *flags, "--max_output_len=8"])
+                    assert capsys.readouterr().out.strip()
+                case ["tideloop", "verify", *flags]:
+                    with pytest.raises(SystemExit, match="0"):
+                        verify.main([*flags, "--max_output_len=2", "--prompt=The capital of France is"])
+                case command:
+                    reply = subprocess.check_output([*command, "--fail", "--noproxy", "*"], timeout=PATIENCE_S)
+                    assert b'"model_name"' in reply and b'"error"' not in reply
 
     def test_the_limits_given_as_flags_reach_clients(self, launcher):
         client = Client(launcher.ports)
@@ -128,8 +157,9 @@ class TestARealModel:
 class TestABusyServer:
     @pytest.fixture(scope="class")
     @staticmethod
-    def launcher(tiny_model):
-        with launch(tiny_model, "--stall_timeout=5", "--drain_timeout=100", ONE_THREAD, command=PAUSABLE) as launched:
+    def launcher(tiny_model, ports):
+        flags = ["--stall_timeout=5", "--drain_timeout=100", ONE_THREAD]
+        with launch(tiny_model, *flags, ports=ports, command=PAUSABLE) as launched:
             launched.wait_until_ready()
             yield launched
 
@@ -173,17 +203,17 @@ class TestABusyServer:
         assert all(is_gone(process) for process in descendants)
 
 
-def test_a_killed_launcher_leaves_nothing_and_the_next_one_gives_up_on_a_stuck_drain(tiny_model, tmp_path):
-    ports, environment = Ports.free(), {"TMPDIR": str(tmp_path)}
+def test_a_killed_launcher_leaves_nothing_and_the_next_one_gives_up_on_a_stuck_drain(tiny_model, tmp_path, ports):
+    environment = {"TMPDIR": str(tmp_path)}
     flags = ["--api_key", "s3cret", "--primary_format=vllm_backend", "--log_prompts", "--no_request_log", ONE_THREAD]
     with launch(tiny_model, *flags, ports=ports, environment=environment) as launcher:
         launcher.wait_until_ready()
-        generate = (ports.http, "/v2/models/llm/generate", {"text_input": "To be logged"})
+        generate = (ports.http, "/v2/models/llm/generate", {"text_input": "To be logged".ljust(1001, ".")})
         assert (fetch(*generate)[0], complete(ports)[0]) == (403, 401)
         assert fetch(*generate, {"triton-access-token": "s3cret"})[0] == 200
         assert complete(ports, headers={"Authorization": "Bearer s3cret"})[0] == 200
         launcher.read_until("prompt='Hello'")
-        assert "prompt='To be logged'" in launcher.output
+        assert f"prompt='{'To be logged'.ljust(1000, '.')}' " in launcher.output
         assert "triton llm" not in launcher.output
         descendants = launcher.descendants()
         processes = [descendants[0].parent(), *descendants]
@@ -205,9 +235,9 @@ def test_a_killed_launcher_leaves_nothing_and_the_next_one_gives_up_on_a_stuck_d
         assert openai_call.result()[0] == 503
 
 
-def test_without_pytriton_the_openai_api_is_served_alone_until_ctrl_c(tiny_model, tmp_path):
+def test_without_pytriton_the_openai_api_is_served_alone_until_ctrl_c(tiny_model, tmp_path, ports):
     (tmp_path / "pytriton.py").write_text("raise ModuleNotFoundError(\"No module named 'pytriton'\")")
-    with launch(tiny_model, ONE_THREAD, environment={"PYTHONPATH": str(tmp_path)}) as launcher:
+    with launch(tiny_model, ONE_THREAD, ports=ports, environment={"PYTHONPATH": str(tmp_path)}) as launcher:
         launcher.wait_until_ready()
         assert "Serving the OpenAI API alone" in launcher.output and "nvidia-pytriton" in launcher.output
         assert complete(launcher.ports)[0] == fetch(launcher.ports.openai, "/health")[0] == 200

@@ -8,8 +8,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
-from tests.checkpoints import load_reference, reference_greedy
-from tests.serving import request_tensors
+from tests.checkpoints import SMOLLM, load_reference, reference_greedy
+from tests.serving import examples, request_tensors
 from tests.triton_models.support import PROMPT, run, texts
 from triton_models import HuggingFaceLLMDeploy
 
@@ -41,6 +41,13 @@ def greedy_text(model, tokenizer, count=6, **options):
 def test_a_model_in_memory_is_served(deployable, reference, tokenizer):
     (reply,) = deployable.triton_infer_fn([request_tensors([PROMPT], max_length=6)])
     assert texts(reply["sentences"]) == [greedy_text(reference, tokenizer)]
+
+
+def test_the_manuals_example_runs(tiny_model, capsys):
+    (example,) = examples("migrating.md", "python")
+    names = {}
+    exec(example.replace(SMOLLM, tiny_model), names)
+    assert capsys.readouterr().out.startswith("[") and names["model"].engine.failure is not None
 
 
 def test_an_adapter_and_a_tokenizer_come_from_their_own_paths(tiny_model, reference, tokenizer, tmp_path):
