@@ -1,6 +1,6 @@
 """Triton tensors to engine requests and back."""
 
-from triton_models.deployable import ITritonDeployable, NonBlockingDeployable, NonBlockingModel
+from triton_models.deployable import Call, ITritonDeployable, NonBlockingDeployable, NonBlockingModel
 from triton_models.errors import ErrorCode, TritonError
 from triton_models.huggingface import HuggingFaceLLMDeploy
 from triton_models.llm import LLMDeployable
@@ -10,6 +10,7 @@ from triton_models.pytriton_internals import fix_libpython_for_stock_triton
 fix_libpython_for_stock_triton()
 
 __all__ = [
+    "Call",
     "ErrorCode",
     "HuggingFaceLLMDeploy",
     "ITritonDeployable",

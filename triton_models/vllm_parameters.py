@@ -10,8 +10,8 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from engine import InvalidRequestError
-from engine.coerce import as_bool, as_int
-from engine.params import MAX_TOP_N
+from engine.coerce import as_bool, as_int, as_text
+from engine.params import MAX_GRAMMAR_LENGTH, MAX_TOP_N
 from triton_models.errors import TritonError
 
 MAX_SEQUENCES = 128
@@ -126,7 +126,7 @@ def _constraint(name: str, value: Any) -> dict[str, Any]:
         case [("grammar", str(grammar))]:
             return {"grammar": grammar}
         case [("regex", str(pattern))]:
-            return {"grammar": f"start: /{regex_to_lark(pattern, '')}/"}
+            return {"grammar": f"start: /{regex_to_lark(as_text(name, pattern, MAX_GRAMMAR_LENGTH), '')}/"}
         case [("choice", [_, *_] as choices)] if all(isinstance(choice, str) for choice in choices):
             return {"grammar": "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)}
     raise TritonError(f"{name} must be an object with exactly one of json, json_object, regex, choice and grammar")

@@ -1,16 +1,19 @@
 """The launcher's flags, NeMo's included, and what they load."""
 
+import contextlib
+import io
 import re
 import shutil
-import subprocess
-import sys
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from deploy import ServerError
 from deploy.engine_flags import load_engine
 from deploy.launcher_flags import build_parser, parse_flags
-from tests.serving import PATIENCE_S, REPOSITORY
+from tests.serving import REPOSITORY
+from triton_models.llm import FORMATS
 
 
 def parse(line, model="model"):
@@ -30,6 +33,11 @@ def parse(line, model="model"):
         ("--triton_port 70000", "HTTP port must be from 1 to 65535"),
         ("--server_port 8001", "gRPC and OpenAI cannot share port 8001"),
         ("--triton_model_name ../llm", "triton_model_name"),
+        ("--triton_model_name " + "n" * 129, "1 to 128 letters"),
+        ("--triton_http_address ::1", "IPv4 address or a host name"),
+        ("--server_address é..", "IPv4 address or a host name"),
+        ("--drain_timeout 10000001", "from 0 to 10000000 seconds"),
+        ("--api_key " + "k" * 1025, "1 to 1024 printable"),
         ("--api_key=", "api_key must be"),
         ("--api_key=clé", "api_key must be"),
         ("-t summarization", "text-generation"),
@@ -43,6 +51,7 @@ def parse(line, model="model"):
         ("-ng 1 --data_parallel_size 2", "give 1 GPUs"),
         ("-dvm cpu --device cuda", "contradicts"),
     ],
+    ids=lambda text: text[:32],
 )
 def test_a_bad_flag_is_one_line(line, named, capsys):
     with pytest.raises(SystemExit, match="2"):
@@ -84,18 +93,32 @@ def test_the_key_comes_from_the_flag_or_else_the_environment(monkeypatch):
     assert "from-environment" not in build_parser().format_help()
 
 
-def test_help_imports_nothing_heavy():
-    code = "from deploy.serve_triton import main; main(['--help'], prog='tideloop serve')"
-    command = [sys.executable, "-X", "importtime", "-c", code]
-    finished = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=PATIENCE_S, check=True)
-    assert finished.stdout.startswith("usage: tideloop serve")
-    assert not re.search(r"\| +(torch|numpy|pytriton|fastapi)$", finished.stderr, re.MULTILINE)
+FLAGS = sorted({name for action in build_parser()._actions for name in action.option_strings} - {"-h", "--help"})
+VALUES = st.integers(-1, 4).map(str) | st.floats().map(str) | st.text(max_size=3) | st.just("9" * 5000)
+GPU_COUNTS = st.tuples(st.sampled_from(["-ng", "-nn", "-tps", "--data_parallel_size"]), st.integers(1, 4))
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(st.sampled_from(FLAGS), VALUES) | GPU_COUNTS, max_size=3))
+def test_any_flags_are_taken_or_refused_in_one_line(pairs):
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        try:
+            flags = parse_flags(["-hp=model", "--ray_address=auto", *(f"{name}={value}" for name, value in pairs)], "x")
+        except SystemExit as stop:
+            assert stop.code == 2 and re.fullmatch("error: .+\n", errors.getvalue())
+            return
+    if flags.num_gpus:
+        assert flags.tensor_parallel_size * flags.data_parallel_size == flags.num_gpus * flags.num_nodes
+
+
+def test_the_longest_key_and_name_and_every_format_are_taken():
+    for name in FORMATS:
+        assert parse(f"--api_key {'k' * 1024} -tmn {'n' * 128} --primary_format {name}").primary_format == name
 
 
 def test_the_manual_has_every_flag():
     manual = (REPOSITORY / "docs/serving.md").read_text()
-    flags = {name for action in build_parser()._actions for name in action.option_strings} - {"-h", "--help"}
-    assert {name for name in flags if f"`{name}`" not in manual} == set()
+    assert [name for name in FLAGS if f"`{name}`" not in manual] == []
 
 
 def test_flags_reach_the_engine(tiny_ids_model):

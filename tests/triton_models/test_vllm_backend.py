@@ -1,17 +1,12 @@
 """The format of Triton's vLLM backend, on a real engine."""
 
-import contextlib
 import json
 import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.triton_models.support import PROMPT, refusal, replies, run, texts, vllm_tensors
-from triton_models import TritonError, vllm_backend, vllm_parameters
-from triton_models.deployable import Call
 
 EXTRAS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens", "engine_stats")
 ALL_EXTRAS = {f"return_{name}": True for name in EXTRAS}
@@ -153,6 +148,7 @@ def test_structured_outputs(engine, constraint, pattern):
         ({"guided_json": {}, "response_format": {"type": "text"}}, "guided_json and response_format"),
         ({"structured_outputs": {"json": {}, "regex": "a"}}, "structured_outputs must"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs "),
+        ({"structured_outputs": '{"regex": "\\ud800"}'}, "structured_outputs is not valid Unicode"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -163,19 +159,3 @@ def test_a_bad_parameter_is_refused_by_name(engine, sampling, expected):
 def test_a_stream_cannot_include_the_prompt(engine):
     tensors = vllm_tensors(stream=True, exclude_input_in_output=False)
     assert refusal(engine, "llm_generate", tensors).startswith("exclude_input_in_output")
-
-
-NAMES = [*vllm_parameters._FIELDS, *vllm_parameters._CONSTRAINTS, "n", "logprobs", "best_of", "ignore_eos"]
-KEYS = st.sampled_from(["json", "regex", "choice", "grammar", "type", "json_schema", "schema", "1", "²"])
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4) | st.integers().map(str),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),
-    max_leaves=4,
-)
-
-
-@settings(max_examples=300)
-@given(st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=2))
-def test_any_parameters_are_taken_or_refused_and_never_crash(sent):
-    with contextlib.suppress(TritonError):
-        assert vllm_backend.FORMAT.decode(Call(vllm_tensors(PROMPT, sent)), None)

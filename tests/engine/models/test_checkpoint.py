@@ -4,10 +4,12 @@ import socket
 
 import pytest
 from huggingface_hub import HfApi
+from transformers import BloomConfig
 
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
 from engine.models import files
 from engine.models.checkpoint import Checkpoint
+from engine.models.configuration import sequence_limit
 
 
 @pytest.fixture
@@ -96,6 +98,10 @@ def test_a_truncated_file_is_named(folder, name):
 def test_a_missing_file_is_named(folder, name):
     (folder / name).unlink()
     assert name in refusal(folder)
+
+
+def test_a_model_that_states_no_length_gets_a_default_that_can_be_raised():
+    assert [sequence_limit(BloomConfig(), wanted) for wanted in (None, 8193)] == [8192, 8193]
 
 
 def test_a_missing_folder_is_not_looked_up_on_the_hub(tmp_path):
