@@ -33,7 +33,7 @@ class Answer:
             for choice in reply.get("choices") or ():
                 if not choice.get("index"):
                     self._add_choice(choice)
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             raise RowError(f"the reply is not in OpenAI's format: {str(reply)[:200]}") from None
 
     def fields(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -18,6 +19,7 @@ from typing import Any
 from deploy.bulk.errors import BulkError
 from deploy.bulk.job import Job
 from deploy.bulk.options import Options
+from deploy.bulk.source import open_source
 from deploy.cli import ArgumentParser, fail
 from deploy.engine_flags import add_engine_flags, load_engine
 from deploy.errors import ServerError
@@ -119,7 +121,7 @@ def _engine_loader(flags: argparse.Namespace) -> Callable[[], Any] | None:
     return None
 
 
-def _json(text: str | bytes) -> Any:
+def _json(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -132,9 +134,15 @@ def _response_format(text: str) -> Any:
     if ":" in text and not os.path.exists(text):
         return _imported(text)
     try:
-        return _json(Path(text).read_bytes())
-    except OSError as error:
-        raise argparse.ArgumentTypeError(f"cannot read {text}: {error.strerror}") from None
+        with open_source(text) as source:
+            rows = list(islice(source.rows(), 2))
+    except BulkError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if rows and rows[0].problem:
+        raise argparse.ArgumentTypeError(f"{text}, line {rows[0].line}: {rows[0].problem}")
+    if len(rows) != 1:
+        raise argparse.ArgumentTypeError(f"{text} must hold exactly one JSON object")
+    return rows[0].fields
 
 
 def _imported(text: str) -> Any:

@@ -99,7 +99,8 @@ class Job:
                 asyncio.Runner(loop_factory=new_loop) as runner,
             ):
                 runner.run(self._generate(connect, plan, store))
-        source.check_unchanged()
+        if source.has_changed():
+            raise BulkError(f"{source.name} was written to while the job ran")
         if store.journal.size or not store.finished:
             store.publish(plan.rows)
 

@@ -115,7 +115,10 @@ class Options:
             ),
             (str(output) in ("-", ".") or output.suffix == ".gz", "output_file must name a plain JSONL file"),
             ("stream" in (self.extra_body or {}), "extra_body cannot set stream, which is an option of its own"),
-            (not (self.api_key or "").isprintable(), "api_key must be one line of text"),
+            (
+                not (self.engine is None or callable(self.engine) or hasattr(self.engine, "stream")),
+                f"engine must be an engine, or a function that loads one, got {self.engine!r}",
+            ),
         ]
 
 

@@ -111,6 +111,8 @@ class Pipeline:
                 # finish_reason stays, as it is what tells a resume that the row is done.
                 changed = {**(changed if returned is None else returned)}
                 changed.setdefault("finish_reason", result["finish_reason"])
+                if has_failed(changed):
+                    changed.setdefault("error", f"line {work.row.line}: postprocess set finish_reason to error")
                 text, result = work.row.spell(changed), changed
             except (Exception, SystemExit, asyncio.CancelledError) as error:  # the user's function can raise anything
                 if (task := asyncio.current_task()) and task.cancelling():

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from deploy.bulk.errors import BulkError, RowError
@@ -63,11 +63,14 @@ class Plan:
             raise BulkError(f"no row can be used: {problems[0]}")
         for problem in problems:
             _log.warning("warning: %s; this row will fail", problem)
+        if unusable > _WARNINGS:
+            _log.warning("warning: %d of %d rows will fail in all", unusable, self.rows)
         if not self.rows:
             _log.warning("warning: %s has no rows to run", source.name)
 
     def work(self) -> Iterator[Work]:
-        return self._work(self._selection.start + self.rows)
+        """Ends early if the input is written to: an answer to another row would block every resume."""
+        return takewhile(lambda _: not self._source.has_changed(), self._work(self._selection.start + self.rows))
 
     def _work(self, stop: int | None) -> Iterator[Work]:
         rows = islice(self._source.rows(), self._selection.start, stop)

@@ -50,6 +50,7 @@ class ProgressBar:
     def __init__(self, summary: Summary, visible: bool) -> None:
         self._summary = summary
         self._started = time.monotonic()
+        self._shows_next_error = visible
         self._bar = tqdm(
             total=summary.rows,
             initial=summary.kept,
@@ -64,6 +65,9 @@ class ProgressBar:
 
     def update(self) -> None:
         summary = self._summary
+        if self._shows_next_error and summary.first_error:  # hours before the summary would
+            self._bar.write(f"warning: a row failed: {summary.first_error}", file=sys.stderr)
+            self._shows_next_error = False
         rate = summary.generated_tokens / max(time.monotonic() - self._started, 1e-9)
         self._bar.set_postfix_str(f"{rate:,.0f} tokens/s, {summary.failed:,} errors", refresh=False)
         self._bar.update(summary.kept + summary.answered + summary.failed - self._bar.n)

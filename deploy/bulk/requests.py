@@ -120,4 +120,6 @@ def _response_format(wanted: Any) -> Body | None:
         raise ValueError(f"response_format must be a JSON schema or a Pydantic model, got {wanted!r}")
     if wanted.get("type") in ("json_schema", "json_object", "text"):
         return dict(wanted)
-    return {"type": "json_schema", "json_schema": {"name": "response", "schema": dict(wanted)}}
+    # OpenAI's playground saves a schema inside this envelope, which, read as a schema, would allow anything.
+    envelope = wanted if isinstance(wanted.get("schema"), Mapping) else {"schema": dict(wanted)}
+    return {"type": "json_schema", "json_schema": {"name": "response", **envelope}}

@@ -36,7 +36,7 @@ def answered(row: Row, answer: Answer, started: float, options: Options) -> Resu
     if options.response_format is not None and "tool_calls" not in fields:
         try:
             _check_format(text, options.response_format)
-        except (ValueError, RecursionError) as error:
+        except Exception as error:  # the validators of the user's model can raise anything
             problem = f"the answer (finish_reason {answer.finish_reason}) does not fit response_format: {error}"
             return failed(row, RowError(" ".join(problem.split())), result)
     return result

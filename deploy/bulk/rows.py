@@ -48,15 +48,17 @@ class Row:
         """`result` as JSON. The fields that it shares with this row keep their text, so no number is rounded."""
         kept = {key for key in self.fields if key not in RESERVED_KEYS and self._is_kept(key, result)}
         added = {key: value for key, value in result.items() if key not in kept and key not in RESERVED_KEYS}
-        text = self.text
-        if len(kept) < len(self.fields):
-            text = select_members(text, kept)
+        is_whole = len(kept) == len(self.fields)
+        text = self.text if is_whole else select_members(self.text, kept)
+        if not is_whole or not _ANSWER_KEYS.isdisjoint(kept):  # `is_source_of` could not compare every field
             added[DIGEST_KEY] = self.digest()
         return f"{text[:-1]}{', ' if kept and added else ''}{_encode(added)[1:]}"
 
     def _is_kept(self, key: str, result: dict[str, Any]) -> bool:
         value, other = self.fields[key], result.get(key, _ABSENT)
-        return value is other or value == other  # the decoder has one NaN, which equals nothing
+        if value is other:  # the decoder has one NaN, which equals nothing
+            return True
+        return value == other and _canonical(value) == _canonical(other)  # to Python, 1, 1.0 and True are equal
 
 
 def has_failed(result: dict[str, Any]) -> bool:

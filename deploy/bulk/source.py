@@ -43,9 +43,8 @@ class Source:
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
             raise BulkError(f"cannot read {self.name}: {error}") from None
 
-    def check_unchanged(self) -> None:
-        if self._current_version() != self._version:
-            raise BulkError(f"{self.name} was written to while the job ran")
+    def has_changed(self) -> bool:
+        return self._current_version() != self._version
 
     def _current_version(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())

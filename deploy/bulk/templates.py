@@ -34,7 +34,7 @@ class Template:
                 )
         try:
             return self.text.format_map(values)
-        except (LookupError, AttributeError, TypeError, ValueError) as error:
+        except (ArithmeticError, LookupError, AttributeError, TypeError, ValueError) as error:
             raise RowError(f"cannot fill {self._name}: {error!r}") from None
 
 

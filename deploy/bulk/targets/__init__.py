@@ -1,5 +1,6 @@
 """Where requests go. A target's libraries are imported only once it is chosen."""
 
+import os
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
 from functools import partial
@@ -12,6 +13,14 @@ from deploy.bulk.requests import Body
 # Makes one attempt, given the body, the request's id and whether this is a retry. Cancelling it frees the request.
 Target = Callable[[Body, str, bool], Awaitable[Answer]]
 Connect = Callable[[], AbstractAsyncContextManager[Target]]
+
+
+def find_api_key(options: Options, *more_variables: str) -> str | None:
+    keys = [options.api_key, *map(os.environ.get, ("TIDELOOP_API_KEY", *more_variables))]
+    key = next(filter(None, keys), "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BulkError("the API key must be one line of ASCII text")
+    return key or None
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from deploy.bulk.answer import Answer
 from deploy.bulk.errors import BulkError, Cause, ServerFault
 from deploy.bulk.options import Options
 from deploy.bulk.requests import Body
-from deploy.bulk.targets import Target
+from deploy.bulk.targets import Target, find_api_key
 from deploy.bulk.targets.reply import failure
 from deploy.bulk.targets.transports import CONNECT_SECONDS, Post, aiohttp_post, httpx_post, request_headers
 
@@ -75,11 +75,11 @@ class _Balancer:
 async def connect(options: Options, in_flight: int) -> AsyncIterator[Target]:
     urls = [_base_url(text) for text in options.base_url]
     _raise_file_limit(in_flight, len(urls))
-    key = options.api_key or os.environ.get("TIDELOOP_API_KEY") or os.environ.get("OPENAI_API_KEY")
+    key = find_api_key(options, "OPENAI_API_KEY")
     uses_aiohttp = options.transport == "aiohttp"
     async with AsyncExitStack() as stack:
         client = openai.AsyncOpenAI(
-            api_key=(key or "none").strip(),
+            api_key=key or "none",
             max_retries=options.max_retries,
             timeout=min(options.timeout, CONNECT_SECONDS),
             http_client=openai.DefaultAioHttpClient() if uses_aiohttp else openai.DefaultAsyncHttpxClient(),

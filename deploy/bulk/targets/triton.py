@@ -1,7 +1,6 @@
 """One of our Triton servers, through its `_generate` model. On gRPC, unlike HTTP, a cancel frees the request."""
 
 import json
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -16,7 +15,7 @@ from deploy.bulk.answer import Answer, top_logprobs
 from deploy.bulk.errors import BulkError, Cause, RowError, ServerFault
 from deploy.bulk.options import Options
 from deploy.bulk.requests import Body
-from deploy.bulk.targets import Target
+from deploy.bulk.targets import Target, find_api_key
 from deploy.triton_client import TritonAddress
 
 _READY_SECONDS = 30.0
@@ -33,7 +32,7 @@ class _TritonTarget:
         self._client = client
         self._address = address
         self._model = f"{(options.model or 'llm').removesuffix('_generate')}_generate"
-        self._headers = address.key_headers(options.api_key or os.environ.get("TIDELOOP_API_KEY"))
+        self._headers = address.key_headers(find_api_key(options))
 
     async def __call__(self, body: Body, request_id: str, is_retry: bool) -> Answer:
         async def requests() -> AsyncIterator[dict[str, Any]]:
@@ -52,7 +51,9 @@ class _TritonTarget:
             return Answer.of(_as_openai_reply(result))
         message = refusal.message() if refusal else "the stream ended before the answer did"
         # A stream's error has no code. One that is the row's fault starts with the name of what was wrong.
-        if message.startswith(("text_input", "sampling_parameters", "the sampling parameter", *body)):
+        if message.startswith(
+            ("text_input", "sampling_parameters", "the sampling parameter", *body.keys() - {"model"})
+        ):
             raise RowError(message)
         await self._check_ready()
         raise self._failure(message)

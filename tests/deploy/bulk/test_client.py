@@ -1,14 +1,16 @@
 import asyncio
 import contextlib
 import json
+import socket
 import time
 from email.utils import formatdate
+from typing import Annotated
 
 import pytest
 from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from deploy.bulk import BulkError, FailedRowsError
 from deploy.bulk.answer import Answer
@@ -68,6 +70,18 @@ def test_a_stream_can_be_cut_anywhere(cuts):
     assert reader.finish().fields() == WHOLE
 
 
+PIECES = [b"data:", b"\n", b"\r\n", b"[DONE]", b": ", b"\xff", b"[", b"1", json.dumps(delta("stop")).encode()]
+
+
+@given(st.lists(st.sampled_from(PIECES)), st.sampled_from([200, 400, 503]), st.sampled_from(["", "event-stream"]))
+def test_any_bytes_are_an_answer_or_that_rows_error(pieces, status, content_type):
+    reader = Reply("url", status, {"content-type": content_type})
+    with contextlib.suppress(RowError):
+        for piece in pieces:
+            reader.feed(piece)
+        assert (reader.finish().fields()["finish_reason"], status) == ("stop", 200)
+
+
 KEYS = st.sampled_from(["content", "text", "delta", "message", "tool_calls", "function", "index", "logprobs", "tokens"])
 PARTS = st.recursive(
     st.none() | st.integers(0, 1) | st.just("a"),
@@ -99,12 +113,12 @@ def test_faults_are_retried_under_one_request_id(job, server, transport):
         (lambda seen: refusal(400), 1, "HTTP 400 .* no: 400"),
         (lambda seen: refusal(503), 3, "HTTP 503"),
         (lambda seen: refusal(403), 1, "HTTP 403"),
-        (lambda seen: refusal(429, **{"Retry-After": "86400"}), 1, "HTTP 429"),
+        (lambda seen: refusal(429, **{"Retry-After": "601"}), 1, "HTTP 429"),
         (lambda seen: web.json_response({"choices": []}), 1, "no choices"),
         (lambda seen: web.Response(text="<html>"), 3, "not JSON"),
         (lambda seen: events(delta(content="a"), {"error": {"message": "lost"}}), 3, "lost"),
         (lambda seen: events(delta("abort"), "[DONE]"), 3, "gave up"),
-        (lambda seen: reply("a" * 2000), 1, "longer than"),
+        (lambda seen: web.Response(text=" " * 1001), 1, "longer than"),
     ],
 )
 def test_a_failed_row_stays_in_its_place(job, server, monkeypatch, script, attempts, message):
@@ -172,6 +186,17 @@ def test_a_server_that_is_down_stops_the_job(job, transport, model):
     assert list(job.input.parent.iterdir()) == [job.input]
 
 
+@transports
+def test_a_connection_that_is_never_accepted_times_out(job, monkeypatch, transport):
+    monkeypatch.setattr("deploy.bulk.targets.transports.CONNECT_SECONDS", 0.1)
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as deaf,
+        socket.create_connection(deaf.getsockname()),  # fills its backlog
+        pytest.raises(BulkError, match="the server is down"),
+    ):
+        job.run(CHAT, base_url=f"127.0.0.1:{deaf.getsockname()[1]}", transport=transport, max_retries=0, timeout=20)
+
+
 @pytest.mark.parametrize(
     ("status", "sent", "message"), [(401, 1, "API key"), (404, 1, "the model"), (500, 5, "5 rows")]
 )
@@ -210,6 +235,13 @@ def test_key_model_and_cache_key(job, server, monkeypatch, transport):
     assert len(job.rows) == 1
 
 
+@pytest.mark.parametrize("key", ["two\nlines", "“quoted”"])
+def test_a_key_that_no_header_can_hold(job, monkeypatch, key):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    with pytest.raises(BulkError, match="one line of ASCII"):
+        job.run(CHAT)
+
+
 def test_a_proxy_from_the_environment_is_used(job, server, monkeypatch):
     monkeypatch.setenv("http_proxy", server.url.removesuffix("/v1"))
     monkeypatch.setenv("no_proxy", "")
@@ -231,6 +263,15 @@ def test_a_pydantic_model_is_sent_as_a_schema_and_checks_the_answer(job, server)
         ["name"],
         False,
     )
+
+
+def test_a_validator_that_crashes_fails_only_its_row(job, server):
+    class Ratio(BaseModel):
+        of: Annotated[int, AfterValidator(lambda value: 1 // value)]
+
+    server.script = lambda seen: reply(f'{{"of": {seen.prompt[1:]}}}')
+    with pytest.raises(FailedRowsError, match=r"1 of 2 .* line 1: .* by zero"):
+        job.run(numbered(2), response_format=Ratio)
 
 
 def test_stop_phrase_generation_key_and_no_stats(job, server):

@@ -2,13 +2,15 @@ import contextlib
 import gzip
 import io
 import json
+import re
 from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deploy.bulk import BulkError, FailedRowsError, Options, parsing, run
+from benchmarks.bulk.stub import REPOSITORY
+from deploy.bulk import BulkError, FailedRowsError, Options, main, parsing, run
 from deploy.bulk.errors import RowError
 from deploy.bulk.requests import RequestBuilder
 from deploy.bulk.rows import DIGEST_KEY, Row, to_bytes
@@ -160,17 +162,22 @@ def test_an_unreadable_file_is_refused_before_any_request(job, server, data, mes
     assert list(job.input.parent.iterdir()) == [job.input]
 
 
+def test_the_first_bad_lines_are_named_and_all_are_counted(job, caplog):
+    with pytest.raises(FailedRowsError):
+        job.run([{"prompt": "a"}, *[{}] * 7])
+    assert (len(caplog.messages), caplog.messages[-1]) == (6, "warning: 7 of 8 rows will fail in all")
+
+
 def test_a_row_past_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(parsing, "MAX_ROW_CHARACTERS", 100_000)
-    long = json.dumps({"prompt": "a" * 300_000})
-    first, second = read(tmp_path, f"{long}\n{{}}".encode())
-    assert "longer than" in first.problem
-    assert (second.line, second.problem) == (2, None)
+    fits, just_past, far_past = (f'{{"a": "{"a" * (size - 9)}"}}' for size in (100_000, 100_001, 300_000))
+    rows = read(tmp_path, f"{far_past}\n{just_past}\n{fits}\n".encode())
+    assert [(row.line, "longer than" in (row.problem or "")) for row in rows] == [(1, True), (2, True), (3, False)]
     with pytest.raises(BulkError, match="line 1: the next row is longer than"):
-        read(tmp_path, f"[\n{long}]".encode())
+        read(tmp_path, f"[\n{far_past}]".encode())
 
 
-@pytest.mark.parametrize("depth", [199, 201, 960])
+@pytest.mark.parametrize("depth", [199, 200, 960])
 def test_deep_nesting(tmp_path, depth):
     (row,) = read(tmp_path, f'{{"b": [], "a": {"[" * depth}{"]" * depth}}}'.encode())
     assert (row.problem is None) == (depth < 200)
@@ -207,6 +214,7 @@ def test_rows_that_become_chats(fields, options, system):
         ({"messages": "a"}, {}, "messages must be a list"),
         ({"prompt": 5}, {}, "prompt must be text"),
         ({"a": None}, {"prompt_template": "{a}"}, "'a', which is null"),
+        ({"a": 10**400}, {"prompt_template": "{a:.2f}"}, "cannot fill"),
         ({}, {"prompt_template": "{a}"}, "'a', which is missing"),
     ],
 )
@@ -238,3 +246,40 @@ def test_a_bad_prompt_config_is_refused(tmp_path, text, message):
     (path := tmp_path / "prompt.yaml").write_text(text)
     with pytest.raises(ValueError, match=message):
         build({}, prompt_config=path)
+
+
+def test_the_manuals_prompt_config(tmp_path):
+    (example,) = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/bulk.md").read_text(), re.DOTALL)
+    (path := tmp_path / "prompt.yaml").write_text(example)
+    system, user = build({"subject": "maths", "question": "2 + 2?"}, prompt_config=path)["messages"]
+    assert "maths" in system["content"]
+    assert user["content"] == "2 + 2?\nPut the answer in \\boxed{}."
+
+
+SCHEMA = {"enum": ["Zürich"]}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        json.dumps(SCHEMA, indent=2, ensure_ascii=False).encode("utf-16"),
+        f"```json\n// cities\n{json.dumps(SCHEMA, indent=2)}\n```".encode(),
+        json.dumps({"name": "city", "strict": True, "schema": SCHEMA}).encode(),
+        json.dumps({"type": "json_schema", "json_schema": {"name": "city", "schema": SCHEMA}}).encode(),
+    ],
+)
+def test_every_way_to_save_a_schema_sends_that_schema(job, server, tmp_path, data):
+    job.write([{"prompt": "1"}])
+    (path := tmp_path / "schema.json").write_bytes(data)
+    main([*job.flags, f"--response_format={path}"])
+    assert server.seen[0].body["response_format"]["json_schema"]["schema"] == SCHEMA
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("", "exactly one"), ("{} {}", "exactly one"), ('{\n"a": 1,\n}', "line 3: not valid JSON")]
+)
+def test_a_bad_schema_file_is_refused(job, tmp_path, capsys, text, message):
+    (path := tmp_path / "schema.json").write_text(text)
+    with pytest.raises(SystemExit, match="2"):
+        main([*job.flags, f"--response_format={path}"])
+    assert message in capsys.readouterr().err

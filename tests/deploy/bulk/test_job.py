@@ -62,10 +62,10 @@ def test_cancelling_leaves_the_job_ready_to_resume(job, server):
 
 
 def test_a_low_ramp_rate_has_no_burst(job):
-    starts = [row["generation_start_time"] for row in job.run(numbered(4), ramp_rate_per_sec=10)]
-    ended = time.time()
-    assert ended - starts[0] >= 0.28
-    assert starts[1] - starts[0] >= 0.05
+    job.run(numbered(1))  # does the imports, whose time would hide a burst
+    began = time.time()
+    for index, row in enumerate(job.run(numbered(3), ramp_rate_per_sec=4, overwrite=True)):
+        assert row["generation_start_time"] - began >= index / 4 - 0.01
 
 
 def test_slow_post_processing_frees_the_slot_and_then_holds_the_reader_back(job, server):
@@ -96,6 +96,15 @@ def test_post_processing_runs_on_a_pool_and_may_reshape_a_row(job):
         job.run(numbered(3)[::-1], skip_filled=True)
 
 
+def test_post_processing_may_change_a_fields_type_or_fail_its_row(job):
+    def grade(row):
+        row.update({"correct": True} if row["correct"] else {"finish_reason": "error"})
+
+    with pytest.raises(FailedRowsError, match=r"1 of 2 .* line 2: postprocess set"):
+        job.run([{"prompt": "a", "correct": 1}, {"prompt": "b", "correct": 0}], postprocess=grade)
+    assert job.rows[0]["correct"] is True
+
+
 @pytest.mark.parametrize(
     "fault", [lambda: 1 / 0, lambda: next(iter(())), lambda: sys.exit(3), lambda: 5, lambda: {"a": object()}]
 )
@@ -119,6 +128,11 @@ def test_chunks_are_contiguous_and_cover_the_input(job):
     [
         *({"max_concurrent_requests": value} for value in (0, 1.5, True, None)),
         *({"ramp_rate_per_sec": value} for value in (0, math.nan, math.inf)),
+        {"max_concurrent_requests": 1_000_001},
+        {"postprocess_workers": 4097},
+        {"max_retries": 1001},
+        {"timeout": 10_000_001},
+        {"engine": "a model's name", "base_url": ()},
         {"top_p": 1.5},
         {"max_samples": 0},
         {"chunk_id": 2, "num_chunks": 2},
@@ -154,6 +168,7 @@ def test_the_command_reports_failed_rows(job, server, tmp_path, capsys):
     said = capsys.readouterr().err
     for words in ("left, ", "rows/s", "tokens/s, 1 errors", "1 answered, 1 failed", "error: 1 of 2 rows failed"):
         assert words in said
+    assert said.count("warning: a row failed: line 2: HTTP 400") == 1
     assert job.rows[0]["score"] == 1
 
 
@@ -165,10 +180,13 @@ def test_a_bad_flag_is_one_line(job, capsys, flag):
     assert flag.partition("=")[0] in line
 
 
-def test_standard_input_sigterm_and_what_is_imported(job, server):
+# A script's background job starts with SIGINT ignored.
+@pytest.mark.parametrize("on_sigint", ["default_int_handler", "SIG_IGN"])
+def test_standard_input_sigterm_and_what_is_imported(job, server, on_sigint):
     server.script = lambda seen: asyncio.sleep(3600) if seen.prompt == "p2" else None
-    program = """
-import sys
+    program = f"""
+import signal, sys
+signal.signal(signal.SIGINT, signal.{on_sigint})
 sys.modules.update(dict.fromkeys(["torch", "pytriton", "tritonclient", "engine"]))  # importing one now fails
 from deploy.bulk import main
 assert "openai" not in sys.modules and "aiohttp" not in sys.modules, "--help would wait for these"
@@ -181,7 +199,9 @@ main()
         while "p2" not in server.prompts and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(signal.SIGTERM)
-        assert b"error: interrupted" in process.stderr.read()
+        said = process.stderr.read().decode()
+    assert said.splitlines()[-1].startswith("error: interrupted")
+    assert "Traceback" not in said
     assert process.returncode == 130
     server.script = lambda seen: None
     job.run(numbered(3), skip_filled=True)

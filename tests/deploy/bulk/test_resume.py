@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import random
+import re
 import resource
 import shutil
 import signal
@@ -161,11 +162,28 @@ def test_an_input_saved_in_another_way_has_not_changed(job, server, caplog):
     assert "made with another temperature" in caplog.text
 
 
-def test_an_input_that_is_written_to_during_the_job(job, server):
-    server.script = lambda seen: job.write(numbered(2))
+@pytest.mark.parametrize("edit", [{"generation": "new"}, {"weight": True}])
+def test_a_finished_job_that_judged_other_answers_is_refused(job, edit):
+    row = {"generation": "old", "weight": 1} if "generation" in edit else {"weight": 1}
+    options = {"prompt_template": "Judge {weight}", "generation_key": "verdict", "skip_filled": True}
+    assert job.run([row], **options) == job.run(**options)
+    with pytest.raises(BulkError, match="the input has changed"):
+        job.run([row | edit], **options)
+
+
+def test_an_input_that_is_written_to_during_the_job_can_be_put_back(job, server):
+    def edit_in_place(seen):
+        if len(server.seen) == 1:
+            with job.input.open("r+b") as file:
+                file.write(job.input.read_bytes().replace(b'"prompt": "p', b'"prompt": "q'))
+
+    rows = [{**row, "padding": "a" * 100_000} for row in numbered(6)]  # more than the reader holds
+    server.script = edit_in_place
     with pytest.raises(BulkError, match="was written to while the job ran"):
-        job.run(numbered(1))
+        job.run(rows, max_concurrent_requests=1)
     assert not job.output.exists()
+    job.run(rows, skip_filled=True)
+    assert sorted(server.prompts) == [row["prompt"] for row in rows]
 
 
 def test_results_are_deleted_only_with_overwrite(job, server):
@@ -212,6 +230,19 @@ def test_stored_files_of_version_1_resume(tmp_path, server, stored, sent):
     assert [row["generation"] for row in rows] == ["ZÉRO", "ONE", "TWO", "THREE", "FOUR"]
     assert sorted(server.prompts) == sent
     assert not any(key.startswith("_async") for row in rows for key in row)
+
+
+def test_what_is_written_today_is_version_1(job, server):
+    shutil.copy(VERSION_1 / "in.jsonl", job.input)
+    server.script = lambda seen: {"two": refusal(400), "four": refusal(401)}.get(seen.prompt)
+    with pytest.raises(BulkError, match="API key"):
+        job.run(max_concurrent_requests=1)
+    *whole_lines, _ = (VERSION_1 / "stopped/out.jsonl-async").read_bytes().splitlines()
+    written, stored = read_rows(job.side), [json.loads(line) for line in whole_lines]
+    assert written[0].pop("_async_job") == stored[0].pop("_async_job")
+    stored.sort(key=lambda row: row["_async_position"])
+    stored[2]["error"] = re.sub(r"http://.*/v1", server.url, stored[2]["error"])
+    assert without_timings(written) == without_timings(stored)
 
 
 def test_a_later_format_is_refused_and_left_alone(job):

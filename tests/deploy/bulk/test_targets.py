@@ -1,6 +1,7 @@
 import asyncio
 import json
 import re
+import subprocess
 
 import pytest
 
@@ -120,6 +121,15 @@ def test_the_command_loads_a_model_and_outlasts_its_queue(tiny_model, tmp_path):
     job.write(numbered(20))
     bulk.main([*job.flags, "--tokens_to_generate=2", "--max_retries=0"])
     assert [row["num_generated_tokens"] for row in job.rows] == [2] * 20
+
+
+def test_the_manuals_command_runs_on_two_replicas(smollm, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/bulk.md").read_text(), re.DOTALL)
+    make_input, flags = example.replace("\\\n", "").replace(smollm, tiny_model).split("python -m deploy.bulk")
+    subprocess.run(make_input, shell=True, check=True)
+    bulk.main([*flags.split(), "--data_parallel_size=2"])
+    assert [(row["id"], row["num_generated_tokens"]) for row in read_rows(tmp_path / "answers.jsonl")] == [(1, 64)]
 
 
 def test_the_manuals_example_runs(smollm, tmp_path, monkeypatch):
