@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.bulk", description=__doc__)
     parser.add_argument("--rows", type=positive_int, default=100_000)
     parser.add_argument("--in_flight", type=positive_int, default=5000)
-    parser.add_argument("--plain_rows", type=positive_int, default=3000, help="rows for each run of the baseline")
+    parser.add_argument("--plain_rows", type=positive_int, default=2000, help="rows for each run of the baseline")
     parser.add_argument("--quick", action="store_true", help="leave out the run at ten times the rows, for memory")
     flags = parser.parse_args()
 

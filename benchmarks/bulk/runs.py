@@ -17,7 +17,6 @@ from benchmarks.bulk.stub import REPOSITORY, expected_answer, start_stub
 
 @dataclass(frozen=True)
 class Run:
-    rows: int
     seconds: float
     cpu_seconds: float
     peak_bytes: int
@@ -60,4 +59,4 @@ def measure(client: str, rows: int, in_flight: int, fault_rate: float = 0.0, tim
         if status:
             raise AssertionError(f"the {client} client ended with status {os.waitstatus_to_exitcode(status)}")
         check_rows(output, rows)
-        return Run(rows, seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, stub.stats())
+        return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, stub.stats())

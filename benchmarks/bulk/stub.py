@@ -51,7 +51,9 @@ class Stub:
             self._fail(connection, self._random.choice(FAULTS))
             return
         self._held.append((connection, _completion(json.loads(body))))
-        if len(self.in_flight) >= self.flags.hold:
+        # Rows that wait to be retried keep their slots in the client, and waiting for each would idle both sides.
+        absent_share = 5 * self.flags.fault_rate if self.stats["peak_in_flight"] >= self.flags.hold else 0
+        if len(self.in_flight) >= self.flags.hold * (1 - absent_share):
             self._release(len(self._held) // 10 + 1)
         elif self._timer is None:
             self._release_when_quiet(-1)
