@@ -26,7 +26,9 @@ class Table:
 
     def add(self, client: str, rows: int, in_flight: int, **faults: float) -> tuple[Run, float]:
         run = measure(client, rows, in_flight, **faults)
-        rate = rows / max(run.cpu_seconds - self._start_up[client], 1e-3)
+        if run.cpu_seconds < 1.25 * self._start_up[client]:
+            sys.exit(f"error: {rows:,} rows are too few to tell the {client} client's work from its start-up")
+        rate = rows / (run.cpu_seconds - self._start_up[client])
         cells = [
             f"{rows:,} | {run.seen['peak_in_flight']:,} | {sum(run.seen[fault] for fault in FAULTS):,}",
             f"{run.seconds:.1f} | {run.cpu_seconds:.1f} | {rate:,.0f} | {run.peak_bytes / 2**20:.0f}",
