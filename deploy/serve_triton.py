@@ -86,6 +86,7 @@ def _serve(engine: "InferenceEngine", flags: argparse.Namespace, console: Consol
         if _serve_until_signal(servers, signals, console) == signal.SIGTERM:
             _drain(servers, signals, console, flags.drain_timeout)
     finally:
+        gc.unfreeze()  # or the GPU kernel compiler, which transformers imports too, lists leaks at exit
         servers.stop()
 
 

@@ -3,6 +3,8 @@
 import signal
 import threading
 
+import triton  # noqa: F401  (as on a GPU; at exit it prints whatever of its own was not freed)
+
 from deploy import serve_triton
 from deploy.engine_flags import load_engine
 
