@@ -10,7 +10,7 @@ import numpy as np
 from engine.backends.protocol import FROM_HOST, Forward, OverlappedBackend
 from engine.backends.torch.device import DeviceLostError
 from engine.context import InferenceContext
-from engine.errors import EngineError, StepError, describe
+from engine.errors import EngineError, InvalidRequestError, StepError, describe
 from engine.loading import LoadedModel
 from engine.request import Request
 from engine.result import FinishReason
@@ -159,6 +159,8 @@ class Runner:
             self.scheduler.advance(request, count)
             try:
                 outcomes.append(Outcome(request, record_rows(request, first, last)))
+            except InvalidRequestError as error:  # a grammar that cannot be followed
+                outcomes.append(Outcome(request, "error", error.with_traceback(None)))
             except Exception as cause:  # a tokenizer that cannot decode a token, say
                 outcomes += self._fail([request], cause)
         return outcomes

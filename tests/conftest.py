@@ -1,5 +1,10 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Before torch loads. On tiny models its threads only spin, which on a busy machine costs ten times the work.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from tests.checkpoints import SMOLLM, save_tiny
 

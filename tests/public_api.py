@@ -48,7 +48,9 @@ def describe(engine):
         api[f"tideloop {tool}"] = _flags(importlib.import_module(module).main)
     for primary in FORMATS:
         models = LLMDeployable(engine, primary_format=primary).non_blocking_models("llm")
-        api[f"triton names with {primary}"] = [f"{model.name}:{model.inputs[0].name}:{model.decoupled}" for model in models]
+        api[f"triton names with {primary}"] = [
+            f"{model.name}:{model.inputs[0].name}:{model.decoupled}" for model in models
+        ]
     for model in LLMDeployable(engine).non_blocking_models("llm"):
         api[f"triton {model.name} inputs"] = [_tensor(each) + REQUIRED * (not each.optional) for each in model.inputs]
         api[f"triton {model.name} outputs"] = list(map(_tensor, model.outputs))

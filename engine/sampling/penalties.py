@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from engine.params import SamplingParams
@@ -16,19 +16,25 @@ class LogitEdits:
     scales: "array[float]" = field(default_factory=lambda: array("f"))
     biases: "array[float]" = field(default_factory=lambda: array("f"))
 
-    def add(self, token: int, bias: float = 0.0) -> None:
+    def add(self, token: int) -> None:
         self.tokens.append(token)
         self.scales.append(1.0)
-        self.biases.append(bias)
+        self.biases.append(0.0)
 
-    def ban(self, tokens: Iterable[int]) -> None:
-        for token in tokens:
-            self.add(token, float("-inf"))
+    def ban(self, tokens: Collection[int]) -> None:
+        self.tokens += array("i", tokens)
+        self.scales += array("f", [1.0]) * len(tokens)
+        self.biases += array("f", [float("-inf")]) * len(tokens)
 
     def extend(self, other: "LogitEdits") -> None:
         self.tokens += other.tokens
         self.scales += other.scales
         self.biases += other.biases
+
+
+def _packed(tokens: list[int]) -> bytes:
+    """Far quicker to slice and hash than a tuple."""
+    return array("i", tokens).tobytes()
 
 
 class Penalties:
@@ -49,8 +55,9 @@ class Penalties:
         self._slots: dict[int, int] = {}
         self._generated: set[int] = set()
         # Bad words and repeated n-grams are one rule: after these tokens, not those.
-        self._banned_after: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
-        self._context_lengths: set[int] = set()
+        self._banned_after: defaultdict[bytes, set[int]] = defaultdict(set)
+        self._context_sizes: set[int] = set()  # in bytes
+        self._longest_ban = 0  # in tokens
 
         for token, bias in (params.logit_bias or {}).items():
             self._edits.biases[self._slot(token)] = bias
@@ -78,9 +85,10 @@ class Penalties:
     def write(self, tokens: list[int], edits: LogitEdits) -> None:
         """Appends the edits for the token that follows `tokens`."""
         edits.extend(self._edits)
-        for length in self._context_lengths:
-            if length <= len(tokens):
-                edits.ban(self._banned_after.get(tuple(tokens[len(tokens) - length :]), ()))
+        recent = _packed(tokens[-self._longest_ban :]) if self._longest_ban else b""
+        for size in self._context_sizes:
+            if size <= len(recent) and (banned := self._banned_after.get(recent[len(recent) - size :])):
+                edits.ban(banned)
 
     def _slot(self, token: int) -> int:
         if token not in self._slots:
@@ -89,5 +97,7 @@ class Penalties:
         return self._slots[token]
 
     def _ban_sequence(self, sequence: list[int]) -> None:
-        self._banned_after[tuple(sequence[:-1])].add(sequence[-1])
-        self._context_lengths.add(len(sequence) - 1)
+        context = _packed(sequence[:-1])
+        self._banned_after[context].add(sequence[-1])
+        self._context_sizes.add(len(context))
+        self._longest_ban = max(self._longest_ban, len(sequence))

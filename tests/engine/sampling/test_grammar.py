@@ -88,7 +88,7 @@ def test_a_grammar_that_is_slow_to_follow_fails_and_the_batch_goes_on(text_engin
     ambiguous = greedy(1000, grammar="start: a\na: a a | /./")
     *slow, free = text_engine.generate(["a"] * 5, [*[ambiguous] * 4, greedy(100)])
     assert any("too slow to follow" in result.error for result in slow)
-    assert all(result.finish_reason == "error" for result in slow)
+    assert all(isinstance(result.exception, InvalidRequestError) for result in slow)
     assert free.generated_length == 100
     assert_idle(text_engine)
 
