@@ -32,12 +32,12 @@ def transformers_backend(checkpoint: Checkpoint, config: EngineConfig, missing: 
 
     from engine.backends.transformers.backend import TransformersBackend
 
-    return TransformersBackend(checkpoint, _device(config), config, missing)
+    return TransformersBackend(checkpoint, choose_device(config), config, missing)
 
 
 def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
     """For a model that our decoder covers."""
-    device = _device(config)
+    device = choose_device(config)
     dtype = config.dtype
     if dtype == "auto":
         dtype = str(weights.embedding().dtype).removeprefix("torch.")
@@ -86,7 +86,7 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
 
 def step_limits(config: EngineConfig, max_seq_len: int) -> StepLimits:
     return StepLimits(
-        tokens=max(config.max_step_tokens or STEP_TOKENS[_device(config).type], config.max_batch_size),
+        tokens=max(config.max_step_tokens or STEP_TOKENS[choose_device(config).type], config.max_batch_size),
         sequences=config.max_batch_size,
         seq_len=max_seq_len,
     )
@@ -107,7 +107,7 @@ def _start_cuda(weights: DecoderWeights, device: torch.device, dtype: str, limit
     return start_checked(weights, Device(device), dtype, limits)
 
 
-def _device(config: EngineConfig) -> torch.device:
+def choose_device(config: EngineConfig) -> torch.device:
     if config.device == "auto":
         wants_cpu = config.backend == "cpu" or config.quantization is not None
         return torch.device("cuda" if not wants_cpu and torch.cuda.is_available() else "cpu")
