@@ -7,7 +7,7 @@ import os
 import torch
 
 from engine import host
-from engine.backends.select import choose_device as choose_device
+from engine.backends.select import choose_device
 from engine.config import EngineConfig
 from engine.parallel.child import Child
 
