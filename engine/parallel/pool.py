@@ -151,7 +151,8 @@ class ReplicaPool:
                     self._bury(index, error)
 
     def _welcome(self, index: int, up: Up) -> None:
-        logger.info("Replica %d is up (%s)", index, up.name)
+        level = logging.WARNING if self._deaths else logging.INFO  # whoever saw the death should see the recovery
+        logger.log(level, "Replica %d is up (%s)", index, up.name)
         replica = ReplicaProxy(up, self.context)
         self.replicas = dict(sorted({**self.replicas, index: replica}.items()))
         self._failed_starts[index], self.outage = 0, None

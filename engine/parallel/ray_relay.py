@@ -15,7 +15,6 @@ import ray
 from engine.errors import EngineError
 from engine.parallel.ray_replicas import PAYLOAD, PLACED, PROBLEM, Placement, Resources
 
-PLACEMENT_TIMEOUT = 120.0
 MESSAGES_PER_CALL = 256
 
 
@@ -77,7 +76,8 @@ def relay(front: Connection) -> None:
     with _errors_sent_to(front):
         _join(front)
         placement: Placement = pickle.loads(front.recv_bytes())
-        actor: Any = ray.remote(
+        remote: Any = ray.remote  # its annotations lack the last two options
+        actor = remote(
             num_cpus=placement.resources.cpus,
             num_gpus=placement.resources.gpus,
             runtime_env={"env_vars": placement.environment},
@@ -86,9 +86,9 @@ def relay(front: Connection) -> None:
             enable_task_events=False,  # or Ray would keep a record of every step
         )(TideloopReplica).remote()
         try:
-            front.send_bytes(PLACED + ray.get(actor.place.remote(), timeout=PLACEMENT_TIMEOUT).encode())
+            front.send_bytes(PLACED + ray.get(actor.place.remote(), timeout=placement.timeout).encode())
         except ray.exceptions.GetTimeoutError:
-            raise EngineError(f"no Ray node had {placement.resources} free in {PLACEMENT_TIMEOUT:g} s") from None
+            raise EngineError(f"no Ray node had {placement.resources} free in {placement.timeout:g} s") from None
         threading.Thread(target=_carry_to_actor, args=[front, actor], daemon=True).start()
         while True:
             for message in ray.get(actor.take.remote()):

@@ -20,6 +20,7 @@ from engine.parallel.child import Child
 FORWARDED_VARIABLES = ("HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_TOKEN", "NCCL_DEBUG", "TIDELOOP_CPU_ISA")
 CONNECT_TIMEOUT = 5.0
 JOIN_TIMEOUT = 90.0
+PLACEMENT_TIMEOUT = 120.0
 NO_REPORTING = {"RAY_USAGE_STATS_ENABLED": "0"}
 
 # The first byte of what a child sends.
@@ -40,6 +41,7 @@ class Resources(NamedTuple):
 class Placement(NamedTuple):
     resources: Resources
     environment: dict[str, str]
+    timeout: float
 
 
 class _Driver(Child):
@@ -68,7 +70,7 @@ class RayTransport:
                 f"{each} on one node, and the nodes have {', '.join(map(str, nodes))}"
             )
         environment = {name: os.environ[name] for name in FORWARDED_VARIABLES if name in os.environ}
-        self._placement = Placement(each, environment | NO_REPORTING)
+        self._placement = Placement(each, environment | NO_REPORTING, PLACEMENT_TIMEOUT)
         self.config = replace(
             config,
             device="cuda" if each.gpus else "cpu",

@@ -51,7 +51,7 @@ class Replica:
         self._send_bytes = send
         self._sending = threading.Lock()
         self._ended = threading.Event()
-        self._thread = EngineThread(self._ended.set)
+        self._thread = EngineThread(self._shut_down)
         self._requests: dict[int, ReplicaRequest] = {}
         self._keeps_stepping = False
         self._busy_since: float | None = None
@@ -156,6 +156,10 @@ class Replica:
         is_busy = self._keeps_stepping and runner.scheduler.has_work()
         self._busy_since = time.monotonic() if is_busy else None
         runner.keep_stepping(is_busy)
+
+    def _shut_down(self) -> None:
+        self._ended.set()
+        self._runner.close(crashed=self._thread.crashed)
 
     def _fail(self, error: BaseException) -> None:
         try:

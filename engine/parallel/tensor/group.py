@@ -44,7 +44,8 @@ class Group:
     def call(self, method: str, *arguments: Any, timeout: float = STEP_TIMEOUT) -> list[Any]:
         """Each rank's result. An error that all of them raise leaves them in step; any other ends the group."""
         message = pickle.dumps((method, arguments))
-        self._answers = answers = {}
+        answers: dict[int, Answer] = {}
+        self._answers = answers
         for child in self._ranks:
             with contextlib.suppress(OSError):  # its listener finds out why
                 child.send(message)

@@ -3,6 +3,7 @@
 import atexit
 import concurrent.futures
 import contextlib
+import functools
 import json
 import re
 import subprocess
@@ -13,6 +14,7 @@ from unittest import mock
 import pytest
 
 from engine import DynamicInferenceEngine, EngineUnavailableError, SamplingParams
+from engine.errors import EngineError
 from tests.engine.parallel.ray_cluster import ADDRESS, HEAD, Cluster
 from tests.serving import PATIENCE_S, Client, fetch, is_gone, launch, wait_until
 
@@ -20,11 +22,13 @@ PROMPTS = [f"Story number {number}:" for number in range(6)]
 TOKENS = 48
 
 
-def check_refusals(model):
-    def refused(error, message, **options):
-        with pytest.raises(error, match=message):
-            DynamicInferenceEngine.from_pretrained(model, **{"ray_address": ADDRESS} | options)
+def assert_refused(model, error, message, **options):
+    with pytest.raises(error, match=message):
+        DynamicInferenceEngine.from_pretrained(model, **{"ray_address": ADDRESS} | options)
 
+
+def check_refusals(model):
+    refused = functools.partial(assert_refused, model)
     for address in ("local", f"ray://{ADDRESS}", f"{HEAD}:99999"):
         refused(ValueError, "must be 'auto' or the head node's host:port", ray_address=address)
     refused(ValueError, "Ray chooses the GPUs", device="cuda:1")
@@ -70,6 +74,9 @@ def check_serving(model, cluster, expected):
         wait_until(lambda: len(cluster.replicas()["head"]) == 2 and replicas_up(launcher) == 2)
         with served_without(on_head, client, expected):
             on_head.resume()
+
+        with mock.patch("engine.parallel.ray_replicas.PLACEMENT_TIMEOUT", 1):  # the launcher holds every CPU
+            assert_refused(model, EngineError, r"no Ray node had .CPUs: 1, GPUs: 0. free in 1 s")
         launcher.process.kill()
     wait_until(lambda: cluster.replicas() == {"head": [], "worker": []})
 

@@ -13,7 +13,7 @@ from engine import EngineUnavailableError, InvalidRequestError, ModelLoadError, 
 from engine.backends.torch.device import DeviceLostError
 from engine.config import EngineConfig
 from engine.errors import EngineError
-from engine.parallel import pool, replica, supervisor
+from engine.parallel import pool, replica, routing, supervisor
 from engine.parallel.local_transport import core_shares, gpu_shares
 from tests.checkpoints import SMOLLM, load_reference, save_tiny
 from tests.engine.support import PROMPT, ROOT, add, assert_idle, endless, eventually, greedy, last, step_to_end
@@ -100,6 +100,13 @@ def test_a_follow_up_finds_its_prefix_on_the_busier_replica(dynamic):
     add(dynamic, PROMPT, endless())
     assert loads(dynamic) == [1, 0]
     assert dynamic.generate([[*LONG_PROMPT, 7]], greedy(1))[0].cached_tokens == 192 == dynamic.stats().prefix_hit_tokens
+
+
+def test_only_the_latest_prefixes_are_remembered():
+    seen = routing.Seen()
+    seen.add(list(range(routing.REMEMBERED_MARKS)))
+    seen.add([0, -1])
+    assert [seen.strength([mark]) for mark in (0, 1, 2, -1)] == [1, 0, 1, 1]
 
 
 def test_outputs_cross_once_a_step(build, transport, monkeypatch):

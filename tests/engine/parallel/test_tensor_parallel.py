@@ -1,5 +1,6 @@
 """Real ranks on Gloo. Starting them is slow, so each group serves several checks."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -13,9 +14,12 @@ import torch
 from engine import DynamicInferenceEngine, EngineUnavailableError, ModelLoadError, SamplingParams
 from engine.backends.torch.device import DeviceLostError
 from engine.config import EngineConfig
+from engine.parallel.fleet import Fleet
 from engine.parallel.tensor import group
+from engine.scheduler import Scheduler
 from tests.checkpoints import save_tiny
-from tests.engine.support import PROMPT, ROOT, endless, eventually, greedy, last
+from tests.engine.support import PROMPT, ROOT, add, endless, eventually, greedy, last
+from tests.engine.threaded_replicas import ThreadTransport
 from tests.serving import is_gone
 
 OPTIONS = {"device": "cpu", "dtype": "float32", "max_batch_size": 4, "max_step_tokens": 32, "num_threads": 1}
@@ -124,6 +128,18 @@ def test_the_cuda_backends_kernels_and_a_rank_that_freezes_in_mid_stream(tmp_pat
         eventually(lambda: all(map(is_gone, ranks)))
 
 
+def test_a_group_that_is_a_replica_restarts_and_its_stream_goes_on(pair, model):
+    (expected,) = pair[0].generate([PROMPT], greedy(8))
+    config, before = EngineConfig(tensor_parallel_size=2, **OPTIONS), set(psutil.Process().children())
+    with DynamicInferenceEngine(Fleet(model, config, Scheduler, ThreadTransport().choose(config)), config) as engine:
+        request = add(engine, PROMPT, greedy(8))
+        engine.step_modern()
+        (set(psutil.Process().children()) - before).pop().kill()
+        assert last(engine.get_stream_generator(request)).generated_tokens == expected.generated_tokens
+        assert engine.stats().replica_deaths == 1
+    eventually(lambda: set(psutil.Process().children()) <= before)
+
+
 def test_a_rank_that_raises_alone_ends_those_that_wait_for_it(tmp_path, monkeypatch):
     monkeypatch.setattr(group, "STRAGGLER_TIMEOUT", 0.2)
     (rendezvous := tmp_path / "rendezvous").touch()
@@ -133,6 +149,14 @@ def test_a_rank_that_raises_alone_ends_those_that_wait_for_it(tmp_path, monkeypa
             ranks.call("start", None, [EngineConfig(device="cpu"), EngineConfig(device="nonsense")], str(rendezvous))
     finally:
         ranks.close()
+
+
+def test_a_call_that_never_ends_ends_the_group():
+    with contextlib.closing(group.Group(1)) as ranks:
+        with pytest.raises(DeviceLostError, match=r"did not finish step in 0.01 s"):
+            ranks.call("step", timeout=0.01)  # the rank is still starting
+        with pytest.raises(DeviceLostError):
+            ranks.call("free_memory")
 
 
 def test_a_script_needs_no_main_guard_and_killing_it_leaves_no_rank(model, tmp_path):
