@@ -18,14 +18,9 @@ from benchmarks.plot import save_plot
 from benchmarks.report import render_report
 from benchmarks.results import Results
 from benchmarks.workloads import WORKLOADS
+from deploy.cli import positive_int
 
 QUICK_SHORTENED_BY = 8
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
 
 
 def chosen_engine(text: str) -> Engine:
@@ -48,8 +43,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     engines_help = f"among {', '.join(ENGINES)}; NAME:single,batch limits one's workloads (default: all installed)"
     add("--engines", nargs="+", type=chosen_engine, default=installed, help=engines_help)
-    add("--rounds", type=positive, default=3)
-    add("--timeout", type=positive, help="seconds for one round (default: scaled to the workload)")
+    add("--rounds", type=positive_int, default=3)
+    add("--timeout", type=positive_int, help="seconds for one round (default: scaled to the workload)")
     add("--output", type=Path, default=Path("bench-results"), help="folder for JSON, Markdown, plot and logs")
     add("--report", nargs="+", type=Path, metavar="JSON", help="only report on these runs; later files win")
     if parser.parse_args().quick:

@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import runpy
 import subprocess
 import tempfile
 from dataclasses import astuple, dataclass
@@ -34,11 +33,12 @@ def measure_limits() -> MachineLimits:
 
 
 def usable_cores() -> int:
-    """As the engine counts them, so that every peer gets as many. A worker is told, as it may lack psutil."""
+    """As the engine counts them, so that every peer gets as many. A peer's worker is told instead."""
     if CORES_VARIABLE in os.environ:
         return int(os.environ[CORES_VARIABLE])
-    # By path, as importing the package would load torch into the measuring process.
-    return runpy.run_path(str(Path(__file__).parents[1] / "engine" / "host.py"))["usable_cores"]()
+    from engine import host
+
+    return host.usable_cores()
 
 
 def has_bf16_arithmetic() -> bool:

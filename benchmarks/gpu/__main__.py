@@ -17,9 +17,11 @@ import torch
 from benchmarks.gpu.checkpoint import SHAPES, write_checkpoint
 from benchmarks.gpu.contenders import CONTENDERS
 from benchmarks.gpu.report import Rates, report
+from benchmarks.peers import PRIVATE_ENVIRONMENT
 from benchmarks.workloads import WORKLOADS
+from deploy.cli import positive_int
 
-OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+OFFLINE = {**PRIVATE_ENVIRONMENT, "HF_HUB_OFFLINE": "1"}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -28,12 +30,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", choices=SHAPES, default="1b")
     parser.add_argument("--engines", nargs="+", choices=installed, default=installed)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=positive_int, default=3)
     parser.add_argument("--seconds", type=float, default=560, help="engines still running after this are stopped")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu only tries the benchmark out")
     arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
     return arguments

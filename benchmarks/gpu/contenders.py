@@ -11,7 +11,8 @@ Generate = Callable[[list[Request], bool], list[int]]
 
 
 def load_tideloop(folder: str, device: str) -> Generate:
-    from engine import DynamicInferenceEngine, SamplingParams
+    from benchmarks.runners.tideloop_runner import sampling_params
+    from engine import DynamicInferenceEngine
 
     engine = DynamicInferenceEngine.from_pretrained(
         folder,
@@ -21,13 +22,7 @@ def load_tideloop(folder: str, device: str) -> Generate:
     )
 
     def generate(requests: list[Request], sampled: bool) -> list[int]:
-        options: dict[str, Any] = {"top_k": 1}
-        if sampled:
-            options = {"temperature": TEMPERATURE, "top_p": TOP_P, "return_log_probs": True}
-        params = [
-            SamplingParams(num_tokens_to_generate=length, termination_id=-1, skip_prompt_log_probs=True, **options)
-            for _, length in requests
-        ]
+        params = [sampling_params(length, sampled) for _, length in requests]
         results = engine.generate([prompt for prompt, _ in requests], params)
         if error := next((result.error for result in results if result.error), None):
             raise RuntimeError(f"a request failed: {error}")
@@ -39,38 +34,12 @@ def load_tideloop(folder: str, device: str) -> Generate:
 def load_transformers(folder: str, device: str) -> Generate:
     from transformers import AutoModelForCausalLM
 
+    from benchmarks.runners.transformers_runner import generate_padded
+
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     model.to(device)
     model.generation_config.eos_token_id = None
-
-    def run_batch(requests: list[Request], sampled: bool) -> int:
-        width = max(len(prompt) for prompt, _ in requests)
-        padded = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt, _ in requests], device=device)
-        sampling = {"temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0, "output_logits": True}
-        output = model.generate(
-            padded.clamp(min=0),
-            attention_mask=(padded >= 0).long(),
-            max_new_tokens=max(length for _, length in requests),
-            do_sample=sampled,
-            return_dict_in_generate=True,
-            **(sampling if sampled else {}),
-        )
-        tokens = output.sequences[:, width:]
-        for step, logits in enumerate(output.logits or ()):
-            logits.log_softmax(-1).gather(1, tokens[:, step, None]).cpu()
-        return tokens.cpu().shape[1]
-
-    def generate(requests: list[Request], sampled: bool) -> list[int]:
-        # A batch runs until its longest request ends, so requests of similar length go together.
-        ordered = sorted(requests, key=lambda request: request.output_length)
-        lengths = []
-        for start in range(0, len(ordered), MAX_CONCURRENT_REQUESTS):
-            batch = ordered[start : start + MAX_CONCURRENT_REQUESTS]
-            steps = run_batch(batch, sampled)
-            lengths += [min(steps, length) for _, length in batch]
-        return lengths
-
-    return generate
+    return lambda requests, sampled: [completion.length for completion in generate_padded(model, requests, sampled)]
 
 
 def load_vllm(folder: str, device: str) -> Generate:

@@ -49,34 +49,39 @@ class TransformersRunner(Runner):
         self._model.generation_config.eos_token_id = None
 
     def generate(self, requests: list[Request], sampled: bool) -> list[Completion]:
-        # A batch runs until its longest request ends, so requests of similar length go together.
-        order = sorted(range(len(requests)), key=lambda index: requests[index].output_length)
-        completions: dict[int, Completion] = {}
-        for start in range(0, len(order), MAX_CONCURRENT_REQUESTS):
-            batch = order[start : start + MAX_CONCURRENT_REQUESTS]
-            completions.update(zip(batch, self._run_batch([requests[i] for i in batch], sampled), strict=True))
-        return [completions[index] for index in range(len(requests))]
+        return generate_padded(self._model, requests, sampled)
 
-    @torch.inference_mode()
-    def _run_batch(self, requests: list[Request], sampled: bool) -> list[Completion]:
-        width = max(len(request.prompt) for request in requests)
-        padded = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt, _ in requests])
-        sampling = {"temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0, "output_logits": True}
-        clock = _StepClock()
-        output = self._model.generate(
-            padded.clamp(min=0),
-            attention_mask=(padded >= 0).long(),
-            max_new_tokens=max(request.output_length for request in requests),
-            do_sample=sampled,
-            streamer=clock,
-            return_dict_in_generate=True,
-            **(sampling if sampled else {}),
-        )
-        tokens = output.sequences[:, width:]
-        log_probs = [
-            logits.log_softmax(-1).gather(1, tokens[:, step, None]) for step, logits in enumerate(output.logits or ())
-        ]
-        return [
-            Completion(len(row[:wanted]), len(log_probs[:wanted]), clock.times[:wanted])
-            for row, (_, wanted) in zip(tokens, requests, strict=True)
-        ]
+
+def generate_padded(model: Any, requests: list[Request], sampled: bool) -> list[Completion]:
+    # A batch runs until its longest request ends, so requests of similar length go together.
+    order = sorted(range(len(requests)), key=lambda index: requests[index].output_length)
+    completions: dict[int, Completion] = {}
+    for start in range(0, len(order), MAX_CONCURRENT_REQUESTS):
+        batch = order[start : start + MAX_CONCURRENT_REQUESTS]
+        completions.update(zip(batch, _run_batch(model, [requests[i] for i in batch], sampled), strict=True))
+    return [completions[index] for index in range(len(requests))]
+
+
+@torch.inference_mode()
+def _run_batch(model: Any, requests: list[Request], sampled: bool) -> list[Completion]:
+    width = max(len(request.prompt) for request in requests)
+    padded = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt, _ in requests], device=model.device)
+    sampling = {"temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0, "output_logits": True}
+    clock = _StepClock()
+    output = model.generate(
+        padded.clamp(min=0),
+        attention_mask=(padded >= 0).long(),
+        max_new_tokens=max(request.output_length for request in requests),
+        do_sample=sampled,
+        streamer=clock,
+        return_dict_in_generate=True,
+        **(sampling if sampled else {}),
+    )
+    tokens = output.sequences[:, width:]
+    log_probs = [
+        logits.log_softmax(-1).gather(1, tokens[:, step, None]) for step, logits in enumerate(output.logits or ())
+    ]
+    return [
+        Completion(len(row[:wanted]), len(log_probs[:wanted]), clock.times[:wanted])
+        for row, (_, wanted) in zip(tokens, requests, strict=True)
+    ]
