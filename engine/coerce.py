@@ -53,7 +53,6 @@ def as_text(name: str, value: Any, max_length: int) -> str:
     if len(value) > max_length:
         raise InvalidRequestError(name, f"has {len(value)} characters; the limit is {max_length}")
     try:
-        value.encode()
+        return value.encode().decode()  # a plain copy: `str` would give an enum member's name
     except UnicodeEncodeError as error:
         raise InvalidRequestError(name, f"is not valid Unicode at character {error.start}") from None
-    return str(value)

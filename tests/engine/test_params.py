@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import enum
 import pickle
 
 import numpy as np
@@ -96,3 +97,10 @@ def test_values_that_this_model_cannot_take_fail_the_request_by_name(dynamic):
     *failed, good = dynamic.generate([PROMPT] * (len(params) + 1), [*params, greedy(1)])
     assert [result.exception.field for result in failed] == list(options)
     assert good.error is None
+
+
+def test_an_enum_member_counts_as_its_text():
+    word = enum.Enum("Word", {"END": "the end"}, type=str).END
+    assert SamplingParams(stop_words=[word], prompt_cache_key=word) == SamplingParams(
+        stop_words=["the end"], prompt_cache_key="the end"
+    )
