@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from deploy.cli import ArgumentParser
+from deploy.cli import ArgumentParser, quiet_ctrl_c
 
 TOOLS = {
     "serve": ("deploy.serve_triton", "serve a model to Triton, NeMo and OpenAI clients"),
@@ -14,6 +14,7 @@ TOOLS = {
 }
 
 
+@quiet_ctrl_c()
 def main() -> None:
     from importlib.metadata import version
 

@@ -3,15 +3,13 @@
 import argparse
 import contextlib
 import json
-import os
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from http.client import HTTPException
 from typing import Any
 
-from deploy.cli import ArgumentParser, fail, utf8
+from deploy.cli import ArgumentParser, fail, quiet_ctrl_c, utf8, write_out
 from deploy.errors import ServerError
 from deploy.triton_client import GenerateClient, add_client_flags
 
@@ -25,6 +23,7 @@ _PARAMETERS = {
 }
 
 
+@quiet_ctrl_c()
 def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.query") -> None:
     parser = _build_parser(prog)
     flags = parser.parse_args(argv)
@@ -35,15 +34,10 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.query"
     prompt = json.dumps([{"role": "user", "content": flags.prompt}]) if flags.chat else flags.prompt
     try:
         for piece in (_stream if flags.stream else _infer)(server, prompt, flags.chat, parameters):
-            _print(piece)
-        _print(b"\n")
+            write_out(piece)
+        write_out("\n")
     except ServerError as error:
         fail(str(error))
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
 
 
 def _build_parser(prog: str) -> ArgumentParser:
@@ -71,14 +65,14 @@ def _parameters(flags: argparse.Namespace) -> dict[str, float]:
     return values
 
 
-def _stream(server: GenerateClient, prompt: str, is_chat: bool, parameters: dict[str, float]) -> Iterator[bytes]:
+def _stream(server: GenerateClient, prompt: str, is_chat: bool, parameters: dict[str, float]) -> Iterator[str]:
     client = replace(server, model_name=re.sub("_(nemo|stream)$", "", server.model_name))
     renamed = {_PARAMETERS[name]: value for name, value in parameters.items()}
     for reply in client.replies(prompt, renamed, stream=True, apply_chat_template=is_chat):
-        yield reply["text_output"].encode()
+        yield reply["text_output"]
 
 
-def _infer(server: GenerateClient, prompt: str, is_chat: bool, parameters: dict[str, float]) -> Iterator[bytes]:
+def _infer(server: GenerateClient, prompt: str, is_chat: bool, parameters: dict[str, float]) -> Iterator[str]:
     """In NeMo's format, which is also all that a stock PyTriton serves."""
     # Imported here, so that `--help` does not wait for them.
     import numpy as np
@@ -98,23 +92,20 @@ def _infer(server: GenerateClient, prompt: str, is_chat: bool, parameters: dict[
         for name, tensor in tensors.items()
     ]
     try:
-        with contextlib.closing(protocol.InferenceServerClient(address.host_and_port, **client_options)) as client:
+        with (
+            contextlib.redirect_stderr(None),  # gevent, under the HTTP client, reports a Ctrl-C there
+            contextlib.closing(protocol.InferenceServerClient(address.host_and_port, **client_options)) as client,
+        ):
             reply = client.infer(
                 server.model_name, inputs, outputs=[protocol.InferRequestedOutput("outputs")], **options
             )
     except utils.InferenceServerException as error:
-        raise ServerError(f"{address}: {error.message()}") from None
+        raise address.refusal(error.message()) from None
     except TimeoutError:
         raise ServerError(f"{address}: no answer within {server.timeout:g} s") from None
     except (OSError, HTTPException) as error:
-        raise ServerError(f"cannot reach a Triton server at {address}: {error}") from None
-    yield reply.as_numpy("outputs")[0, 0]
-
-
-def _print(piece: bytes) -> None:
-    # As bytes, so that a terminal with a narrow locale cannot make a good answer fail.
-    sys.stdout.buffer.write(piece)
-    sys.stdout.buffer.flush()
+        raise address.unreachable(error) from None
+    yield reply.as_numpy("outputs")[0, 0].decode(errors="replace")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import queue
 import re
 from collections.abc import Generator
 from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, IncompleteRead
 from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
@@ -44,6 +44,20 @@ class TritonAddress:
     def key_headers(self, api_key: str | None) -> dict[str, str]:
         return {_KEY_HEADERS[self.scheme]: api_key} if api_key else {}
 
+    def refusal(self, message: object) -> ServerError:
+        """For what a client library calls the server's error, though it may come from no Triton at all."""
+        if not isinstance(message, str) or message.startswith("an exception occurred in the client"):
+            return self.unreachable("something else answers there")
+        if message.startswith("failed to connect"):
+            return self.unreachable(message)
+        return ServerError(f"{self}: {message}")
+
+    def unreachable(self, cause: object) -> ServerError:
+        if isinstance(cause, ValueError | HTTPException) and not isinstance(cause, OSError | IncompleteRead):
+            cause = "something else answers there"  # its text is that reply, which may be binary
+        ports = f"by default, it has http:// on port {_DEFAULT_PORTS['http']} and grpc:// on {_DEFAULT_PORTS['grpc']}"
+        return ServerError(f"cannot reach a Triton server at {self}: {cause} ({ports})")
+
     def __str__(self) -> str:
         return f"{self.scheme}://{self.host_and_port}"
 
@@ -77,7 +91,7 @@ class GenerateClient:
         except TimeoutError:
             raise ServerError(f"{self.address}: no answer within {self.timeout:g} s") from None
         except (OSError, HTTPException, ValueError) as error:
-            raise ServerError(f"cannot reach a Triton server at {self.address}: {error}") from None
+            raise self.address.unreachable(error) from None
 
     def _over_http(self, inputs: dict[str, Any]) -> Replies:
         route = f"/v2/models/{quote(self.model_name)}_generate/generate_stream"
@@ -87,7 +101,7 @@ class GenerateClient:
                 for line in filter(bytes.strip, response):
                     reply = json.loads(line.removeprefix(b"data:"))
                     if "error" in reply or response.status != 200:
-                        raise ServerError(f"{self.address}: {reply.get('error', reply)}")
+                        raise self.address.refusal(reply.get("error"))
                     yield reply
 
     def _over_grpc(self, inputs: dict[str, Any]) -> Replies:
@@ -110,7 +124,7 @@ class GenerateClient:
                 while True:
                     result, error = arrivals.get()  # the stream's own timeout ends this wait
                     if error is not None:
-                        raise ServerError(f"{self.address}: {error.message()}")
+                        raise self.address.refusal(error.message())
                     response = result.get_response()
                     if values := {output.name: result.as_numpy(output.name).item() for output in response.outputs}:
                         yield {

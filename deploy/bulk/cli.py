@@ -20,7 +20,7 @@ from deploy.bulk.errors import BulkError
 from deploy.bulk.job import Job
 from deploy.bulk.options import Options
 from deploy.bulk.source import open_source
-from deploy.cli import ArgumentParser, fail
+from deploy.cli import ArgumentParser, fail, quiet_ctrl_c, write_out
 from deploy.engine_flags import add_engine_flags, load_engine
 from deploy.errors import ServerError
 
@@ -38,11 +38,13 @@ _SECTIONS = {
 _ALLOCATIONS_PER_COLLECTION = 50_000
 
 
+@quiet_ctrl_c()
 def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.bulk") -> None:
     parser = build_parser(prog)
     flags = parser.parse_args(argv)
     try:
-        job = Job(Options(engine=_engine_loader(flags), **{flag.name: getattr(flags, flag.name) for flag in _FLAGS}))
+        options = Options(engine=_engine_loader(flags), **{flag.name: getattr(flags, flag.name) for flag in _FLAGS})
+        job = Job(options, show=lambda text: write_out(f"{text}\n"))
     except ValueError as error:
         parser.error(str(error))
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)

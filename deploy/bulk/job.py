@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
@@ -54,10 +55,11 @@ async def run_async(**options: Any) -> Summary:
 
 
 class Job:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, show: Callable[[str], None] = print) -> None:
         self.summary = Summary(options.output_path)
         self.has_begun = False  # to send requests
         self._options = options
+        self._show = show  # a dry run's request
         self._builder = RequestBuilder(options)
         self._stopped = threading.Event()
 
@@ -127,9 +129,9 @@ class Job:
         except RowError as error:
             raise BulkError(f"{source.name}, line {row.line}: {error}") from None
         try:
-            print(json.dumps(body, indent=2, ensure_ascii=False, default=str))
+            self._show(json.dumps(body, indent=2, ensure_ascii=False, default=str))
         except UnicodeEncodeError:  # a narrow locale
-            print(json.dumps(body, indent=2, default=str))
+            self._show(json.dumps(body, indent=2, default=str))
 
 
 def _is_in_a_loop() -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from deploy.bulk.rows import RESERVED_KEYS
+from deploy.bulk.urls import parse_base_url, parse_triton_url
 
 FilePath = str | os.PathLike[str]
 
@@ -85,6 +86,10 @@ class Options:
         for is_wrong, problem in self._conflicts():
             if is_wrong:
                 raise ValueError(problem)
+        for url in self.base_url:
+            parse_base_url(url)
+        if self.triton_url:
+            parse_triton_url(self.triton_url)
 
     @property
     def output_path(self) -> Path:

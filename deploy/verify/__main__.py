@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from deploy.cli import ArgumentParser, fail, positive_int, utf8
+from deploy.cli import ArgumentParser, fail, positive_int, quiet_ctrl_c, utf8, write_out
 from deploy.errors import ServerError
 from deploy.triton_client import GenerateClient, add_client_flags
 from deploy.verify.checks import Checks
@@ -19,6 +19,7 @@ PROMPTS = (
 )
 
 
+@quiet_ctrl_c()
 def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.verify") -> None:
     parser = _build_parser(prog)
     flags = parser.parse_args(argv)
@@ -33,12 +34,10 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.verify
         checks = Checks(client, flags.prompt or PROMPTS, flags.max_output_len, flags.tolerance)
         passed = True
         for verdict in checks.run(_load_reference(flags)):
-            print(f"{'pass' if verdict.passed else 'FAIL'}  {verdict.name:<23} {verdict.detail}", flush=True)
+            write_out(f"{'pass' if verdict.passed else 'FAIL'}  {verdict.name:<23} {verdict.detail}\n")
             passed &= verdict.passed
     except ServerError as error:
         fail(str(error))
-    except KeyboardInterrupt:
-        sys.exit(130)
     sys.exit(0 if passed else 1)
 
 

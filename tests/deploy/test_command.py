@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from importlib.metadata import version
@@ -6,15 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from deploy import command
 from deploy.command import TOOLS
 
+TIDELOOP = Path(sys.executable).with_name("tideloop")
 HEAVY = {"torch", "transformers", "numpy", "pytriton", "tritonclient", "fastapi", "openai", "aiohttp", "engine"}
 
 
 def tideloop(*arguments):
-    command = [Path(sys.executable).with_name("tideloop"), *arguments]
     environment = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    return subprocess.run([TIDELOOP, *arguments], env=environment, capture_output=True, text=True, timeout=60)
 
 
 @pytest.mark.parametrize("words", [[], *([tool] for tool in TOOLS)], ids=str)
@@ -32,3 +34,46 @@ def test_version():
 def test_an_unknown_command_lists_the_known():
     done = tideloop("run")
     assert done.returncode == 2 and all(tool in done.stderr.splitlines()[-1] for tool in TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("typed", "ending"),
+    [
+        ("--max-batch-size", "did you mean --max_batch_size? (see --help)"),
+        ("--quantisation=int8", "did you mean --quantization? (see --help)"),
+        ("--colour", "--colour (see --help)"),
+    ],
+)
+def test_a_mistyped_flag_gets_the_nearest(typed, ending):
+    done = tideloop("serve", "-hp", "none", typed)
+    assert done.returncode == 2 and done.stderr.endswith(f"{ending}\n")
+
+
+def test_ctrl_c_during_a_tools_import_is_quiet(tmp_path, monkeypatch):
+    (tmp_path / "interrupted.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(TOOLS, "bulk", ("interrupted", ""))
+    monkeypatch.setattr(sys, "argv", ["tideloop", "bulk"])
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(SystemExit, match="130"):
+            command.main()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize(
+    ("redirection", "status", "said"),
+    [
+        ("", 141, ""),
+        (">/dev/full", 1, "error: cannot write to standard output: No space left on device\n"),
+        (">&-", 1, "error: standard output is closed\n"),
+    ],
+)
+def test_output_that_cannot_be_written_gives_no_traceback(redirection, status, said):
+    reader, writer = os.pipe()
+    os.close(reader)
+    line = f"""echo '{{"prompt": "a"}}' | {TIDELOOP} bulk --input_file - --output_file out --dry_run {redirection}"""
+    with open(writer) as unread:
+        done = subprocess.run(line, shell=True, stdout=unread, stderr=subprocess.PIPE, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (status, said)

@@ -1,7 +1,11 @@
 """`python -m deploy.query` against a real server that wants a key."""
 
 import re
+import signal
 import socket
+import subprocess
+import sys
+import time
 
 import pytest
 from hypothesis import given
@@ -10,7 +14,8 @@ from hypothesis import strategies as st
 from deploy.query import main
 from deploy.triton_client import TritonAddress
 from engine import DynamicInferenceEngine
-from tests.serving import PROTOCOLS, Ports, serve
+from tests.deploy.openai.support import serving
+from tests.serving import PATIENCE_S, PROTOCOLS, Ports, serve
 from tests.triton_models.support import run
 
 PROMPT = "naïve 潮"
@@ -97,9 +102,31 @@ def test_an_absent_or_silent_server_is_one_line(error_line, protocol, mode):
 
 
 @every_way
+def test_ctrl_c_while_waiting_says_nothing(protocol, mode):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(PATIENCE_S)
+        url = f"{protocol}://127.0.0.1:{silent.getsockname()[1]}"
+        # The handler is set, as a background job's children ignore the signal.
+        program = "import signal, deploy.query; signal.signal(2, signal.default_int_handler); deploy.query.main()"
+        command = [sys.executable, "-c", program, *arguments(url, *mode)]
+        with subprocess.Popen(command, stderr=subprocess.PIPE) as query, silent.accept()[0] as connection:
+            connection.recv(1)
+            time.sleep(0.1)  # so that it is most likely waiting; it must pass either way
+            query.send_signal(signal.SIGINT)
+            assert (query.communicate(timeout=PATIENCE_S)[1], query.returncode) == (b"", 130)
+
+
+@every_way
 def test_the_wrong_protocol_for_a_port_is_one_line(urls, error_line, protocol, mode):
     (other,) = set(PROTOCOLS) - {protocol}
-    assert error_line(urls[other].replace(other, protocol), "--timeout=5", *mode)
+    line = error_line(urls[other].replace(other, protocol), "--timeout=5", *mode)
+    assert "http:// on port 8000 and grpc:// on 8001" in line and line.isprintable()
+
+
+@every_way
+def test_the_openai_port_is_said_to_be_no_triton(served, error_line, protocol, mode):
+    with serving(served[0]) as api:
+        assert "cannot reach a Triton server" in error_line(api.url.replace("http", protocol), "--timeout=5", *mode)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from deploy.bulk.requests import Body
 from deploy.bulk.targets import Target, find_api_key
 from deploy.bulk.targets.reply import failure
 from deploy.bulk.targets.transports import CONNECT_SECONDS, Post, aiohttp_post, httpx_post, request_headers
+from deploy.bulk.urls import parse_base_url
 
 _SPARE_FILES = 64
 _REST_SECONDS = {Cause.TRANSIENT: 1.0, Cause.REFUSED: 10.0, Cause.UNREACHABLE: 10.0}
@@ -73,7 +74,7 @@ class _Balancer:
 
 @asynccontextmanager
 async def connect(options: Options, in_flight: int) -> AsyncIterator[Target]:
-    urls = [_base_url(text) for text in options.base_url]
+    urls = [parse_base_url(text) for text in options.base_url]
     _raise_file_limit(in_flight, len(urls))
     key = find_api_key(options, "OPENAI_API_KEY")
     uses_aiohttp = options.transport == "aiohttp"
@@ -92,17 +93,6 @@ async def connect(options: Options, in_flight: int) -> AsyncIterator[Target]:
             chat_url, text_url = ((url / path).with_query(url.query) for path in ("chat/completions", "completions"))
             servers.append(_Server(post, chat_url, text_url))
         yield _Balancer(servers, options.model or await _only_model(client, urls))
-
-
-def _base_url(text: str) -> URL:
-    try:
-        url = URL(text if "://" in text else f"http://{text}")
-    except ValueError as error:
-        raise BulkError(f"base_url {text!r} is not a URL: {error}") from None
-    if url.scheme not in ("http", "https") or not url.host or url.user:
-        raise BulkError("base_url must be like http://HOST:PORT/v1, with no user name; for gRPC, use triton_url")
-    path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
-    return url.with_path(path if url.path != "/" else "/v1", keep_query=True)
 
 
 async def _only_model(client: openai.AsyncOpenAI, urls: list[URL]) -> str:

@@ -16,6 +16,7 @@ from deploy.bulk.errors import BulkError, Cause, RowError, ServerFault
 from deploy.bulk.options import Options
 from deploy.bulk.requests import Body
 from deploy.bulk.targets import Target, find_api_key
+from deploy.bulk.urls import parse_triton_url
 from deploy.triton_client import TritonAddress
 
 _READY_SECONDS = 30.0
@@ -75,13 +76,7 @@ class _TritonTarget:
 
 @asynccontextmanager
 async def connect(options: Options) -> AsyncIterator[Target]:
-    url = options.triton_url or ""
-    try:
-        address = TritonAddress.parse(url if "://" in url else f"grpc://{url}")
-    except ValueError:
-        address = None
-    if address is None or address.scheme != "grpc":
-        raise BulkError(f"triton_url must be the HOST:PORT of Triton's gRPC, such as 127.0.0.1:8001, got {url!r}")
+    address = parse_triton_url(options.triton_url or "")
     async with InferenceServerClient(address.host_and_port, channel_args=_CHANNEL) as client:
         yield _TritonTarget(client, address, options)
 

@@ -150,6 +150,15 @@ def test_a_bad_option_is_refused_by_name(job, bad):
         job.run(numbered(1), **bad)
 
 
+@pytest.mark.parametrize(
+    "url", ["base_url=grpc://127.0.0.1", "base_url=http://127.0.0.1:port", "triton_url=http://127.0.0.1"]
+)
+def test_a_malformed_url_is_a_bad_option(url, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        bulk.main(["--input_file=absent", "--output_file=out", f"--{url}"])
+    assert capsys.readouterr().err.startswith(f"error: {url.partition('=')[0]} ")
+
+
 def test_dry_run_prints_the_first_request_and_nothing_else_happens(job, server, capsys):
     job.write(numbered(2))
     bulk.main([*job.flags, "--dry_run", "--inference.tokens_to_generate=7"])
