@@ -65,9 +65,10 @@ class Routes:
         app.post("/tokenize")(self.tokenize)
         app.post("/detokenize")(self.detokenize)
         app.get("/tokenizer_info")(self.tokenizer_info)
-        app.get("/health")(self.health)
-        app.get("/v1/health")(self.health)
-        app.get("/v1/triton_health")(self.triton_health)
+        probes = {"/health": self.health, "/v1/health": self.health, "/v1/triton_health": self.triton_health}
+        for path, probe in probes.items():
+            app.get(path)(probe)
+            app.head(path, include_in_schema=False)(probe)  # as `wget --spider` and some load balancers ask
         app.get("/metrics", response_class=Response)(self.metrics)
         return app
 

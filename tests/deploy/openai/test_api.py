@@ -220,6 +220,7 @@ def test_the_small_routes_and_nemos(api):
     reply = api.http.post("/tokenize", json={"prompt": "Good day"}).json()
     assert reply == {"count": 2, "max_model_len": 512, "tokens": api.engine.tokenizer.encode("Good day")}
     assert api.http.get("/v1/health").json() == api.http.get("/health").json() == {"status": "ok"}
+    assert api.http.head("/health").status_code == 200
     assert api.http.get("/v1/triton_health").status_code == 503
     assert "tideloop_requests_running" in api.http.get("/metrics").text
     nemo = {"model": "org/model", "max_tokens": 6, "temperature": 0.0, "top_p": 0.0, "top_k": 0}
