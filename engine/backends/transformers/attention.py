@@ -39,10 +39,38 @@ class _Group(NamedTuple):
     visible: torch.Tensor  # [sequences, 1, queries, keys]
 
 
+class Gatherer:
+    """Copies cache slots into buffers that it keeps: on a CPU, fresh memory costs more than the attention does."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[torch.dtype, torch.Tensor] = {}
+
+    def __call__(self, cache: torch.Tensor, slots: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """[sequences, heads, slots, head size], valid until the next call."""
+        shape = torch.Size((slots.numel(), *cache.shape[1:]))
+        found = torch.index_select(cache, 0, slots.view(-1), out=self._buffer(shape, cache.dtype, cache.device))
+        if dtype != cache.dtype:
+            found = self._buffer(shape, dtype, cache.device).copy_(found)
+        return found.unflatten(0, slots.shape).transpose(1, 2)
+
+    def _buffer(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        size = shape.numel()
+        if dtype not in self._buffers or len(self._buffers[dtype]) < size:
+            self._buffers[dtype] = torch.empty(size + size // 4, dtype=dtype, device=device)  # sequences grow
+        return self._buffers[dtype][:size].view(shape)
+
+
 class PagedPass:
     """One forward pass. Each attention call takes the next of the caches, whichever module makes it."""
 
-    def __init__(self, spans: list[Span], next_cache: Callable[..., LayerCache], device: torch.device) -> None:
+    def __init__(
+        self,
+        spans: list[Span],
+        next_cache: Callable[..., LayerCache],
+        gatherers: tuple[Gatherer, Gatherer],
+        device: torch.device,
+    ) -> None:
+        self._gather_keys, self._gather_values = gatherers
         self._spans, self._next_cache, self._device = spans, next_cache, device
         self._first_rows = np.cumsum([0, *(len(span.tokens) for span in spans)]).tolist()
         self._slots = [
@@ -74,7 +102,10 @@ class PagedPass:
             self._groups[window] = list(self._plan(window))
         out = query.new_empty(*query.shape[:2], value.shape[-1])
         for rows, slots, visible in self._groups[window]:
-            out[rows] = _attend(_gather(query, rows), _gather(keys, slots), _gather(values, slots), visible, **scoring)
+            # On a CPU, torch attends from a lone query several times slower in 16 bits, even counting the widening.
+            dtype = torch.float32 if query.is_cpu and rows.shape[1] == 1 else query.dtype
+            seen = self._gather_keys(keys, slots, dtype), self._gather_values(values, slots, dtype)
+            out[rows] = _attend(query[rows].transpose(1, 2).to(dtype), *seen, visible, **scoring).to(out.dtype)
         return out
 
     def _plan(self, window: int) -> Iterator[_Group]:
@@ -106,10 +137,6 @@ class PagedPass:
         )
         visible = key_at <= query_at
         return _Group(rows_, slots_, visible & (key_at > query_at - window) if window else visible)
-
-
-def _gather(source: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    return source.index_select(0, indices.view(-1)).view(*indices.shape, *source.shape[1:]).transpose(1, 2)
 
 
 def _attend(

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from engine.backends.protocol import BLOCK_SIZE
-from engine.backends.transformers.attention import LayerCache, PagedPass
+from engine.backends.transformers.attention import Gatherer, LayerCache, PagedPass
 from engine.backends.transformers.model import Model
 from engine.backends.transformers.spans import Span
 
@@ -27,6 +27,7 @@ class Packed:
             raise NotImplementedError("the model counts positions itself")
         self._model = model
         self._caches: list[LayerCache] = []
+        self._gatherers = Gatherer(), Gatherer()
 
         def note_shape(key: torch.Tensor, value: torch.Tensor) -> LayerCache:
             self._caches.append(_empty_like(key, value, 1))
@@ -40,6 +41,7 @@ class Packed:
 
     def allocate(self, num_blocks: int) -> None:
         self._caches = [_empty_like(keys, values, num_blocks) for keys, values in self._caches]
+        self._gatherers = Gatherer(), Gatherer()
 
     def begin_step(self, spans: list[Span]) -> None:
         """The block pool knows what is in use."""
@@ -55,7 +57,7 @@ class Packed:
         positions = np.concatenate([np.arange(span.start, span.end) for span in spans])[None]
         rows = np.concatenate([span.logit_rows + first for span, first in zip(spans, first_rows, strict=False)])
         mask = model.indices(np.ones_like(tokens))  # with none, transformers looks for packed sequences itself
-        with PagedPass(spans, next_cache, model.device).serving(model.text_config):
+        with PagedPass(spans, next_cache, self._gatherers, model.device).serving(model.text_config):
             output = model.run(
                 tokens, rows, position_ids=model.indices(positions), attention_mask=mask, use_cache=False
             )

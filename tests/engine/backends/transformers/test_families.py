@@ -1,10 +1,19 @@
 """Families outside our decoder, against transformers in float32."""
 
 import pytest
+import torch
 
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
 from engine.backends.transformers import tuning
-from tests.checkpoints import TINY, assert_matches, load_reference, random_prompts, reference_greedy, save_tiny
+from tests.checkpoints import (
+    TINY,
+    assert_matches,
+    load_reference,
+    random_prompts,
+    reference_greedy,
+    reference_log_probs,
+    save_tiny,
+)
 
 SCORED = SamplingParams(top_k=1, num_tokens_to_generate=6, termination_id=-1, return_log_probs=True)
 PACKED, PADDED, ALONE = "packed batches", "padded batches", "one sequence at a time"
@@ -69,6 +78,29 @@ def test_rounding_in_bfloat16_is_not_taken_for_a_wrong_answer(family, batching, 
     with DynamicInferenceEngine.from_pretrained(folder, dtype="bfloat16", num_threads=1) as engine:
         assert f"bfloat16, {batching}" in engine.description
         assert engine.generate([[5, 6]], SCORED)[0].generated_length == 6
+
+
+@pytest.mark.parametrize("name", ["gpt2", "phi", "gemma2"])
+def test_bfloat16_is_as_close_to_float32_as_it_is_in_transformers(name, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tuning, "MIN_PREPACKED_WEIGHTS", 0)
+    caplog.set_level("DEBUG", tuning.__name__)
+    _, family, options = CHECKPOINTS[name]
+    folder = save_tiny(tmp_path, family, dtype=torch.bfloat16, **options)
+    params = SamplingParams(top_k=1, num_tokens_to_generate=24, termination_id=-1, return_log_probs=True)
+    with DynamicInferenceEngine.from_pretrained(folder, device="cpu", dtype="bfloat16", num_threads=1) as engine:
+        assert PACKED in engine.description
+        results = engine.generate(random_prompts(2, 17, 29, 70), params)
+    assert "Keeping the model's own layers" not in caplog.text
+
+    def log_probs(dtype):
+        reference, found = load_reference(folder, dtype), []
+        for result in results:
+            rows = reference_log_probs(reference, result.prompt_tokens + result.generated_tokens[:-1])
+            found.append(rows[range(len(result.prompt_tokens) - 1, len(rows)), result.generated_tokens])
+        return torch.cat(found)
+
+    ours, truth = torch.tensor([result.generated_log_probs for result in results]).ravel(), log_probs(torch.float32)
+    assert (ours - truth).abs().mean() < 1.5 * (log_probs(torch.bfloat16) - truth).abs().mean()
 
 
 @pytest.mark.parametrize(("family", "is_undone"), [("gpt2", False), ("phi", False), ("mamba", True)])
