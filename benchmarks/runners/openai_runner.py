@@ -1,12 +1,12 @@
 """Our launcher, called through its OpenAI API with one streamed completion per prompt."""
 
 import asyncio
-import json
 import time
 from pathlib import Path
 
 import aiohttp
 import uvloop
+from pydantic_core import from_json
 
 from benchmarks.runners.base import Completion, Runner
 from benchmarks.runners.launcher import MODEL_NAME, Launcher
@@ -43,14 +43,21 @@ class OpenAIRunner(Runner):
         }
         completion = Completion()
         async with session.post(f"{self._launcher.openai_url}/completions", json=body) as response:
-            async for line in response.content:
-                if not line.startswith(b"data: {"):
-                    continue
-                chunk = json.loads(line.removeprefix(b"data: "))
-                if "error" in chunk:
-                    raise RuntimeError(f"a request failed: {chunk['error']['message']}")
-                if chunk["choices"]:
-                    completion.token_times.append(time.monotonic())
-                else:
-                    completion.length = chunk["usage"]["completion_tokens"]
+            unfinished = b""
+            while data := await response.content.readany():
+                *events, unfinished = (unfinished + data).split(b"\n\n")
+                for event in events:
+                    _record(event, completion)
         return completion
+
+
+def _record(event: bytes, completion: Completion) -> None:
+    if not event.startswith(b"data: {"):
+        return
+    chunk = from_json(event.removeprefix(b"data: "))
+    if "error" in chunk:
+        raise RuntimeError(f"a request failed: {chunk['error']['message']}")
+    if chunk["choices"]:
+        completion.token_times.append(time.monotonic())
+    else:
+        completion.length = chunk["usage"]["completion_tokens"]
