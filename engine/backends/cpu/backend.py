@@ -32,9 +32,10 @@ class CpuBackend:
         shape = weights.architecture
         self._source = weights
         self._format = quantization or dtype
-        # float16 costs what bfloat16 does, with three more bits of precision.
-        self._cache_format = _native.Format.float32 if dtype == "float32" else _native.Format.float16
         self._instruction_set = choose_instruction_set()
+        # Where both 16-bit formats are widened, float16 costs the same and has three more bits of precision.
+        widened = dtype == "bfloat16" and not _native.multiplies_bfloat16(self._instruction_set)
+        self._cache_format = _native.Format["float16" if widened else dtype]
         self._threads = num_threads or host.usable_cores()
         self._shape = _native.Shape(
             **{name: getattr(shape, name) for name in _SIZES},
@@ -45,7 +46,8 @@ class CpuBackend:
         self._machine: Any = None
         self._weights: Any = None
         self._decoder: Any = None
-        self.description = f"cpu ({self._instruction_set}, {self._format}, {self._threads} threads)"
+        threads = "1 thread" if self._threads == 1 else f"{self._threads} threads"
+        self.description = f"cpu ({self._instruction_set}, {self._format}, {threads})"
         self.weight_bytes = shape.parameters * _BYTES_PER_WEIGHT[self._format]
         self.block_bytes: int = _native.block_bytes(self._shape, self._cache_format)
 

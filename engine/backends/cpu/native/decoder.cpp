@@ -29,8 +29,8 @@ Decoder::Decoder(Machine& machine, const Weights& weights, Format cache_format, 
       angles_(shape_.head_size),
       logits_(shape_.vocab_size) {
   if (weights.final_norm.empty()) throw std::invalid_argument("the weights are not complete");
-  if (cache_format != Format::float32 && cache_format != Format::float16) {
-    throw std::invalid_argument("the KV cache is float32 or float16");
+  if (cache_format == Format::int8 || (cache_format == Format::bfloat16 && !machine.kernels.encodes_bfloat16)) {
+    throw std::invalid_argument("these kernels cannot read a KV cache in that format");
   }
   logits_.reserve(kLogitSlice);
 }
@@ -43,21 +43,20 @@ void Decoder::step(const Batch& batch, const SamplingRows& sampling, const Sampl
   plan_attention();
   for (int index = 0; index < shape_.num_layers; ++index) {
     const Layer& layer = weights_.layers[index];
-    normalize(layer.attention_norm, 0, rows());
+    normalize(layer.attention_norm, 0, rows(), layer.qkv);
     layer.qkv.multiply(machine_, normed_, rows(), Epilogue::store, qkv_);
     cache_keys_and_values(index);
     // From here on, nothing reads a row that needs no logits.
     if (index == shape_.num_layers - 1) keep_only(batch.logit_rows);
     if (rows() == 0) return;
     attend(index);
+    layer.output.encode(machine_, mixed_, rows());
     layer.output.multiply(machine_, mixed_, rows(), Epilogue::add, hidden_);
-    normalize(layer.mlp_norm, 0, rows());
-    layer.gate_up.multiply(machine_, normed_, rows(), Epilogue::gate, gated_);
-    layer.down.multiply(machine_, gated_, rows(), Epilogue::add, hidden_);
+    feed_forward(layer);
   }
   for (int first = 0; first < rows(); first += kLogitSlice) {
     const int count = least(kLogitSlice, rows() - first);
-    normalize(weights_.final_norm, first, count);
+    normalize(weights_.final_norm, first, count, weights_.head);
     weights_.head.multiply(machine_, normed_, count, Epilogue::store, logits_);
     sampler_.sample(logits_, first, count, sampling, out);
   }
@@ -124,10 +123,11 @@ void Decoder::keep_only(std::span<const int32_t> kept) {
   plan_attention();
 }
 
-void Decoder::normalize(const std::vector<float>& weight, int first_row, int count) {
+void Decoder::normalize(const std::vector<float>& weight, int first_row, int count, const Matrix& next) {
   machine_.for_each_row(count, [&](int row) {
     machine_.kernels.rms_norm(hidden_[first_row + row], weight.data(), shape_.norm_epsilon, hidden_.width,
                               normed_[row]);
+    next.encode(machine_.kernels, normed_[row]);
   });
 }
 
@@ -148,10 +148,11 @@ void Decoder::cache_keys_and_values(int index) {
       if (layer.rotated) kernels.rotate(values, angles_[row], angles_[row] + size / 2, size);
     }
     const auto [position, blocks] = tokens_[row];
+    const bool is_last = row + 1 == rows() || tokens_[row + 1].blocks != blocks;
     for (int head = 0; head < shape_.num_kv_heads; ++head) {
       const float* key = qkv_[row] + shape_.query_size() + head * size;
-      kernels.write_cache(head_cache(index, head), blocks[position / kBlockTokens], position % kBlockTokens, key,
-                          key + shape_.key_size());
+      kernels.write_cache(head_cache(index, head), blocks[position / kBlockTokens], position % kBlockTokens, is_last,
+                          key, key + shape_.key_size());
     }
   });
 }
@@ -166,6 +167,14 @@ void Decoder::attend(int index) {
                              tokens_[row].position, tokens, qkv_[row] + column, qkv_.stride, mixed_[row] + column,
                              mixed_.stride, reinterpret_cast<float*>(scratch_.data() + thread * scratch_bytes)});
   });
+}
+
+void Decoder::feed_forward(const Layer& layer) {
+  normalize(layer.mlp_norm, 0, rows(), layer.gate_up);
+  const bool narrow = layer.down.takes_bfloat16(machine_.kernels);
+  layer.gate_up.multiply(machine_, normed_, rows(), narrow ? Epilogue::gate_to_bfloat16 : Epilogue::gate, gated_);
+  if (!narrow) layer.down.encode(machine_, gated_, rows());
+  layer.down.multiply(machine_, gated_, rows(), Epilogue::add, hidden_);
 }
 
 }  // namespace tideloop

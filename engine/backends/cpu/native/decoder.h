@@ -40,9 +40,10 @@ class Decoder {
   void embed(const Batch& batch);
   void plan_attention();
   void keep_only(std::span<const int32_t> kept);
-  void normalize(const std::vector<float>& weight, int first_row, int count);
+  void normalize(const std::vector<float>& weight, int first_row, int count, const Matrix& next);
   void cache_keys_and_values(int layer);
   void attend(int layer);
+  void feed_forward(const Layer& layer);
 
   Machine& machine_;
   const Weights& weights_;

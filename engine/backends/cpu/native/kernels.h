@@ -10,11 +10,15 @@ constexpr int kStreams = 3;
 
 enum class Epilogue {
   store,
-  add,   // to what is there: the residual
-  gate,  // silu(first 16 columns) * last 16 columns
+  add,               // to what is there: the residual
+  gate,              // silu(first 16 columns) * last 16 columns
+  gate_to_bfloat16,  // the same, as `encode` would leave it
 };
 
-LOCAL int output_columns(Epilogue epilogue) { return epilogue == Epilogue::gate ? kPanel / 2 : kPanel; }
+// The room that one panel takes in a row of output.
+LOCAL int output_floats(Epilogue epilogue) {
+  return epilogue == Epilogue::gate ? kPanel / 2 : epilogue == Epilogue::gate_to_bfloat16 ? kPanel / 4 : kPanel;
+}
 
 // Up to kMaxPanelRows rows times one panel, or one row times kStreams panels.
 struct PanelJob {
@@ -66,7 +70,8 @@ struct Kernels {
   void (*multiply_panel)(const PanelJob& job);
   void (*rms_norm)(const float* in, const float* weight, float epsilon, int size, float* out);
   void (*rotate)(float* head, const float* cos, const float* sin, int head_size);
-  void (*write_cache)(const HeadCache& cache, int block, int slot, const float* key, const float* value);
+  // `is_last` says that this step does not fill the next slot.
+  void (*write_cache)(const HeadCache& cache, int block, int slot, bool is_last, const float* key, const float* value);
   void (*attend)(const AttentionJob& job);
   // These three take a size that is a multiple of 32.
   bool (*all_finite)(const float* values, int size);

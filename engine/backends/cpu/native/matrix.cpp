@@ -86,16 +86,19 @@ void Matrix::pack(Machine& machine, const Source& source, int first_column, bool
   });
 }
 
+void Matrix::encode(const Kernels& kernels, float* row) const {
+  std::fill(row + inputs_, row + round_up(inputs_, kPanel), 0.0f);
+  if (is_encoded(kernels)) kernels.encode(format_, row, inputs_);
+}
+
+void Matrix::encode(Machine& machine, const Rows& in, int rows) const {
+  if (!is_encoded(machine.kernels) && inputs_ % 2 == 0) return;
+  machine.for_each_row(rows, [&](int row) { encode(machine.kernels, in[row]); });
+}
+
 void Matrix::multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out) const {
   const Kernels& kernels = machine.kernels;
-  const bool encoded = format_ == Format::int8 || (format_ == Format::bfloat16 && kernels.encodes_bfloat16);
-  if (encoded || inputs_ % 2) {
-    machine.for_each_row(rows, [&](int row) {
-      std::fill(in[row] + inputs_, in[row] + round_up(inputs_, kPanel), 0.0f);
-      if (encoded) kernels.encode(format_, in[row], inputs_);
-    });
-  }
-  const int limit = std::clamp(kRowBlockBytes / (inputs_ * (encoded ? 2 : 4)), kMinRowBlock, kMaxPanelRows);
+  const int limit = std::clamp(kRowBlockBytes / (inputs_ * (is_encoded(kernels) ? 2 : 4)), kMinRowBlock, kMaxPanelRows);
   const int block_rows = round_up(ceil_div(rows, ceil_div(rows, limit)), kernels.tile_rows);
   const int panels = ceil_div(outputs_, kPanel), threads = machine.pool.size();
   // A lone row takes panel i with panels i + spacing and so on, for an equal number of i on each thread.
@@ -107,7 +110,7 @@ void Matrix::multiply(Machine& machine, const Rows& in, int rows, Epilogue epilo
     const int panel = index < spacing ? index : index + (kStreams - 1) * spacing;
     kernels.multiply_panel({format_, epilogue, data_ + panel * bytes, bias_.empty() ? nullptr : &bias_[panel * kPanel],
                             index < spacing ? spacing : 0, inputs_, least(block_rows, rows - first), in[first],
-                            in.stride, out[first] + panel * output_columns(epilogue), out.stride});
+                            in.stride, out[first] + panel * output_floats(epilogue), out.stride});
   });
 }
 

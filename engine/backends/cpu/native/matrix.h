@@ -34,10 +34,15 @@ class Matrix {
   // One output's weights: an embedding.
   void read_column(int column, float* out) const;
 
-  // May overwrite `in`.
+  bool takes_bfloat16(const Kernels& kernels) const { return format_ == Format::bfloat16 && kernels.encodes_bfloat16; }
+  // Rewrites inputs in place, as `multiply` takes them.
+  void encode(const Kernels& kernels, float* row) const;
+  void encode(Machine& machine, const Rows& in, int rows) const;
+
   void multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out) const;
 
  private:
+  bool is_encoded(const Kernels& kernels) const { return format_ == Format::int8 || takes_bfloat16(kernels); }
   void write_column(int column, const float* values);
   char* element(int column, int input) const;
   float* scale(int column, int input) const;

@@ -82,8 +82,9 @@ static void multiply(Machine& machine, Format format, const Linear& linear, Floa
   const Pages pages(Matrix::bytes(format, source.outputs, source.inputs));
   Matrix matrix(format, source.outputs, source.inputs, pages.data());
   matrix.pack(machine, source);
-  const Rows results = rows_of(out);
-  matrix.multiply(machine, rows_of(in), count, Epilogue::store, results);
+  const Rows inputs = rows_of(in), results = rows_of(out);
+  matrix.encode(machine, inputs, count);
+  matrix.multiply(machine, inputs, count, Epilogue::store, results);
   for (size_t row = 0; row < count; ++row) std::copy_n(results[row], results.width, &out(row, 0));
 }
 
@@ -133,6 +134,7 @@ NB_MODULE(_native, module) {
       .def("step", step);
   module.def("block_bytes", Decoder::block_bytes);
   module.def("instruction_sets", instruction_sets);
+  module.def("multiplies_bfloat16", [](const std::string& name) { return kernels_for(name).encodes_bfloat16; });
   module.def("multiply", multiply);
   module.def("sample", sample);
 }

@@ -17,7 +17,7 @@ def linear(outputs, inputs):
     return 0.1 * random.standard_normal((outputs, inputs), np.float32), random.standard_normal(outputs, np.float32)
 
 
-def build(machine, weight_format):
+def build(name, machine, weight_format):
     shape = _native.Shape(VOCAB, HIDDEN, MLP, 2, HEADS, KV_HEADS, HEAD, 1e-5, [0.1] * (HEAD // 2), 1.0)
     weights = _native.Weights(machine, shape, weight_format)
     queries, keys = HEADS * HEAD, KV_HEADS * HEAD
@@ -26,7 +26,8 @@ def build(machine, weight_format):
         norms = [[1.0] * size for size in (HIDDEN, HIDDEN, HEAD, HEAD)]
         weights.add_layer(window, True, *norms, *(linear(*size) for size in sizes))
     weights.finish(linear(VOCAB, HIDDEN), linear(VOCAB, HIDDEN), [1.0] * HIDDEN)
-    cache_format = weight_format if weight_format == _native.Format.float32 else _native.Format.float16
+    own = ("float32", "bfloat16") if _native.multiplies_bfloat16(name) else ("float32",)
+    cache_format = weight_format if weight_format.name in own else _native.Format.float16
     return _native.Decoder(machine, weights, cache_format, 8)
 
 
@@ -54,12 +55,16 @@ def step(decoder, start, counts):
         edit_tokens=np.full(total, VOCAB - 1, np.int32),
         edit_scales=np.full(total, 1.2, np.float32),
         edit_biases=np.ones(total, np.float32),
+        masked_rows=np.int32([total - 1]),
+        masks=np.full((1, -(-VOCAB // 32) * 4), 0x55, np.uint8),
+        exported_rows=np.int32([0]),
     )
     out = SimpleNamespace(
         tokens=np.zeros(total, np.int32),
         log_probs=np.zeros(total, np.float32),
         top_tokens=np.zeros((total, VOCAB), np.int32),
         top_log_probs=np.zeros((total, VOCAB), np.float32),
+        logits=np.zeros((1, VOCAB), np.float32),
     )
     decoder.step(batch, rows, out)
     assert (out.tokens >= 0).all() and (out.log_probs < 0).all()
@@ -71,7 +76,7 @@ for name, weight_format in product(_native.instruction_sets(), _native.Format):
         inputs, out = np.ones((rows, size), np.float32), np.zeros((rows, outputs), np.float32)
         _native.multiply(machine, weight_format, linear(outputs, size), inputs, out)
         assert np.isfinite(out).all()
-    decoder, start = build(machine, weight_format), np.zeros(2, int)
+    decoder, start = build(name, machine, weight_format), np.zeros(2, int)
     for counts in [(1, 2), (70, 29), (1, 1), (1, 1), (55, 3)]:
         step(decoder, start, counts)
         start += counts

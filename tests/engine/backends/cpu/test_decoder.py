@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams, StaticInferenceEngine
-from tests.checkpoints import save_tiny
+from tests.checkpoints import load_reference, save_tiny
 
 SCORED = SamplingParams(top_k=1, num_tokens_to_generate=20, termination_id=-1, return_log_probs=True, top_n_logprobs=3)
 PRECISIONS = [
@@ -84,6 +84,17 @@ def test_answers_never_depend_on_load(odd_model, instruction_set, precision):
         assert engine.stats().preemptions > 0
     with load(StaticInferenceEngine, max_batch_size=3) as engine:
         assert list(map(answer, engine.generate(prompts, params))) == expected
+
+
+@each_precision
+def test_a_block_that_held_nans_does_not_harm_its_next_user(tmp_path, instruction_set, precision):
+    model = load_reference(save_tiny(tmp_path, tie_word_embeddings=False))
+    model.get_input_embeddings().weight.data[4] = np.nan
+    model.save_pretrained(tmp_path)
+    with DynamicInferenceEngine.from_pretrained(tmp_path, backend="cpu", **precision) as engine:
+        clean, poisoned, after = (engine.generate([prompt], SCORED)[0] for prompt in ([5, 6, 7], [4] * 30, [5, 6, 7]))
+    assert poisoned.error and not clean.error
+    assert answer(after) == answer(clean)
 
 
 def test_a_missing_extension_falls_back_loudly(tiny_ids_model, monkeypatch, caplog):

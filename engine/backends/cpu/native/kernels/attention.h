@@ -23,9 +23,32 @@ INLINE void write_token(const HeadCache& cache, char* head, int slot, const floa
   }
 }
 
-void write_cache(const HeadCache& cache, int block, int slot, const float* key, const float* value) {
+// In bfloat16, a key is paired along the head, and a value with the next token's.
+INLINE void write_paired_token(char* head, int head_size, int slot, bool is_last, const float* key,
+                               const float* value) {
+  uint32_t* keys = reinterpret_cast<uint32_t*>(head) + slot;
+  uint16_t* values = reinterpret_cast<uint16_t*>(head + key_bytes(Format::bfloat16, head_size)) + slot / 2 * 2 * kPanel;
+  for (int start = 0; start < head_size; start += kLanes) {
+    const int count = least(kLanes, head_size - start);
+    uint32_t pairs[kLanes / 2];
+    uint16_t narrow[kLanes];
+    narrow_bfloat16(pairs, load(key + start));
+    narrow_bfloat16(narrow, load(value + start));
+    for (int i = 0; i < count / 2; ++i) keys[(start / 2 + i) * kBlockTokens] = pairs[i];
+    uint16_t* to = values + start / kPanel * kPanel * kBlockTokens + start % kPanel * 2;
+    if (is_last && slot % 2 == 0) {  // the empty half of the pair is multiplied too, and may hold an old NaN
+      for (int i = 0; i < count; ++i) to[2 * i] = narrow[i], to[2 * i + 1] = 0;
+    } else {
+      for (int i = 0; i < count; ++i) to[2 * i + slot % 2] = narrow[i];
+    }
+  }
+}
+
+void write_cache(const HeadCache& cache, int block, int slot, bool is_last, const float* key, const float* value) {
   char* head = cache.base + block * cache.block_bytes;
-  if (cache.format == Format::float32) {
+  if (cache.format == Format::bfloat16) {
+    write_paired_token(head, cache.head_size, slot, is_last, key, value);
+  } else if (cache.format == Format::float32) {
     write_token<float>(cache, head, slot, key, value, [](float x) { return x; });
   } else {
     write_token<uint16_t>(cache, head, slot, key, value, [](float x) { return narrow_float16(x); });
@@ -36,6 +59,8 @@ INLINE int first_visible(int position, int window) { return window ? most(0, pos
 
 template <class M>
 void attend_as(const AttentionJob& job) {
+  constexpr bool kEncoded = M::kInputs == 2;  // queries and scores become bfloat16 too
+  constexpr int kNumberBytes = M::kColumnBytes / M::kInputs;
   const HeadCache& cache = job.cache;
   const int rows = job.tokens * job.group, head_size = cache.head_size, padded = round_up(head_size, kPanel);
   const int end = job.first_position + job.tokens;
@@ -51,11 +76,16 @@ void attend_as(const AttentionJob& job) {
   for (int row = 0; row < rows; ++row) {
     const float* query = job.queries + row / job.group * job.query_stride + row % job.group * head_size;
     __builtin_memcpy(queries + row * padded, query, head_size * sizeof(float));
+    if (kEncoded) encode_bfloat16(queries + row * padded, head_size);
   }
   for (int block = 0; block < blocks; ++block) {
-    Product product{
-        head_in(block), head_size, reinterpret_cast<char*>(queries), 4 * size_t(padded), scores + block * kBlockTokens,
-        stride,         false};
+    Product product{head_in(block),
+                    head_size / M::kInputs,
+                    reinterpret_cast<char*>(queries),
+                    4 * size_t(padded),
+                    scores + block * kBlockTokens,
+                    stride,
+                    false};
     multiply_rows<M>(rows, product, block + 1 < blocks ? head_in(block + 1) : head_in(0) + values_offset);
   }
 
@@ -67,15 +97,16 @@ void attend_as(const AttentionJob& job) {
     for (int i = 0; i < first_visible(position, job.window) - origin; ++i) line[i] = -__builtin_inff();
     for (int i = position + 1 - origin; i < span; ++i) line[i] = -__builtin_inff();
     totals[row] = exponentials(line, maximum(line, span), scale, span, line);
+    if (kEncoded) encode_bfloat16(line, span);
   }
 
   for (int block = 0; block < blocks; ++block) {
     const int filled = least(kBlockTokens, end - origin - block * kBlockTokens);
     for (int column = 0; column < padded; column += kPanel) {
-      const size_t offset = values_offset + column * kBlockTokens * M::kColumnBytes;
+      const size_t offset = values_offset + column * kBlockTokens * kNumberBytes;
       Product product{head_in(block) + offset,
-                      filled,
-                      reinterpret_cast<char*>(scores + block * kBlockTokens),
+                      ceil_div(filled, M::kInputs),
+                      reinterpret_cast<char*>(scores) + block * kBlockTokens / M::kInputs * M::kInputBytes,
                       4 * stride,
                       mixed + column,
                       size_t(padded),
@@ -91,6 +122,9 @@ void attend_as(const AttentionJob& job) {
 }
 
 void attend(const AttentionJob& job) {
+  if constexpr (kHasBfloat16Dot) {
+    if (job.cache.format == Format::bfloat16) return attend_as<Bfloat16Dot>(job);
+  }
   job.cache.format == Format::float32 ? attend_as<Float32>(job) : attend_as<Float16>(job);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../kernels.h"
+#include "rowwise.h"
 #include "tile.h"
 
 namespace tideloop {
@@ -29,14 +30,6 @@ void encode_int16(float* row, int size) {
     for (int i = 0; i < count; ++i) values[i] = int16_t(bits_of(row[start + i] * factor + kRounder));
     store(out, limit / 32767 + sum_lanes(poison));
     __builtin_memcpy(out + 4, values, count * sizeof(int16_t));
-  }
-}
-
-void encode_bfloat16(float* row, int size) {
-  for (int start = 0; start < size; start += kPanel) {
-    uint16_t values[kPanel];
-    for (int i = 0; i < kPanel; ++i) values[i] = to_bfloat16(row[start + i]);
-    __builtin_memcpy(row + start / 2, values, sizeof values);
   }
 }
 
@@ -68,13 +61,16 @@ void multiply_chunks(const PanelJob& job, float* sums) {
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-larger(splat(-80.0f), x))); }
 
-void finish_row(const PanelJob& job, int panel, int row, float* sums) {
-  float* out = job.out + row * job.out_stride + panel * output_columns(job.epilogue);
+INLINE void finish_row(const PanelJob& job, int panel, int row, float* sums) {
+  float* out = job.out + row * job.out_stride + panel * output_floats(job.epilogue);
   if (job.bias) {
     for (int i = 0; i < kPanel; i += kLanes) store(sums + i, load(sums + i) + load(job.bias + panel * kPanel + i));
   }
-  if (job.epilogue == Epilogue::gate) {
-    for (int i = 0; i < kPanel / 2; i += kLanes) store(out + i, silu(load(sums + i)) * load(sums + kPanel / 2 + i));
+  if (job.epilogue == Epilogue::gate || job.epilogue == Epilogue::gate_to_bfloat16) {
+    for (int i = 0; i < kPanel / 2; i += kLanes) {
+      const Floats gated = silu(load(sums + i)) * load(sums + kPanel / 2 + i);
+      job.epilogue == Epilogue::gate ? store(out + i, gated) : narrow_bfloat16(out + i / 2, gated);
+    }
   } else {
     const bool add = job.epilogue == Epilogue::add;
     for (int i = 0; i < kPanel; i += kLanes) store(out + i, add ? load(out + i) + load(sums + i) : load(sums + i));
@@ -87,8 +83,13 @@ void multiply_bfloat16(const PanelJob& job, float* sums) {
   if constexpr (!Dot) multiply_chunks<WidenedBfloat16>(job, sums);
 }
 
-void multiply_panel(const PanelJob& job) {
+void multiply_panel(const PanelJob& shared) {
+  const PanelJob job = shared;  // a copy, which the stores below cannot alias
   alignas(64) float sums[kMaxPanelRows * kPanel];
+  for (int row = 0; row < job.rows; ++row) {  // the outputs arrive while the product runs
+    const float* out = job.out + row * job.out_stride;
+    for (int i = 0; i < output_floats(job.epilogue); i += 16) __builtin_prefetch(out + i, 1, 2);
+  }
   switch (job.format) {
     case Format::float32:
       multiply_chunks<Float32>(job, sums);

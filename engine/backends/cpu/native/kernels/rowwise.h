@@ -25,6 +25,11 @@ void rotate(float* __restrict head, const float* cos, const float* sin, int head
   }
 }
 
+// In place, into the first half of the row.
+void encode_bfloat16(float* row, int size) {
+  for (int i = 0; i < size; i += kLanes) narrow_bfloat16(row + i / 2, load(row + i));
+}
+
 bool all_finite(const float* values, int size) {
   Words poison{};
   for (int i = 0; i < size; i += kLanes) poison |= Words(load(values + i) * 0.0f);

@@ -136,6 +136,17 @@ INLINE uint16_t narrow_float16(float value) {
 #endif
 }
 
+// One vector's worth, to memory.
+INLINE void narrow_bfloat16(void* to, Floats values) {
+#if defined(USE_AVX512)
+  store(to, _mm512_cvtneps_pbh(values));
+#else
+  uint16_t narrow[kLanes];
+  UNROLLED for (int i = 0; i < kLanes; ++i) narrow[i] = to_bfloat16(values[i]);
+  __builtin_memcpy(to, narrow, sizeof narrow);
+#endif
+}
+
 INLINE float sum_lanes(Floats values) {
   float sum = 0;
   UNROLLED for (int i = 0; i < kLanes; ++i) sum += values[i];
