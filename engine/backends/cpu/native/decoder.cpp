@@ -8,6 +8,7 @@ namespace tideloop {
 
 constexpr int kLogitSlice = 64;     // rows of logits held at once
 constexpr int kAttentionRows = 24;  // queries that share one pass over the keys and values
+constexpr size_t kMostWarmBytes = 256 << 20, kPageBytes = 4096;
 
 static void require(bool condition) {
   if (!condition) throw std::invalid_argument("the batch is inconsistent");
@@ -33,6 +34,9 @@ Decoder::Decoder(Machine& machine, const Weights& weights, Format cache_format, 
     throw std::invalid_argument("these kernels cannot read a KV cache in that format");
   }
   logits_.reserve(kLogitSlice);
+  // A first write to a page stalls every thread of a step, and the pool's first blocks are sure to be used.
+  const size_t warm_bytes = std::min({cache_.size(), weights.bytes(), kMostWarmBytes});
+  machine.pool.run(warm_bytes / kPageBytes, [&](int page, int) { cache_.data()[page * kPageBytes] = 0; });
 }
 
 void Decoder::step(const Batch& batch, const SamplingRows& sampling, const Sampled& out) {

@@ -37,6 +37,8 @@ class Weights {
   // Without a head of its own, the model's embedding is stored once and serves as both.
   void finish(const Source& embedding_source, const Source* head_source, std::vector<float> final_norm_weight);
 
+  size_t bytes() const { return pages_.size(); }
+
   const Shape shape;
   std::vector<Layer> layers;
   std::vector<float> final_norm;
