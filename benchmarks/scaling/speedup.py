@@ -12,7 +12,7 @@ from engine import DynamicInferenceEngine, SamplingParams, Stream
 
 TARGET = 1.7
 REQUESTS = 64
-ROUNDS = 3
+ROUNDS = 9
 LENGTHS = Lengths(16, 48)
 QUICK_LENGTHS = Lengths(2, 2)
 
