@@ -42,6 +42,7 @@ def add_nemo_flags(parser: argparse.ArgumentParser) -> None:
     add("-dvm", "--device_map", default="auto", metavar="DEVICE", help="auto, or one device as for --device")
     add("-t", "--task", choices=("text-generation",), help=argparse.SUPPRESS)
     add("-mc", "--megatron_checkpoint", type=_refuse_megatron_checkpoint, help=argparse.SUPPRESS)
+    names: tuple[str, ...]
     for names in _SIZES_THAT_MUST_BE_ONE:
         add(*names, type=_only_one, help=argparse.SUPPRESS)
     for names in _SWITCHES_WITHOUT_EFFECT:

@@ -3,6 +3,8 @@
 import asyncio
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchmarks.models import word_token_ids
@@ -15,44 +17,59 @@ REQUESTS = 64
 ROUNDS = 9
 LENGTHS = Lengths(16, 48)
 QUICK_LENGTHS = Lengths(2, 2)
+ONE, REPLICAS = "One core", "Two one-core replicas"
 
 
 async def _read(stream: Stream) -> list[int]:
     return [token async for output in stream for token in output.tokens]
 
 
-async def _run(engine: DynamicInferenceEngine, prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
-    params = SamplingParams(top_k=1, termination_id=-1, num_tokens_to_generate=new_tokens)
-    return await asyncio.gather(*[_read(engine.stream(prompt, params)) for prompt in prompts])
+def _streamed(engine: DynamicInferenceEngine, prompts: list[list[int]], params: SamplingParams) -> list[list[int]]:
+    async def read_all() -> list[list[int]]:
+        return await asyncio.gather(*[_read(engine.stream(prompt, params)) for prompt in prompts])
+
+    return asyncio.run(read_all())
+
+
+def _halved(engines: list[DynamicInferenceEngine], prompts: list[list[int]], params: SamplingParams) -> list[list[int]]:
+    """With no front and no streams, so this is as much as the machine's second core can give."""
+    halves = [prompts[: len(prompts) // 2], prompts[len(prompts) // 2 :]]
+    with ThreadPoolExecutor() as threads:
+        results = threads.map(lambda engine, half: engine.generate(half, params), engines, halves)
+        return [result.generated_tokens for half in results for result in half]
 
 
 def measure_speedup(folder: Path, *, quick: bool) -> float:
     """The one replica is an engine in this process: it pays nothing for a front, so it is the harder baseline."""
     lengths = QUICK_LENGTHS if quick else LENGTHS
     workload, token_ids = Workload("scaling", (lengths,) * REQUESTS), word_token_ids(folder)
-    options = {"device": "cpu", "num_threads": 1, "max_batch_size": REQUESTS}
-    with (
-        DynamicInferenceEngine.from_pretrained(folder, **options) as one,
-        DynamicInferenceEngine.from_pretrained(folder, **options, data_parallel_size=2) as two,
-    ):
-        rates: dict[DynamicInferenceEngine, list[float]] = {one: [], two: []}
-        for engine in rates:
-            asyncio.run(_run(engine, [token_ids[:4]] * 2, 2))  # warms up
+    params = SamplingParams(top_k=1, termination_id=-1, num_tokens_to_generate=lengths.output)
+    load = partial(DynamicInferenceEngine.from_pretrained, folder, device="cpu", num_threads=1, max_batch_size=REQUESTS)
+    with load() as one, load() as another, load(data_parallel_size=2) as two:
+        ways = {
+            ONE: partial(_streamed, one),
+            REPLICAS: partial(_streamed, two),
+            "Two separate engines, unstreamed": partial(_halved, [one, another]),
+        }
+        rates: dict[str, list[float]] = {name: [] for name in ways}
+        for run in ways.values():
+            run([token_ids[:4]] * 2, params)  # warms up
         for round_number in range(1 if quick else ROUNDS):
             prompts = [request.prompt for request in workload.requests(token_ids, str(round_number))]
             answers = []
-            for engine, measured in rates.items():  # in turn, so that both meet the same noise
+            for name, run in ways.items():  # in turn, so that all meet the same noise
                 start = time.perf_counter()
-                answers.append(asyncio.run(_run(engine, prompts, lengths[1])))
-                measured.append(sum(map(len, answers[-1])) / (time.perf_counter() - start))
-            if answers[0] != answers[1] or any(len(tokens) != lengths[1] for tokens in answers[0]):
-                raise RuntimeError("one replica and two did not give the same, whole answers")
-    speedup = statistics.median(rates[two]) / statistics.median(rates[one])
+                answers.append(run(prompts, params))
+                rates[name].append(sum(map(len, answers[-1])) / (time.perf_counter() - start))
+            if answers.count(answers[0]) < len(ways) or any(len(tokens) != lengths.output for tokens in answers[0]):
+                raise RuntimeError("the engines did not give the same, whole answers")
+    medians = {name: statistics.median(measured) for name, measured in rates.items()}
     rows = [
-        [engine.description, f"{statistics.median(measured):.0f}", f"{min(measured):.0f} to {max(measured):.0f}"]
-        for engine, measured in rates.items()
+        [name, f"{median:.0f}", f"{min(rates[name]):.0f} to {max(rates[name]):.0f}", f"{median / medians[ONE]:.2f}"]
+        for name, median in medians.items()
     ]
-    print(f"{REQUESTS} streams, each with a prompt of {lengths[0]} tokens and an answer of {lengths[1]}\n")
-    print(table(("Engine", "Output tokens/s", "Range"), rows))
+    speedup = medians[REPLICAS] / medians[ONE]
+    print(f"{REQUESTS} streams of {lengths.prompt} tokens in and {lengths.output} out, on {one.description}\n")
+    print(table(("Engine", "Output tokens/s", "Range", "Against one"), rows))
     print(f"\nTwo replicas give {speedup:.2f}x; the target is {TARGET}x.\n")
     return speedup

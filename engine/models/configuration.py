@@ -35,7 +35,7 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
             )
         if model_type == "mistral" and "layer_types" in settings:  # as AutoConfig does
             model_type = settings["model_type"] = "ministral"
-        return transformers.CONFIG_MAPPING[model_type].from_dict(settings)
+        return transformers.CONFIG_MAPPING[str(model_type)].from_dict(settings)
 
 
 def require_causal(name: str, config: Any, has_own_code: bool) -> None:
