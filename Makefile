@@ -31,7 +31,7 @@ serve: $(VENV)/.installed
 	exec $(BIN)/python -m deploy.serve_triton --hf_model_id_path $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

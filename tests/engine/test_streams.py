@@ -107,6 +107,7 @@ def test_leaving_a_with_block_aborts(either):
 @pytest.mark.parametrize("cancelled_while", ["reading", "doing something else"])
 def test_cancelling_the_reader_aborts_a_stream_that_is_still_held(dynamic, cancelled_while):
     stream, bystander = dynamic.stream(PROMPT, endless()), dynamic.stream(PROMPT, endless())
+    eventually(lambda: dynamic.stats().running == 2)  # or one alone would not mean that the other has ended
 
     async def reader(started):
         async for _ in stream:

@@ -58,8 +58,13 @@ class Cluster:
     def replicas(self):
         """The actors' processes, by node."""
         found = {"head": [], "worker": []}
-        for process in psutil.process_iter(["cmdline"]):
-            if "".join(process.info["cmdline"] or []).startswith("ray::TideloopReplica"):
+        named = {
+            process.pid: process
+            for process in psutil.process_iter(["cmdline", "ppid"])
+            if "".join(process.info["cmdline"] or []).startswith("ray::TideloopReplica")
+        }
+        for process in named.values():
+            if process.info["ppid"] not in named:  # an actor's child has its name until it runs a program
                 is_local = os.readlink(f"/proc/{process.pid}/ns/net") == os.readlink("/proc/self/ns/net")
                 found["head" if is_local else "worker"].append(process)
         return found
