@@ -94,10 +94,11 @@ class TritonPythonModel:
             for message in self._read_messages():
                 match message:
                     case (channel.PART, request_id, outputs):
-                        response = self._tensor_response(outputs)
-                        self._answer(request_id, response, final=response.has_error())
+                        self._answer_with(request_id, outputs, final=False)
+                    case (channel.REPLY, request_id, None):
+                        self._answer(request_id, None)
                     case (channel.REPLY, request_id, outputs):
-                        self._answer(request_id, None if outputs is None else self._tensor_response(outputs))
+                        self._answer_with(request_id, outputs, final=True)
                     case (channel.ERROR, request_id, code, text):
                         self._answer(request_id, _error_response(code, text))
                     case (channel.FIND_CANCELLED,):
@@ -105,12 +106,19 @@ class TritonPythonModel:
         finally:
             self._shut_down()
 
-    def _tensor_response(self, outputs: dict[str, Any]) -> Any:
+    def _answer_with(self, request_id: int, outputs: dict[str, Any], final: bool) -> None:
         try:
+            # Held until they are sent. Triton drops those that the client did not ask for without the GIL,
+            # and from Python 3.12 on, freeing one there crashes.
             tensors = [backend.Tensor(name, array) for name, array in outputs.items()]
             size = sum(map(_size, outputs.values()))
         except Exception as error:  # Outputs that Triton cannot carry must cost only their own request.
-            return _error_response("INTERNAL", f"the model's outputs are not valid tensors: {error}")
+            response = _error_response("INTERNAL", f"the model's outputs are not valid tensors: {error}")
+        else:
+            response = self._tensor_response(tensors, size)
+        self._answer(request_id, response, final=final or response.has_error())
+
+    def _tensor_response(self, tensors: list[Any], size: int) -> Any:
         # A reply that fails to be sent cannot be followed by an error. The region grows and never shrinks.
         if size > self._largest_reply:
             if size + _SHARED_MEMORY_MARGIN > shutil.disk_usage("/dev/shm").free:
