@@ -1,6 +1,5 @@
 import json
 
-import numpy as np
 from pytriton.decorators import batch
 from pytriton.model_config import Tensor
 
@@ -10,12 +9,12 @@ from triton_models import ITritonDeployable
 
 
 class Twice(ITritonDeployable):
-    get_triton_input = (Tensor(name="x", shape=(-1,), dtype=np.int64),)
-    get_triton_output = tuple(Tensor(name=name, shape=(-1,), dtype=np.int64) for name in ("asked", "other"))
+    get_triton_input = (Tensor(name="x", shape=(-1,), dtype=bytes),)
+    get_triton_output = tuple(Tensor(name=name, shape=(-1,), dtype=bytes) for name in ("asked", "other"))
 
     @batch
     def triton_infer_fn(self, x):
-        return {"asked": x, "other": x + 1}
+        return {"asked": x, "other": x}
 
 
 def test_an_output_that_nobody_asked_for_is_not_freed_without_the_gil(monkeypatch):
@@ -26,10 +25,10 @@ def test_an_output_that_nobody_asked_for_is_not_freed_without_the_gil(monkeypatc
     )
     server.deploy()
     server.run()
-    request = {"inputs": [{"name": "x", "shape": [1, 1], "datatype": "INT64", "data": [7]}]}
+    request = {"inputs": [{"name": "x", "shape": [1, 1], "datatype": "BYTES", "data": ["a"]}]}
     try:
         status, reply = fetch(ports.http, "/v2/models/twice/infer", {**request, "outputs": [{"name": "asked"}]})
     finally:
         server.stop()
     assert status == 200
-    assert [(output["name"], output["data"]) for output in json.loads(reply)["outputs"]] == [("asked", [7])]
+    assert [(output["name"], output["data"]) for output in json.loads(reply)["outputs"]] == [("asked", ["a"])]
