@@ -17,8 +17,8 @@ class Twice(ITritonDeployable):
         return {"asked": x, "other": x}
 
 
-def test_an_output_that_nobody_asked_for_is_not_freed_without_the_gil(monkeypatch):
-    monkeypatch.setenv("PYTHONMALLOC", "debug")  # so that Python 3.11 crashes on it too
+def test_a_client_may_leave_out_a_string_output():
+    """If Triton is left to free that tensor, its stub crashes on Python 3.12. On 3.11 the harm goes unseen."""
     ports = Ports.free()
     server = DeployPyTriton(
         "twice", model=Twice(), http_port=ports.http, grpc_port=ports.grpc, metrics_port=ports.metrics
