@@ -6,10 +6,11 @@ from hypothesis import HealthCheck, settings
 
 # Before torch loads. On tiny models its threads only spin, which on a busy machine costs ten times the work.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# A shell's background job ignores Ctrl-C, and so would every process that the tests send it to.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from tests.checkpoints import SMOLLM, save_tiny
+
+# A shell's background job ignores Ctrl-C, and so would every process that the tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
