@@ -1,6 +1,7 @@
 """The command: `python -m deploy.bulk`."""
 
 import argparse
+import asyncio
 import gc
 import json
 import os
@@ -159,4 +160,12 @@ def _imported(text: str) -> Any:
 
 def _as_ctrl_c(number: int, frame: FrameType | None) -> None:
     handler = signal.getsignal(signal.SIGINT)  # while the loop runs, this one cancels the job cleanly
-    (handler if callable(handler) else signal.default_int_handler)(number, frame)
+    if callable(handler):
+        handler(number, frame)
+        return
+    # Ctrl-C is ignored, as in a shell's background job. Raising here could land in the middle of any task.
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        raise KeyboardInterrupt from None
+    loop.call_soon_threadsafe(signal.default_int_handler, number, None)
