@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,11 +25,10 @@ from tritonclient.utils import np_to_triton_dtype
 
 from deploy import DeployPyTriton
 from engine import InferenceEngine
+from tests.waiting import PATIENCE_S, wait_until
 from triton_models import LLMDeployable
 
 REPOSITORY = Path(__file__).parent.parent
-# Only a hang should reach this, however busy the machine is.
-PATIENCE_S = 120
 LAUNCHER = (sys.executable, "-m", "deploy.serve_triton")
 PROTOCOLS = ("http", "grpc")
 
@@ -56,13 +54,6 @@ class Ports:
             f"--metrics_port={self.metrics}",
             f"--server_port={self.openai}",
         ]
-
-
-def wait_until(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
 
 
 def fetch(port: int, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> tuple[int, str]:

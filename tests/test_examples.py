@@ -6,8 +6,9 @@ import subprocess
 import sys
 
 from deploy.settings import LOOPBACK, Listener
-from tests.serving import PATIENCE_S, REPOSITORY, Ports, wait_until
+from tests.serving import REPOSITORY, Ports
 from tests.triton_models.support import nemo_environment
+from tests.waiting import PATIENCE_S, wait_until
 
 
 def test_nemos_client_gets_an_answer_from_the_deploy_script(smollm):

@@ -14,7 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.checkpoints import SMOLLM
-from tests.serving import PATIENCE_S, Client, fetch, launch, triton_inputs, wait_until
+from tests.serving import Client, fetch, launch, triton_inputs
+from tests.waiting import PATIENCE_S, wait_until
 
 CALLS_AT_ONCE = 100
 

@@ -27,7 +27,8 @@ from deploy import DeployPyTriton, ServerError
 from deploy.triton_server import process as triton_process
 from deploy.triton_server.workspace import Workspace
 from tests.deploy.echo import Echo, deploy, running
-from tests.serving import PATIENCE_S, PROTOCOLS, REPOSITORY, Ports, fetch, triton_inputs, wait_until
+from tests.serving import PROTOCOLS, REPOSITORY, Ports, fetch, triton_inputs
+from tests.waiting import PATIENCE_S, wait_until
 
 MAX_IN_FLIGHT = 200
 

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from engine import DynamicInferenceEngine
-from tests.serving import PATIENCE_S, examples, serve
+from tests.serving import examples, serve
+from tests.waiting import PATIENCE_S
 
 
 def test_the_client_commands_get_answers(tiny_model):

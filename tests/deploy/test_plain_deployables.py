@@ -14,7 +14,8 @@ from tritonclient.utils import InferenceServerException
 from deploy import DeployPyTriton
 from tests.checkpoints import SMOLLM
 from tests.deploy.echo import PROMPTS, SENTENCES, running
-from tests.serving import PATIENCE_S, PROTOCOLS, Client, Ports, examples, fetch, request_tensors, wait_until
+from tests.serving import PROTOCOLS, Client, Ports, examples, fetch, request_tensors
+from tests.waiting import PATIENCE_S, wait_until
 
 
 class Shout:

@@ -15,8 +15,9 @@ from deploy.query import main
 from deploy.triton_client import TritonAddress
 from engine import DynamicInferenceEngine
 from tests.deploy.openai.support import serving
-from tests.serving import PATIENCE_S, PROTOCOLS, Ports, serve
+from tests.serving import PROTOCOLS, Ports, serve
 from tests.triton_models.support import run
+from tests.waiting import PATIENCE_S
 
 PROMPT = "naïve 潮"
 KEY = "open-sesame"
@@ -106,9 +107,7 @@ def test_ctrl_c_while_waiting_says_nothing(protocol, mode):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         silent.settimeout(PATIENCE_S)
         url = f"{protocol}://127.0.0.1:{silent.getsockname()[1]}"
-        # The handler is set, as a background job's children ignore the signal.
-        program = "import signal, deploy.query; signal.signal(2, signal.default_int_handler); deploy.query.main()"
-        command = [sys.executable, "-c", program, *arguments(url, *mode)]
+        command = [sys.executable, "-m", "deploy.query", *arguments(url, *mode)]
         with subprocess.Popen(command, stderr=subprocess.PIPE) as query, silent.accept()[0] as connection:
             connection.recv(1)
             time.sleep(0.1)  # so that it is most likely waiting; it must pass either way

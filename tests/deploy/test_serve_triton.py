@@ -17,7 +17,8 @@ from deploy import query
 from deploy.launcher_flags import parse_flags
 from deploy.verify import __main__ as verify
 from tests.deploy.cancel_storm import read_metrics, storm
-from tests.serving import PATIENCE_S, PROTOCOLS, REPOSITORY, Client, Ports, examples, fetch, is_gone, launch, wait_until
+from tests.serving import PROTOCOLS, REPOSITORY, Client, Ports, examples, fetch, is_gone, launch
+from tests.waiting import PATIENCE_S, wait_until
 
 MODELS = ("llm", "llm_stream", "llm_vllm", "llm_generate")
 PAUSABLE = (sys.executable, "-m", "tests.deploy.pausable_launcher")

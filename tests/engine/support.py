@@ -5,16 +5,15 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 from engine import DynamicInferenceEngine, SamplingParams, StaticInferenceEngine
 from tests.checkpoints import save_tiny
+from tests.waiting import PATIENCE_S, wait_until
 
 ROOT = Path(__file__).parents[2]
 ENGINES = {"dynamic": DynamicInferenceEngine, "static": StaticInferenceEngine}
 OPTIONS = {"device": "cpu", "dtype": "float32", "max_batch_size": 8, "num_threads": 1}
-PATIENCE = 60  # seconds after which something counts as hung
 PROMPT = [5, 6, 7, 8]
 LONG_CONTEXT = 65536
 
@@ -33,20 +32,13 @@ def endless(**options):
     return greedy(None, **options)
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
-
-
 def assert_idle(engine):
     """Every slot and block comes back."""
-    eventually(lambda: engine.stats().running == engine.stats().waiting == 0)
+    wait_until(lambda: engine.stats().running == engine.stats().waiting == 0)
     if engine.config.data_parallel_size == 1:
         engine.run_on_engine_thread(engine._core.runner.scheduler.pool.audit)
         assert engine.stats().used_kv_blocks == 0
-    eventually(lambda: engine.stats().used_kv_blocks == 0)  # replicas report a moment later
+    wait_until(lambda: engine.stats().used_kv_blocks == 0)  # replicas report a moment later
     assert engine.run_on_engine_thread(lambda: engine.context.request_ids) == []
 
 
@@ -54,8 +46,8 @@ def assert_idle(engine):
 def busy(engine):
     """Occupies the engine thread, as a long step would. What is posted meanwhile arrives together."""
     entered, leave = threading.Event(), threading.Event()
-    engine._thread.post(lambda: (entered.set(), leave.wait(PATIENCE)))
-    assert entered.wait(PATIENCE)
+    engine._thread.post(lambda: (entered.set(), leave.wait(PATIENCE_S)))
+    assert entered.wait(PATIENCE_S)
     try:
         yield
     finally:

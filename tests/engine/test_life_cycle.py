@@ -15,17 +15,16 @@ from engine import EngineUnavailableError, StepError
 from tests.engine.support import (
     ENGINES,
     OPTIONS,
-    PATIENCE,
     PROMPT,
     add,
     assert_idle,
     endless,
-    eventually,
     greedy,
     last,
     run_python,
     step_to_end,
 )
+from tests.waiting import PATIENCE_S, wait_until
 
 
 def calls_that_need_the_engine(engine):
@@ -48,8 +47,8 @@ def test_close_aborts_requests_ends_threads_and_refuses_later_calls(build, kind)
             stream = engine.stream(PROMPT, endless())
             next(stream)
             waiting = pool.submit(engine.generate, [PROMPT] * 40, endless())
-            eventually(lambda: engine.stats().waiting == 4)
-        assert {result.finish_reason for result in waiting.result(PATIENCE)} == {"abort", "error"}
+            wait_until(lambda: engine.stats().waiting == 4)
+        assert {result.finish_reason for result in waiting.result(PATIENCE_S)} == {"abort", "error"}
     assert set(threading.enumerate()) <= before
     assert last(stream).finish_reason == "abort"
     assert (engine.stats().running, engine.stats().waiting, engine.stats().used_kv_blocks) == (0, 0, 0)
@@ -83,8 +82,8 @@ def test_a_dropped_engine_stops_its_threads_but_not_under_a_live_stream(long_mod
     gc.collect()
     assert not next(stream).finished
     del stream
-    eventually(lambda: reference() is None)  # with no help from the cycle collector
-    eventually(lambda: set(threading.enumerate()) <= before)
+    wait_until(lambda: reference() is None)  # with no help from the cycle collector
+    wait_until(lambda: set(threading.enumerate()) <= before)
 
 
 def test_engines_are_independent(build):
@@ -119,7 +118,7 @@ def test_an_idle_engine_uses_no_cpu(either):
 def test_a_long_tokenization_stalls_neither_the_engine_nor_the_caller(build, tiny_model, monkeypatch):
     engine = build(model=tiny_model)
     encode, proceed = engine.tokenizer.encode, threading.Event()
-    monkeypatch.setattr(engine.tokenizer, "encode", lambda text: proceed.wait(PATIENCE) and encode(text))
+    monkeypatch.setattr(engine.tokenizer, "encode", lambda text: proceed.wait(PATIENCE_S) and encode(text))
 
     async def main():
         long = asyncio.create_task(engine.async_generate(["consideration " * 300], greedy(1)))
@@ -183,14 +182,14 @@ def test_when_the_engine_thread_dies_every_caller_gets_the_cause(build, kind, br
     next(stream)
     with ThreadPoolExecutor(3) as pool:
         blocked = pool.submit(engine.generate, [PROMPT], endless())
-        eventually(lambda: engine.stats().running + engine.stats().waiting == 2)
+        wait_until(lambda: engine.stats().running + engine.stats().waiting == 2)
         feeding = pool.submit(asyncio.run, engine.async_generate([PROMPT] * 10, endless()))
-        eventually(lambda: engine.stats().waiting == 4)
+        wait_until(lambda: engine.stats().waiting == 4)
         sleeper = pool.submit(engine.sleep)
         monkeypatch.setattr(engine._core.runner.scheduler, broken, fail)
         if broken == "remove":
             engine.abort("a")
-        for result in [pool.submit(last, stream).result(PATIENCE), *blocked.result(), *feeding.result()]:
+        for result in [pool.submit(last, stream).result(PATIENCE_S), *blocked.result(), *feeding.result()]:
             assert result.finish_reason == "error"
             assert "fell off the bus" in result.error or "asleep" in result.error
         assert "fell off the bus" in str(sleeper.exception())

@@ -28,7 +28,7 @@ assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signa
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
 def interrupt(engine):
-    eventually(lambda: engine.stats().running)
+    wait_until(lambda: engine.stats().running)
     signal.raise_signal(signal.SIGINT)  # on this thread, so it breaks no wait of the main one
 
 async def generate_with_a_ticker(engine):
@@ -68,7 +68,7 @@ assert not next(stream).finished
 
 # Exits in mid-step, with requests running and a thread waiting.
 threading.Thread(target=engines[1].generate, args=[[PROMPT], endless()], daemon=True).start()
-eventually(lambda: engines[1].stats().running)
+wait_until(lambda: engines[1].stats().running)
 """
 
 

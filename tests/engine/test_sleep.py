@@ -7,7 +7,8 @@ import pytest
 
 from engine import EngineUnavailableError, InvalidRequestError
 from tests.checkpoints import save_tiny
-from tests.engine.support import PROMPT, add, assert_idle, endless, eventually, greedy, last
+from tests.engine.support import PROMPT, add, assert_idle, endless, greedy, last
+from tests.waiting import wait_until
 
 
 @pytest.mark.parametrize("level", [1, 2])
@@ -50,7 +51,7 @@ def test_waking_calls_off_a_sleep_that_is_still_waiting(with_and_without_replica
     stream = dynamic.stream(PROMPT, endless())
     with ThreadPoolExecutor(1) as pool:
         sleeper = pool.submit(dynamic.sleep)
-        eventually(lambda: dynamic.generate([PROMPT], greedy(1))[0].error)
+        wait_until(lambda: dynamic.generate([PROMPT], greedy(1))[0].error)
         assert not dynamic.is_sleeping()
         dynamic.wake_up()
         sleeper.result()

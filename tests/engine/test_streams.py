@@ -8,7 +8,8 @@ import pytest
 import uvloop
 
 from engine import InvalidRequestError, Status
-from tests.engine.support import PROMPT, add, assert_idle, busy, endless, eventually, greedy, last, step_to_end
+from tests.engine.support import PROMPT, add, assert_idle, busy, endless, greedy, last, step_to_end
+from tests.waiting import wait_until
 
 
 async def read(stream):
@@ -107,7 +108,7 @@ def test_leaving_a_with_block_aborts(either):
 @pytest.mark.parametrize("cancelled_while", ["reading", "doing something else"])
 def test_cancelling_the_reader_aborts_a_stream_that_is_still_held(dynamic, cancelled_while):
     stream, bystander = dynamic.stream(PROMPT, endless()), dynamic.stream(PROMPT, endless())
-    eventually(lambda: dynamic.stats().running == 2)  # or one alone would not mean that the other has ended
+    wait_until(lambda: dynamic.stats().running == 2)  # or one alone would not mean that the other has ended
 
     async def reader(started):
         async for _ in stream:
@@ -127,7 +128,7 @@ def test_cancelling_the_reader_aborts_a_stream_that_is_still_held(dynamic, cance
             gc.collect()
 
     asyncio.run(main())
-    eventually(lambda: dynamic.stats().running == 1)
+    wait_until(lambda: dynamic.stats().running == 1)
     assert last(stream).finish_reason == "abort"
     assert not next(bystander).finished
 
@@ -143,7 +144,7 @@ def test_a_stream_dropped_with_the_task_that_returned_it_is_aborted(dynamic):
 def test_cancelling_async_generate_aborts_running_and_queued_requests(either):
     async def main():
         task = asyncio.create_task(either.async_generate([PROMPT] * 20, endless()))
-        await asyncio.to_thread(eventually, lambda: either.stats().running == 8)
+        await asyncio.to_thread(wait_until, lambda: either.stats().running == 8)
         assert either.stats().waiting == 12
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
@@ -165,9 +166,9 @@ def test_a_closed_loop_aborts_its_requests_and_no_others(dynamic, new_loop):
     bystander = dynamic.stream(PROMPT, endless())
     loop = new_loop()
     tasks = list(map(loop.create_task, [drain(), await_added(), dynamic.async_generate([PROMPT], endless())]))
-    loop.run_until_complete(asyncio.to_thread(eventually, lambda: dynamic.stats().running == 4))
+    loop.run_until_complete(asyncio.to_thread(wait_until, lambda: dynamic.stats().running == 4))
     loop.close()
-    eventually(lambda: dynamic.stats().running == 1)
+    wait_until(lambda: dynamic.stats().running == 1)
     assert not next(bystander).finished
     assert not any(task.done() for task in tasks)
 

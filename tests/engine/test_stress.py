@@ -8,7 +8,8 @@ import pytest
 import uvloop
 
 from engine import SamplingParams
-from tests.engine.support import assert_idle, endless, eventually, last
+from tests.engine.support import assert_idle, endless, last
+from tests.waiting import wait_until
 
 ROUNDS = 30
 
@@ -124,5 +125,5 @@ def test_survivors_equal_their_solo_results_and_every_block_comes_back(build, ki
     for index, result in (entry for caller in callers for entry in caller.aborted):
         assert result.generated_tokens == solo[index].generated_tokens[: result.generated_length]
     assert engine.stats().prefix_hit_tokens > 0
-    eventually(lambda: not engine.has_unfinished_requests())
+    wait_until(lambda: not engine.has_unfinished_requests())
     assert_idle(engine)

@@ -1,4 +1,5 @@
-from tests.engine.support import PROMPT, add, busy, endless, eventually, greedy, last
+from tests.engine.support import PROMPT, add, busy, endless, greedy, last
+from tests.waiting import wait_until
 
 
 def test_observers_see_every_outcome_once_and_cannot_harm_the_engine(either):
@@ -18,7 +19,7 @@ def test_only_a_request_that_waits_for_the_engine_is_a_stall(either):
     either.reset()
     with busy(either):
         stream = either.stream(PROMPT, greedy(2))
-        eventually(lambda: either.stalled_seconds > 0.05)
+        wait_until(lambda: either.stalled_seconds > 0.05)
     assert last(stream).generated_length == 2
     assert either.stalled_seconds == 0
     either.sleep()

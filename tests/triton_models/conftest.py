@@ -1,8 +1,8 @@
 import pytest
 
 from engine import DynamicInferenceEngine
-from tests.serving import wait_until
 from tests.triton_models.support import is_idle
+from tests.waiting import wait_until
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from engine import DynamicInferenceEngine, StaticInferenceEngine
-from tests.serving import REPOSITORY, request_tensors, wait_until
+from tests.serving import REPOSITORY, request_tensors
 from tests.triton_models.support import PROMPT, answer, is_idle, refusal, replies, run, texts, vllm_tensors
+from tests.waiting import wait_until
 from triton_models import LLMDeployable, TritonError
 
 # Long enough to be still running when the test has made its next move.

@@ -16,8 +16,9 @@ from pytriton.client.exceptions import PyTritonClientInferenceServerError
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.checkpoints import load_reference
-from tests.serving import PATIENCE_S, PROTOCOLS, request_tensors, serve, wait_until
+from tests.serving import PROTOCOLS, request_tensors, serve
 from tests.triton_models.support import PROMPT, import_nemo, run, texts, vllm_tensors
+from tests.waiting import PATIENCE_S, wait_until
 
 PROMPTS = [PROMPT, "naïve 潮 🌊"]
 LONG = {"max_length": 2000, "min_length": 2000}

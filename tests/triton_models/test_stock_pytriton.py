@@ -8,8 +8,9 @@ from pytriton.client import DecoupledModelClient, ModelClient
 from pytriton.model_config import DynamicBatcher, ModelConfig
 from tritonclient.utils import InferenceServerException
 
-from tests.serving import PATIENCE_S, PROTOCOLS, Client, Ports, request_tensors
+from tests.serving import PROTOCOLS, Client, Ports, request_tensors
 from tests.triton_models.support import PROMPT, import_nemo, run, texts
+from tests.waiting import PATIENCE_S
 from triton_models import LLMDeployable
 
 ROWS = 3

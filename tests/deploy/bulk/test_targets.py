@@ -10,7 +10,8 @@ from deploy.bulk import BulkError, FailedRowsError
 from deploy.openai import OpenAIServer
 from engine import DynamicInferenceEngine, SamplingParams
 from tests.deploy.bulk.support import Job, closed_port, numbered, read_rows
-from tests.serving import REPOSITORY, Ports, wait_until
+from tests.serving import REPOSITORY, Ports
+from tests.waiting import wait_until
 from triton_models import LLMDeployable
 
 KEY = "a-key-for-the-tests"

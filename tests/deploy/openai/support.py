@@ -4,14 +4,13 @@ import contextlib
 import json
 import socket
 import threading
-import time
 
 import openai
 
 from deploy.openai import OpenAIServer
 from engine import DynamicInferenceEngine
+from tests.waiting import PATIENCE_S
 
-PATIENCE_S = 120
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {
     "type": "function",
@@ -85,13 +84,6 @@ def raw_request(path="/v1/completions", **body):
     data = json.dumps(body).encode()
     head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
     return head.encode() + b"\r\nConnection: close\r\n\r\n" + data
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
 
 
 def validated(reply):

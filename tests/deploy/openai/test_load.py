@@ -13,7 +13,8 @@ import uvloop
 from deploy import ServerError
 from deploy.health import Health
 from deploy.openai import OpenAIServer, gate
-from tests.deploy.openai.support import PATIENCE_S, load, paused, raw_request, serving, wait_until
+from tests.deploy.openai.support import load, paused, raw_request, serving
+from tests.waiting import PATIENCE_S, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
@@ -130,6 +131,14 @@ def test_stalled_clients_are_dropped_at_the_deadline(engine):
             assert [read_to_the_end(connection) for connection in (silent, slow_head, slow_body)] == [b""] * 3
         wait_until(api.is_idle)
         assert not read_to_the_end(reader).endswith(b"0\r\n\r\n")
+
+
+def test_an_idle_connection_is_closed(engine, monkeypatch):
+    monkeypatch.setattr("deploy.openai.server.KEEP_ALIVE_S", 1)
+    with serving(engine) as api, api.connect() as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: test\r\n\r\n")
+        reply = read_to_the_end(connection)
+    assert reply.startswith(b"HTTP/1.1 200") and b"connection: close" not in reply
 
 
 def exchange(api, request):

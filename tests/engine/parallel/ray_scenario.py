@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,11 +16,14 @@ import pytest
 
 from engine import DynamicInferenceEngine, EngineUnavailableError, SamplingParams
 from engine.errors import EngineError
+from engine.parallel import ray_replicas
 from tests.engine.parallel.ray_cluster import ADDRESS, HEAD, Cluster
-from tests.serving import PATIENCE_S, Client, fetch, is_gone, launch, wait_until
+from tests.serving import Client, fetch, is_gone, launch
+from tests.waiting import PATIENCE_S, wait_until
 
 PROMPTS = [f"Story number {number}:" for number in range(6)]
 TOKENS = 48
+SHORT_WAITS = {"CONNECT_TIMEOUT": 1, "JOIN_TIMEOUT": 1}
 
 
 def assert_refused(model, error, message, **options):
@@ -34,6 +38,9 @@ def check_refusals(model):
     refused(ValueError, "Ray chooses the GPUs", device="cuda:1")
     refused(EngineUnavailableError, f"cannot join the Ray cluster at {HEAD}:1 .*refused", ray_address=f"{HEAD}:1")
     refused(ValueError, "room for 1 of 2 replicas: each needs .CPUs: 2", data_parallel_size=2, tensor_parallel_size=2)
+    with socket.create_server((HEAD, 2), backlog=0), mock.patch.multiple(ray_replicas, **SHORT_WAITS):
+        refused(EngineUnavailableError, "silent for 1 s", ray_address=f"{HEAD}:2")
+        refused(EngineUnavailableError, "timed out", ray_address=f"{HEAD}:2")  # the first try filled its backlog
     assert "ray" not in sys.modules
     with mock.patch.dict(sys.modules, ray=None):
         refused(EngineUnavailableError, r"tideloop\[ray\]")
@@ -75,7 +82,7 @@ def check_serving(model, cluster, expected):
         with served_without(on_head, client, expected):
             on_head.resume()
 
-        with mock.patch("engine.parallel.ray_replicas.PLACEMENT_TIMEOUT", 1):  # the launcher holds every CPU
+        with mock.patch.object(ray_replicas, "PLACEMENT_TIMEOUT", 1):  # the launcher holds every CPU
             assert_refused(model, EngineError, r"no Ray node had .CPUs: 1, GPUs: 0. free in 1 s")
         launcher.process.kill()
     wait_until(lambda: cluster.replicas() == {"head": [], "worker": []})
@@ -105,6 +112,6 @@ if __name__ == "__main__":
     folder = sys.argv[1]
     check_refusals(folder)
     texts = answers_without_ray(folder)
-    with mock.patch("tests.serving.PATIENCE_S", 300):  # four interpreters start one after another
+    with mock.patch("tests.waiting.PATIENCE_S", 300):  # four interpreters start one after another
         check_serving(folder, two_nodes, texts)
         check_bulk_job_on_a_tensor_parallel_group(folder, two_nodes, texts)

@@ -9,21 +9,13 @@ import sys
 import psutil
 import pytest
 
-from engine import DynamicInferenceEngine, SamplingParams
+from engine import DynamicInferenceEngine, EngineError, SamplingParams
 from engine.parallel import supervisor
 from tests.checkpoints import save_tiny
 from tests.engine.scenarios import IN_PROCESS
-from tests.engine.support import (
-    LONG_CONTEXT,
-    OPTIONS,
-    PROMPT,
-    ROOT,
-    assert_idle,
-    eventually,
-    greedy,
-    run_python,
-)
+from tests.engine.support import LONG_CONTEXT, OPTIONS, PROMPT, ROOT, assert_idle, greedy, run_python
 from tests.serving import is_gone
+from tests.waiting import wait_until
 
 SCHEMA = {
     "type": "array",
@@ -105,7 +97,7 @@ def test_streams_neither_repeat_nor_skip_when_a_replica_is_killed(engine):
         for name in ("finish_reason", "prompt_log_probs", "generated_top_n_logprobs"):
             assert getattr(seen[-1].result, name) == getattr(undisturbed, name)
     assert engine.stats().replica_deaths == 1
-    eventually(lambda: engine.stats().replicas == 2)
+    wait_until(lambda: engine.stats().replicas == 2)
     engine.reset()
 
 
@@ -118,8 +110,16 @@ def test_a_replica_that_hangs_is_replaced(engine, monkeypatch):
     results = engine.generate([PROMPT] * 2, greedy(5))
     assert [result.generated_tokens for result in results] == [expected.generated_tokens] * 2
     assert engine.stats().replica_deaths == deaths + 1
-    eventually(lambda: is_gone(hung))
+    wait_until(lambda: is_gone(hung))
     assert_idle(engine)
+
+
+def test_replicas_that_stay_silent_while_they_start_are_an_error_and_are_gone(long_model, monkeypatch):
+    monkeypatch.setattr(supervisor, "STARTING_SILENCE_TIMEOUT", 0.05)  # importing torch takes longer
+    before = set(psutil.Process().children())
+    with pytest.raises(EngineError, match=r"silent for 0\.05 s"):
+        DynamicInferenceEngine.from_pretrained(long_model, **OPTIONS, data_parallel_size=2)
+    assert set(psutil.Process().children()) <= before
 
 
 # Neither script has a `__main__` guard.
@@ -143,7 +143,7 @@ streams = [engine.stream(PROMPT, endless()) for _ in range(2)]
 replicas = [child.pid for child in psutil.Process().children()]
 try:
     os.killpg(0, signal.SIGINT)  # as Ctrl-C does
-    time.sleep(PATIENCE)
+    time.sleep(PATIENCE_S)
 except KeyboardInterrupt:
     assert [result.generated_length for result in engine.generate([PROMPT] * 2, greedy(3))] == [3, 3]
     assert engine.stats().replica_deaths == 0
@@ -151,7 +151,7 @@ if not os.fork():  # it holds the replicas' connections open until the test ends
     os.read(0, 1)
     os._exit(0)
 print(*replicas, flush=True)
-time.sleep(PATIENCE)
+time.sleep(PATIENCE_S)
 """
 
 
@@ -170,4 +170,4 @@ def test_ctrl_c_spares_the_replicas_and_killing_the_parent_does_not(long_model):
         finally:
             os.kill(parent.pid, signal.SIGKILL)
         assert len(replicas) == 2
-        eventually(lambda: all(map(is_gone, replicas)))
+        wait_until(lambda: all(map(is_gone, replicas)))

@@ -16,7 +16,8 @@ from engine.errors import EngineError
 from engine.parallel import pool, replica, routing, supervisor
 from engine.parallel.local_transport import core_shares, gpu_shares
 from tests.checkpoints import SMOLLM, load_reference, save_tiny
-from tests.engine.support import PROMPT, ROOT, add, assert_idle, endless, eventually, greedy, last, step_to_end
+from tests.engine.support import PROMPT, ROOT, add, assert_idle, endless, greedy, last, step_to_end
+from tests.waiting import wait_until
 
 POISON = 400
 LONG_PROMPT = list(range(3, 203))
@@ -55,7 +56,7 @@ def kill(engine, transport, *indices):
     deaths = engine.stats().replica_deaths
     for index in indices:
         transport.links[index].kill()
-    eventually(lambda: engine.stats().replica_deaths == deaths + len(indices))
+    wait_until(lambda: engine.stats().replica_deaths == deaths + len(indices))
 
 
 def comparable(result):
@@ -166,7 +167,7 @@ def test_a_death_changes_no_output(build, kind, transport, steps):
     kill(engine, transport, 0)
     step_to_end(engine)
     assert [comparable(engine.get_request(each)) for each in ids] == list(map(comparable, expected))
-    eventually(lambda: engine.stats().replicas == 2)
+    wait_until(lambda: engine.stats().replicas == 2)
     assert_idle(engine)
 
 
@@ -181,7 +182,7 @@ def test_a_request_that_kills_two_replicas_fails_alone(on_poison, build, kind):
     *before, killer, after = engine.generate([PROMPT] * 10 + [[POISON], PROMPT], params)
     assert isinstance(killer.exception, StepError) and "two replicas" in killer.error and "the bus" in killer.error
     assert [result.generated_tokens for result in [*before, after]] == [expected.generated_tokens] * 11
-    eventually(lambda: engine.stats().replicas == 2)
+    wait_until(lambda: engine.stats().replicas == 2)
     assert engine.stats().replica_deaths == 2
 
 
@@ -237,7 +238,7 @@ def test_the_engine_dies_when_no_replica_can_restart(build, transport, tmp_path)
     os.rename(tmp_path / "model", tmp_path / "away")
     kill(engine, transport, 1)
     kill(engine, transport, 0)
-    eventually(lambda: engine.get_request(request).error)
+    wait_until(lambda: engine.get_request(request).error)
     assert "no replica is up" in str(engine.failure)
     with pytest.raises(EngineUnavailableError, match="no replica is up"):
         engine.generate([PROMPT])
@@ -262,7 +263,7 @@ def test_a_replica_that_restarts_during_sleep_sleeps_too(build, transport, monke
     engine = build()
     engine.sleep(2)
     kill(engine, transport, 0)
-    eventually(lambda: [runner.sleep_level for runner in runners] == [2, 2, 2])
+    wait_until(lambda: [runner.sleep_level for runner in runners] == [2, 2, 2])
     engine.wake_up()
     assert [result.generated_length for result in engine.generate([PROMPT] * 2, greedy(3))] == [3, 3]
 

@@ -18,9 +18,10 @@ from engine.parallel.fleet import Fleet
 from engine.parallel.tensor import group
 from engine.scheduler import Scheduler
 from tests.checkpoints import save_tiny
-from tests.engine.support import PROMPT, ROOT, add, endless, eventually, greedy, last
+from tests.engine.support import PROMPT, ROOT, add, endless, greedy, last
 from tests.engine.threaded_replicas import ThreadTransport
 from tests.serving import is_gone
+from tests.waiting import wait_until
 
 OPTIONS = {"device": "cpu", "dtype": "float32", "max_batch_size": 4, "max_step_tokens": 32, "num_threads": 1}
 # Tokens from both halves of the vocabulary, and from the edge between them.
@@ -103,7 +104,7 @@ def test_a_rank_holds_half_the_weights_and_its_loss_fails_an_idle_engine(pair, t
         assert engine.stats().kv_block_bytes == 2 * 2 * 32 * 1024 * 4  # as in one process
 
         ranks[0].kill()
-        eventually(lambda: engine.failure is not None and all(map(is_gone, ranks)))
+        wait_until(lambda: engine.failure is not None and all(map(is_gone, ranks)))
         with pytest.raises(EngineUnavailableError, match=r"rank 0 .* signal 9"):
             engine.generate([PROMPT], greedy(1))
 
@@ -125,7 +126,7 @@ def test_the_cuda_backends_kernels_and_a_rank_that_freezes_in_mid_stream(tmp_pat
         ranks[1].send_signal(signal.SIGSTOP)
         result = last(stream)
         assert result.finish_reason == "error" and "rank 1" in result.error and "silent" in result.error
-        eventually(lambda: all(map(is_gone, ranks)))
+        wait_until(lambda: all(map(is_gone, ranks)))
 
 
 def test_a_group_that_is_a_replica_restarts_and_its_stream_goes_on(pair, model):
@@ -137,7 +138,7 @@ def test_a_group_that_is_a_replica_restarts_and_its_stream_goes_on(pair, model):
         (set(psutil.Process().children()) - before).pop().kill()
         assert last(engine.get_stream_generator(request)).generated_tokens == expected.generated_tokens
         assert engine.stats().replica_deaths == 1
-    eventually(lambda: set(psutil.Process().children()) <= before)
+    wait_until(lambda: set(psutil.Process().children()) <= before)
 
 
 def test_a_rank_that_raises_alone_ends_those_that_wait_for_it(tmp_path, monkeypatch):
@@ -174,7 +175,7 @@ def test_a_script_needs_no_main_guard_and_killing_it_leaves_no_rank(model, tmp_p
         finally:
             parent.kill()
     assert len(ranks) == 2
-    eventually(lambda: all(map(is_gone, ranks)))
+    wait_until(lambda: all(map(is_gone, ranks)))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from engine import InvalidRequestError, SamplingParams
 from engine.params import MAX_GRAMMAR_LENGTH
 from engine.sampling import grammar
 from engine.sampling.grammar_trial import GrammarTrial
-from tests.engine.support import PATIENCE, assert_idle, eventually, greedy, last
+from tests.engine.support import assert_idle, greedy, last
+from tests.waiting import PATIENCE_S, wait_until
 
 
 class Pet(pydantic.BaseModel, extra="forbid"):
@@ -98,7 +99,7 @@ def test_the_helper_is_reused_replaced_if_killed_and_ends_with_its_owner():
     assert trial.problem('start: "a"') is trial.problem('start: "b"') is None
     (first,) = set(psutil.Process().children()) - earlier
     first.kill()
-    eventually(lambda: first.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: first.status() == psutil.STATUS_ZOMBIE)
     assert trial.problem('start: "c"') is None
     (second,) = set(psutil.Process().children()) - earlier
     del trial
@@ -120,7 +121,7 @@ def test_a_schema_needs_a_tokenizer(dynamic):
 
 def test_others_run_while_a_schema_compiles(build, tiny_model, monkeypatch):
     go_on, compile_grammar = threading.Event(), grammar._compile
-    monkeypatch.setattr(grammar, "_compile", lambda *arguments: go_on.wait(PATIENCE) and compile_grammar(*arguments))
+    monkeypatch.setattr(grammar, "_compile", lambda *arguments: go_on.wait(PATIENCE_S) and compile_grammar(*arguments))
     engine = build(model=tiny_model)
     guided = engine.stream("Hello", greedy(9, json_schema={"const": 7}))
     short, long = engine.generate(["Hello", "Hello " * 900], greedy(3))
