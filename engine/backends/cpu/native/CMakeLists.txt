@@ -29,8 +29,9 @@ add_kernels(portable)
 add_kernels(avx512_emulated -DEMULATE_AVX512 -O1)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -DUSE_AVX2 -mavx2 -mfma -mf16c -mtune=znver2)
-  add_kernels(avx512 -DUSE_AVX512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mavx512vnni
-              -mprefer-vector-width=512 -mtune=znver3)
+  set(wide -DUSE_AVX512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mprefer-vector-width=512)
+  add_kernels(avx512_vnni ${wide} -mtune=icelake-server)
+  add_kernels(avx512 ${wide} -DUSE_BFLOAT16 -mavx512bf16 -mtune=znver3)
 endif()
 
 # Without SKBUILD or nanobind_DIR, only the objects are built: enough to check a cross compiler.

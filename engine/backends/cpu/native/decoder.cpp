@@ -162,11 +162,11 @@ void Decoder::cache_keys_and_values(int index) {
 }
 
 void Decoder::attend(int index) {
-  const int group = shape_.num_heads / shape_.num_kv_heads, runs = runs_.size();
+  const int group = shape_.num_heads / shape_.num_kv_heads;
   const size_t scratch_bytes = scratch_.size() / machine_.pool.size();
-  machine_.pool.run(shape_.num_kv_heads * runs, [&](int task, int thread) {
-    const int head = task / runs, column = head * group * shape_.head_size;
-    const auto [row, tokens] = runs_[task % runs];
+  machine_.pool.run(shape_.num_kv_heads * runs_.size(), [&](int task, int thread) {
+    const int head = task % shape_.num_kv_heads, column = head * group * shape_.head_size;
+    const auto [row, tokens] = runs_[task / shape_.num_kv_heads];  // a block's heads lie side by side
     machine_.kernels.attend({head_cache(index, head), tokens_[row].blocks, group, weights_.layers[index].window,
                              tokens_[row].position, tokens, qkv_[row] + column, qkv_.stride, mixed_[row] + column,
                              mixed_.stride, reinterpret_cast<float*>(scratch_.data() + thread * scratch_bytes)});

@@ -9,8 +9,9 @@ static std::vector<std::pair<std::string, const Kernels*>> supported() {
   std::vector<std::pair<std::string, const Kernels*>> sets;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
-    sets.emplace_back("avx512", &avx512);
+      __builtin_cpu_supports("avx512vnni")) {
+    if (__builtin_cpu_supports("avx512bf16")) sets.emplace_back("avx512", &avx512);
+    sets.emplace_back("avx512_vnni", &avx512_vnni);
   }
   // Every processor with these two has F16C as well.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.emplace_back("avx2", &avx2);

@@ -80,6 +80,6 @@ struct Kernels {
   float (*exponentials)(const float* in, float shift, float scale, int size, float* out);
 };
 
-extern const Kernels portable, avx512_emulated, avx2, avx512;
+extern const Kernels portable, avx512_emulated, avx2, avx512_vnni, avx512;
 
 }  // namespace tideloop

@@ -37,7 +37,7 @@ def test_products_equal_numpy_on_the_stored_weights(instruction_set, weight_form
     for rows, outputs, size in SIZES:
         weights, inputs, bias = random(1, outputs, size), random(2, rows, size), random(3, outputs)
         stored = quantized(weights) if weight_format == "int8" else rounded(weights, weight_format)
-        rounds_inputs = weight_format == "bfloat16" and instruction_set.startswith("avx512")
+        rounds_inputs = weight_format == "bfloat16" and instruction_set in ("avx512", "avx512_emulated")
         expected = (rounded(inputs, "bfloat16") if rounds_inputs else inputs).astype(np.float64) @ stored.T + bias
         tolerance = (3e-4 if weight_format == "int8" else 1e-5) * size**0.5
         actual = multiply(instruction_set, weight_format, weights, inputs, bias)

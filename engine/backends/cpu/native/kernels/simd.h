@@ -18,12 +18,15 @@ namespace {
 // kAccumulators: how many vectors a tile may keep in registers.
 #if defined(USE_AVX512) || defined(EMULATE_AVX512)
 constexpr int kLanes = 16, kAccumulators = 24;
-constexpr bool kHasBfloat16Dot = true;
 #elif defined(USE_AVX2)
 constexpr int kLanes = 8, kAccumulators = 12;
-constexpr bool kHasBfloat16Dot = false;
 #else
 constexpr int kLanes = 4, kAccumulators = 12;
+#endif
+
+#if defined(USE_BFLOAT16) || defined(EMULATE_AVX512)
+constexpr bool kHasBfloat16Dot = true;
+#else
 constexpr bool kHasBfloat16Dot = false;
 #endif
 
@@ -31,16 +34,20 @@ typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
 
+// Not memcpy, for which the compiler takes a tile's accumulators through the stack.
+template <class T>
+struct __attribute__((packed, may_alias)) Unaligned {
+  T value;
+};
+
 template <class T = Floats>
 INLINE T load(const void* from) {
-  T value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Unaligned<T>*>(from)->value;
 }
 
 template <class T>
 INLINE void store(void* to, T value) {
-  __builtin_memcpy(to, &value, sizeof value);
+  static_cast<Unaligned<T>*>(to)->value = value;
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
@@ -58,7 +65,7 @@ INLINE Floats high_bfloat16(Words pairs) {
 
 // multiply_add: a * b + sum.
 // widen_float16, widen_int8: one vector's worth of numbers from memory. Each lane gets two int8, as int16.
-// dot_int16, dot_bfloat16: adds the products of each lane's two pairs to sum.
+// dot_int16: adds the products of each lane's two pairs to sum.
 #if defined(USE_AVX512)
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
@@ -67,16 +74,8 @@ INLINE Words widen_int8(const void* from) { return Words(_mm512_cvtepi8_epi16(lo
 INLINE Ints dot_int16(Words a, Words b, Ints sum) {
   return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
 }
-INLINE Floats dot_bfloat16(Words a, Words b, Floats sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 
-#else
-
-// As the instruction does it: the high pair first.
-INLINE Floats dot_bfloat16(Words a, Words b, Floats sum) {
-  return low_bfloat16(a) * low_bfloat16(b) + (high_bfloat16(a) * high_bfloat16(b) + sum);
-}
-
-#if defined(USE_AVX2)
+#elif defined(USE_AVX2)
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
 INLINE Floats widen_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
@@ -116,12 +115,20 @@ INLINE Ints dot_int16(Words a, Words b, Ints sum) {
 }
 
 #endif
-#endif
 
-// multiply_add, always in place. Left to choose, the compiler spills an AVX2 tile's accumulators.
+// dot_int16, for pairs of bfloat16.
+INLINE Floats dot_bfloat16(Words a, Words b, Floats sum) {
+#if defined(USE_BFLOAT16)
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+#else  // as the instruction does it: the high pair first
+  return low_bfloat16(a) * low_bfloat16(b) + (high_bfloat16(a) * high_bfloat16(b) + sum);
+#endif
+}
+
+// multiply_add, always in place. Left to choose, the compiler moves or spills a tile's accumulators.
 INLINE Floats accumulate(Floats a, Floats b, Floats sum) {
-#if defined(USE_AVX2)
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#if defined(USE_AVX2) || defined(USE_AVX512)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
   return multiply_add(a, b, sum);
@@ -138,7 +145,7 @@ INLINE uint16_t narrow_float16(float value) {
 
 // One vector's worth, to memory.
 INLINE void narrow_bfloat16(void* to, Floats values) {
-#if defined(USE_AVX512)
+#if defined(USE_BFLOAT16)
   store(to, _mm512_cvtneps_pbh(values));
 #else
   uint16_t narrow[kLanes];

@@ -78,15 +78,35 @@ struct Product {
   bool accumulate;
 };
 
+// A pointer for every third row, as an address can add one or two strides to it. Left alone, the compiler
+// keeps an offset for each row, and runs out of registers.
+template <int Rows>
+struct Inputs {
+  static constexpr int kPointers = ceil_div(Rows, 3);
+  const char* thirds[kPointers];
+  const size_t stride;
+
+  INLINE Inputs(const char* first, size_t stride) : stride(stride) {
+    UNROLLED for (int i = 0; i < kPointers; ++i) thirds[i] = first + 3 * i * stride;
+  }
+  INLINE const char* row(int r) const { return thirds[r / 3] + r % 3 * stride; }
+  INLINE void advance(int bytes) {
+    UNROLLED for (const char*& third : thirds) {
+      third += bytes;
+      asm volatile("" : "+r"(third));
+    }
+  }
+};
+
 template <class M, int Rows, int Vectors>
-INLINE void multiply_step(const char*& weights, size_t offset, const char* in, size_t stride,
+INLINE void multiply_step(const char*& weights, size_t offset, const Inputs<Rows>& in,
                           typename M::Sum (&sums)[Rows][Vectors]) {
   constexpr int kVectorBytes = kLanes * M::kColumnBytes;
   UNROLLED for (int part = 0; part < M::kParts; ++part) {
     // The smaller side stays in registers while the other passes by.
     if constexpr (Rows < Vectors) {
       typename M::Operand inputs[Rows];
-      UNROLLED for (int r = 0; r < Rows; ++r) inputs[r] = M::input(in + r * stride, part);
+      UNROLLED for (int r = 0; r < Rows; ++r) inputs[r] = M::input(in.row(r), part);
       UNROLLED for (int v = 0; v < Vectors; ++v) {
         auto column = M::weights(weights + offset + v * kVectorBytes, part);
         UNROLLED for (int r = 0; r < Rows; ++r) sums[r][v] = M::add(inputs[r], column, sums[r][v]);
@@ -95,7 +115,7 @@ INLINE void multiply_step(const char*& weights, size_t offset, const char* in, s
       typename M::Operand columns[Vectors];
       UNROLLED for (int v = 0; v < Vectors; ++v) columns[v] = M::weights(weights + offset + v * kVectorBytes, part);
       UNROLLED for (int r = 0; r < Rows; ++r) {
-        auto input = M::input(in + r * stride, part);
+        auto input = M::input(in.row(r), part);
         UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = M::add(input, columns[v], sums[r][v]);
       }
     }
@@ -103,10 +123,17 @@ INLINE void multiply_step(const char*& weights, size_t offset, const char* in, s
   }
 }
 
+// Hidden from the compiler, which would work out and spill the address of every accumulator before it starts.
+INLINE void next_row(float*& out, size_t stride) {
+  out += stride;
+  asm volatile("" : "+r"(out));
+}
+
 template <class M, int Rows, int Vectors>
 INLINE void store_sums(const Product& p, int column, typename M::Sum (&sums)[Rows][Vectors]) {
-  UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < Vectors; ++v) {
-    float* out = p.out + r * p.out_stride + column + v * kLanes;
+  float* row = p.out + column;
+  UNROLLED for (int r = 0; r < Rows; ++r, next_row(row, p.out_stride)) UNROLLED for (int v = 0; v < Vectors; ++v) {
+    float* out = row + v * kLanes;
     if constexpr (M::kScaled) {  // a group's scales lie just before its numbers, in both operands
       Floats scale =
           load(p.weights - kScaleBytes + 4 * (column + v * kLanes)) * load<float>(p.in + r * p.in_stride - 4);
@@ -126,17 +153,22 @@ __attribute__((noinline)) void multiply_tile(const Product& product, Prefetcher&
   auto [ahead, ahead_stride] = prefetcher;
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
     typename M::Sum sums[Panels][Rows][kVectors];
-    UNROLLED for (int row = 0; row < Panels * Rows; ++row) UNROLLED for (int v = 0; v < kVectors; ++v) {
-      const float* out = p.out + row * p.out_stride + column + v * kLanes;
-      sums[row / Rows][row % Rows][v] = !M::kScaled && p.accumulate ? load<typename M::Sum>(out) : typename M::Sum{};
+    UNROLLED for (int r = 0; r < Panels * Rows; ++r) UNROLLED for (auto& sum : sums[r / Rows][r % Rows]) sum =
+        typename M::Sum{};
+    if (!M::kScaled && p.accumulate) {
+      float* row = p.out + column;
+      UNROLLED for (int r = 0; r < Panels * Rows; ++r, next_row(row, p.out_stride)) {
+        UNROLLED for (int v = 0; v < kVectors; ++v) sums[r / Rows][r % Rows][v] =
+            load<typename M::Sum>(row + v * kLanes);
+      }
     }
-    const char *weights = p.weights + column * M::kColumnBytes, *in = p.in;
-    for (const char* end = in + p.steps * M::kInputBytes; in != end; in += M::kInputBytes) {
+    const char *weights = p.weights + column * M::kColumnBytes, *end = p.in + p.steps * M::kInputBytes;
+    for (Inputs<Rows> in(p.in, p.in_stride); in.row(0) != end; in.advance(M::kInputBytes)) {
       UNROLLED for (int panel = 0; panel < Panels; ++panel) {
         UNROLLED for (int line = 0; line < kVectors * kLanes * M::kColumnBytes; line += 64) {
           __builtin_prefetch(reinterpret_cast<const void*>(ahead + panel * apart + line), 0, 2);
         }
-        multiply_step<M>(weights, panel * apart, in, p.in_stride, sums[panel]);
+        multiply_step<M>(weights, panel * apart, in, sums[panel]);
       }
       weights += kPanel * M::kColumnBytes;
       ahead += ahead_stride;
