@@ -62,6 +62,8 @@ LOCAL size_t attention_scratch(int rows, int head_size, int positions) {
   return size_t(rows) * (2 * round_up(head_size, kPanel) + round_up(positions, kPanel) + 17);
 }
 
+enum class Amount { count, sum };
+
 struct Kernels {
   int tile_rows;
   bool encodes_bfloat16;  // int8 always needs `encode`
@@ -73,9 +75,11 @@ struct Kernels {
   // `is_last` says that this step does not fill the next slot.
   void (*write_cache)(const HeadCache& cache, int block, int slot, bool is_last, const float* key, const float* value);
   void (*attend)(const AttentionJob& job);
-  // These three take a size that is a multiple of 32.
+  // The rest take a size that is a multiple of 32.
   bool (*all_finite)(const float* values, int size);
   float (*maximum)(const float* values, int size);
+  // How many of the values are at least `floor`, or their sum.
+  float (*amount_from)(float floor, Amount amount, const float* values, int size);
   // out = exp((in - shift) * scale), and returns the sum.
   float (*exponentials)(const float* in, float shift, float scale, int size, float* out);
 };

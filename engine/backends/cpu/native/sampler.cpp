@@ -1,6 +1,7 @@
 #include "sampler.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <numeric>
 #include <stdexcept>
@@ -11,49 +12,44 @@ namespace tideloop {
 
 constexpr int kSample = -1, kFailed = -1;
 
-// Tokens still in the running, in id order.
-using Candidates = std::span<int32_t>;
+// Floats in order are these integers in order. The mapping is its own inverse.
+static int32_t in_order(uint32_t bits) { return bits ^ (uint32_t(int32_t(bits) >> 31) >> 1); }
 
-template <class Keep>
-static Candidates filter(Candidates tokens, Keep keep) {
-  size_t count = 0;
-  for (int32_t token : tokens) {
-    tokens[count] = token;
-    count += keep(token);  // no branch to mispredict
+// The floor that keeps the best values until their `amount` reaches `goal`, and all ties. It bisects, as a few
+// vector passes over the vocabulary cost less than one scalar pass.
+static float find_floor(const Kernels& kernels, std::span<const float> values, float best, Amount amount, double goal) {
+  int64_t low = in_order(bits_of(amount == Amount::count ? -FLT_MAX : 0.0f)), high = in_order(bits_of(best + 0.0f)) + 1;
+  while (low + 1 < high) {
+    const int64_t middle = std::midpoint(low, high);
+    const float floor = float_of(in_order(middle));
+    const double kept = kernels.amount_from(floor, amount, values.data(), values.size());
+    if (kept >= goal && kept - (amount == Amount::count ? 1 : floor) < goal) return floor;  // none can be spared
+    (kept >= goal ? low : high) = middle;
   }
-  return tokens.first(count);
+  return float_of(in_order(low));
 }
 
-static double total_weight(Candidates tokens, const float* weights) {
-  return std::accumulate(tokens.begin(), tokens.end(), 0.0,
-                         [&](double sum, int token) { return sum + weights[token]; });
-}
-
-// Keeps the best tokens until their `amount` reaches `goal`, and all ties. The cut-off is found a
-// digit at a time, from histograms of the scores' bits.
-template <class Amount>
-static Candidates keep_best(Candidates tokens, const float* scores, double goal, int32_t* spare, Amount amount) {
-  auto rank = [&](int token) {  // an integer that is lower for a higher score
-    const uint32_t bits = bits_of(scores[token] + 0.0f);
-    return bits ^ ((int32_t(~bits) >> 31) & 0x7fffffff);
+// The token at `draw` of the way through the weights from `floor` up, in id order.
+static int pick(const Kernels& kernels, std::span<const float> weights, float floor, double draw) {
+  constexpr int kStride = 1024;
+  const int size = weights.size();
+  auto stride_weight = [&](int start) {
+    return kernels.amount_from(floor, Amount::sum, &weights[start], least(kStride, size - start));
   };
-  Candidates undecided(spare, tokens.size());
-  std::ranges::copy(tokens, spare);
-  for (int shift : {21, 10, 0}) {
-    constexpr uint32_t kDigits = 2048;
-    double histogram[kDigits] = {};
-    for (int token : undecided) histogram[rank(token) >> shift & (kDigits - 1)] += amount(token);
-    uint32_t last = kDigits - 1, digit = 0;
-    while (last > 0 && histogram[last] == 0) --last;  // rounding must not carry the search past the end
-    while (digit < last && histogram[digit] < goal) goal -= histogram[digit++];
-    undecided = filter(undecided, [&](int token) { return (rank(token) >> shift & (kDigits - 1)) == digit; });
+  double left = 0;
+  for (int start = 0; start < size; start += kStride) left += stride_weight(start);
+  left *= draw;
+  int token = 0;
+  for (float weight; token < size && (weight = stride_weight(token)) <= left; token += kStride) left -= weight;
+  for (; token < size; ++token) {
+    if (weights[token] >= floor && (left -= weights[token]) < 0) return token;
   }
-  const float cut_off = scores[undecided[0]];
-  return filter(tokens, [&](int token) { return scores[token] >= cut_off; });
+  for (token = size - 1; weights[token] < floor;) --token;  // rounding carried it past the end
+  return token;
 }
 
 // The best tokens in order, the lower id first among equals.
-static void find_top(const float* logits, int size, Candidates top) {
+static void find_top(const float* logits, int size, std::span<int32_t> top) {
   auto better = [&](int a, int b) { return logits[a] > logits[b] || (logits[a] == logits[b] && a < b); };
   std::iota(top.begin(), top.end(), 0);
   std::ranges::make_heap(top, better);
@@ -79,7 +75,7 @@ Sampler::Sampler(Machine& machine, int vocab_size)
       padded_size_(round_up(vocab_size, kPanel)),
       mask_bytes_(round_up(vocab_size, 32) / 8),
       scratch_(vocab_size) {
-  scratch_.reserve(4 * machine.pool.size());
+  scratch_.reserve(2 * machine.pool.size());
 }
 
 void Sampler::check(const SamplingRows& rows, const Sampled& out) const {
@@ -103,9 +99,7 @@ void Sampler::check(const SamplingRows& rows, const Sampled& out) const {
 
 void Sampler::sample(const Rows& logits, int first_row, int count, const SamplingRows& rows, const Sampled& out) {
   machine_.pool.run(count, [&](int index, int thread) {
-    Scratch scratch{scratch_[4 * thread], scratch_[4 * thread + 1],
-                    reinterpret_cast<int32_t*>(scratch_[4 * thread + 2])};
-    sample_row(logits[index], first_row + index, rows, out, scratch);
+    sample_row(logits[index], first_row + index, rows, out, {scratch_[2 * thread], scratch_[2 * thread + 1]});
   });
 }
 
@@ -126,7 +120,7 @@ void Sampler::sample_row(float* logits, int row, const SamplingRows& rows, const
   out.log_probs[row] = logits[token] - best - log_total;
   const int width = out.top_tokens.size() / out.tokens.size(), top_n = least(rows.top_n[row], width);
   if (top_n <= 0) return;
-  const Candidates top = out.top_tokens.subspan(size_t(row) * width, top_n);
+  const auto top = out.top_tokens.subspan(size_t(row) * width, top_n);
   find_top(logits, vocab_size_, top);
   for (int i = 0; i < top_n; ++i) out.top_log_probs[size_t(row) * width + i] = logits[top[i]] - best - log_total;
 }
@@ -160,29 +154,18 @@ int Sampler::choose(const float* logits, int row, const SamplingRows& rows, Scra
   if (!(sharpness > 0 && sharpness < INFINITY) || top_k == 1)
     return std::find(logits, logits + vocab_size_, best) - logits;
 
-  const float* weights = scratch.weights;
-  double total = kernels.exponentials(logits, best, sharpness, padded_size_, scratch.weights);
-  const bool use_top_k = 0 < top_k && top_k < vocab_size_, use_top_p = 0 < top_p && top_p < 1;
-  // Tokens below this weigh less than 1 - top_p together, so none of them is in the nucleus.
-  const float negligible = use_top_p && !use_top_k ? 0.5 * (1 - top_p) * total / vocab_size_ : 0;
-  Candidates tokens(scratch.candidates, vocab_size_);
-  int32_t* spare = scratch.candidates + scratch_.stride;
-  std::iota(tokens.begin(), tokens.end(), 0);
-  tokens = filter(tokens, [&](int token) { return weights[token] > negligible; });
-  if (use_top_k) {
-    tokens = keep_best(tokens, logits, top_k, spare, [](int) { return 1; });
-    total = total_weight(tokens, weights);
+  const std::span weights(scratch.weights, padded_size_);
+  float total = kernels.exponentials(logits, best, sharpness, padded_size_, weights.data());
+  if (0 < top_k && top_k < vocab_size_) {
+    const float lowest = find_floor(kernels, {logits, weights.size()}, best, Amount::count, top_k);
+    for (size_t token = 0; token < weights.size(); ++token) weights[token] *= logits[token] >= lowest;
+    total = kernels.amount_from(0, Amount::sum, weights.data(), padded_size_);
   }
-  if (use_top_p) tokens = keep_best(tokens, weights, top_p * total, spare, [&](int token) { return weights[token]; });
-  if (const float min_p = std::min(rows.min_p[row], 1.0f); min_p > 0) {
-    tokens = filter(tokens, [&](int token) { return weights[token] >= min_p; });
-  }
-
-  double left = rows.draw[row] * total_weight(tokens, weights);
-  for (int token : tokens) {
-    if ((left -= weights[token]) < 0) return token;
-  }
-  return tokens.back();
+  // The best token weighs 1, so it is always kept.
+  float floor = rows.min_p[row] > FLT_MIN ? std::min(rows.min_p[row], 1.0f) : FLT_MIN;
+  if (0 < top_p && top_p < 1)
+    floor = std::max(floor, find_floor(kernels, weights, 1, Amount::sum, double(top_p) * total));
+  return pick(kernels, weights, floor, rows.draw[row]);
 }
 
 }  // namespace tideloop

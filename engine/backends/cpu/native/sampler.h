@@ -43,7 +43,6 @@ class Sampler {
  private:
   struct Scratch {
     float *weights, *edited;
-    int32_t* candidates;
   };
 
   void sample_row(float* logits, int row, const SamplingRows& rows, const Sampled& out, Scratch scratch) const;

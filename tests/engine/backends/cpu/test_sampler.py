@@ -41,7 +41,7 @@ def twin(logits, rows):
     return out
 
 
-@pytest.mark.parametrize("vocab_size", [1, 7, 33, 1001])
+@pytest.mark.parametrize("vocab_size", [1, 7, 33, 1001, 3001])
 @pytest.mark.parametrize("ties", [False, True])
 def test_every_option_agrees_with_the_twin(instruction_set, vocab_size, ties):
     random, count = np.random.default_rng(vocab_size), 300
@@ -66,6 +66,14 @@ def test_every_option_agrees_with_the_twin(instruction_set, vocab_size, ties):
     np.testing.assert_allclose(actual.top_log_probs, expected.top_log_probs, atol=1e-5)
     if not ties:
         np.testing.assert_array_equal(actual.top_tokens, expected.top_tokens)
+
+
+@pytest.mark.parametrize("limit", [{}, {"top_k": 20_000}, {"top_p": 0.95}])
+def test_a_flat_and_large_vocabulary_parts_from_the_twin_only_by_rounding(instruction_set, limit):
+    random, count = np.random.default_rng(0), 20
+    logits = random.standard_normal((count, 151_936), np.float32)
+    rows = make_rows(count, draw=np.append(random.random(count - 1), np.nextafter(1.0, 0)), **limit)
+    np.testing.assert_allclose(native(instruction_set, logits, rows).tokens, twin(logits, rows).tokens, rtol=0, atol=8)
 
 
 @pytest.mark.parametrize("draw", [0.0, np.nextafter(1.0, 0)])

@@ -6,8 +6,8 @@
 namespace tideloop {
 
 const Kernels KERNELS_NAME = {
-    kTileRows,   kHasBfloat16Dot, encode,     multiply_panel, rms_norm,     rotate,
-    write_cache, attend,          all_finite, maximum,        exponentials,
+    kTileRows,   kHasBfloat16Dot, encode,     multiply_panel, rms_norm,    rotate,
+    write_cache, attend,          all_finite, maximum,        amount_from, exponentials,
 };
 
 }  // namespace tideloop

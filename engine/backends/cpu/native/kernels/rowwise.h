@@ -1,6 +1,7 @@
 // Kernels that work on one row at a time.
 #pragma once
 
+#include "../kernels.h"
 #include "simd.h"
 
 namespace tideloop {
@@ -43,6 +44,19 @@ float maximum(const float* values, int size) {
     odd = larger(odd, load(values + i + kLanes));
   }
   return largest_lane(larger(even, odd));
+}
+
+float amount_from(float floor, Amount amount, const float* values, int size) {
+  auto add_up = [&](auto worth) {
+    Floats sums[32 / kLanes] = {};
+    for (int i = 0; i < size; i += 32) UNROLLED for (int v = 0; v < 32 / kLanes; ++v) {
+        const Floats some = load(values + i + v * kLanes);
+        sums[v] += Floats(Ints(worth(some)) & (some >= floor));
+      }
+    UNROLLED for (int v = 1; v < 32 / kLanes; ++v) sums[0] += sums[v];
+    return sum_lanes(sums[0]);
+  };
+  return amount == Amount::count ? add_up([](Floats) { return splat(1); }) : add_up([](Floats some) { return some; });
 }
 
 // A value always lands in the same lane, so zeros added at either end leave the sum as it was.
