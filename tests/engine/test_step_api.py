@@ -124,13 +124,13 @@ def test_cancelling_the_future_aborts(dynamic):
 
 
 def test_a_request_that_is_waited_for_runs_even_if_nobody_steps(either, monkeypatch):
-    monkeypatch.setattr("engine.future.PATIENCE_S", 0.01)
+    monkeypatch.setattr("engine.future.PATIENCE", 0.01)
     stream = either.get_stream_generator(add(either, PROMPT, greedy(5)))
     assert sum(len(output.tokens) for output in stream) == 5
 
 
 def test_a_long_step_is_not_mistaken_for_no_steps(dynamic, monkeypatch):
-    monkeypatch.setattr("engine.future.PATIENCE_S", 0.1)
+    monkeypatch.setattr("engine.future.PATIENCE", 0.1)
     backend, stepping = dynamic._core.runner.backend, threading.Event()
     step = backend.step
 
