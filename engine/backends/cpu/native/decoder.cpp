@@ -8,6 +8,8 @@ namespace tideloop {
 
 constexpr int kLogitSlice = 64;     // rows of logits held at once
 constexpr int kAttentionRows = 24;  // queries that share one pass over the keys and values
+// A larger layer's weights push what was read ahead out of the cache.
+constexpr size_t kReadAheadLayerBytes = 12 << 20;
 constexpr size_t kMostWarmBytes = 256 << 20, kPageBytes = 4096;
 
 static void require(bool condition) {
@@ -45,15 +47,21 @@ void Decoder::step(const Batch& batch, const SamplingRows& sampling, const Sampl
   read_batch(batch);
   embed(batch);
   plan_attention();
+  plan_read_ahead();
   for (int index = 0; index < shape_.num_layers; ++index) {
     const Layer& layer = weights_.layers[index];
     normalize(layer.attention_norm, 0, rows(), layer.qkv);
     layer.qkv.multiply(machine_, normed_, rows(), Epilogue::store, qkv_);
+    machine_.read_ahead.stop();
     cache_keys_and_values(index);
     // From here on, nothing reads a row that needs no logits.
     if (index == shape_.num_layers - 1) keep_only(batch.logit_rows);
     if (rows() == 0) return;
     attend(index);
+    if (index + 1 < shape_.num_layers) {
+      const HeadCache next = head_cache(index + 1, 0);
+      machine_.read_ahead.start({next.base, next.block_bytes / shape_.num_layers}, next.block_bytes);
+    }
     layer.output.encode(machine_, mixed_, rows());
     layer.output.multiply(machine_, mixed_, rows(), Epilogue::add, hidden_);
     feed_forward(layer);
@@ -114,6 +122,16 @@ void Decoder::plan_attention() {
   const size_t floats = attention_scratch(longest_run * group, shape_.head_size, round_up(positions, 1024));
   const size_t bytes = (floats / 32 + 1) * 32 * sizeof(float) * machine_.pool.size();
   if (bytes > scratch_.size()) scratch_ = Pages(bytes);
+}
+
+void Decoder::plan_read_ahead() {
+  std::vector<int32_t>& wanted = machine_.read_ahead.blocks;
+  wanted.clear();
+  if (weights_.bytes() / shape_.num_layers > kReadAheadLayerBytes) return;
+  for (const auto [row, tokens] : runs_) {
+    const auto [position, blocks] = tokens_[row];
+    if (tokens == 1) wanted.insert(wanted.end(), blocks, blocks + ceil_div(position, kBlockTokens));
+  }
 }
 
 void Decoder::keep_only(std::span<const int32_t> kept) {

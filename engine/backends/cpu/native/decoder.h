@@ -39,6 +39,7 @@ class Decoder {
   void read_batch(const Batch& batch);
   void embed(const Batch& batch);
   void plan_attention();
+  void plan_read_ahead();
   void keep_only(std::span<const int32_t> kept);
   void normalize(const std::vector<float>& weight, int first_row, int count, const Matrix& next);
   void cache_keys_and_values(int layer);

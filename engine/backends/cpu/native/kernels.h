@@ -20,6 +20,11 @@ LOCAL int output_floats(Epilogue epilogue) {
   return epilogue == Epilogue::gate ? kPanel / 2 : epilogue == Epilogue::gate_to_bfloat16 ? kPanel / 4 : kPanel;
 }
 
+struct Region {
+  const char* start;
+  size_t bytes;
+};
+
 // Up to kMaxPanelRows rows times one panel, or one row times kStreams panels.
 struct PanelJob {
   Format format;
@@ -33,6 +38,7 @@ struct PanelJob {
   size_t in_stride;
   float* out;
   size_t out_stride;
+  Region errand;  // memory to fetch for someone else, if the rows leave time for it
 };
 
 // One KV head of one layer, in any block.

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "dispatch.h"
+#include "read_ahead.h"
 #include "thread_pool.h"
 
 namespace tideloop {
 
 struct Machine {
-  Machine(const std::string& instruction_set, int threads) : kernels(kernels_for(instruction_set)), pool(threads) {}
+  Machine(const std::string& instruction_set, int threads)
+      : kernels(kernels_for(instruction_set)), pool(threads), read_ahead(threads) {}
 
   // For light work on each row: a few rows are not worth waking a worker.
   template <class Task>
@@ -20,6 +22,7 @@ struct Machine {
 
   const Kernels& kernels;
   ThreadPool pool;
+  ReadAhead read_ahead;
 };
 
 }  // namespace tideloop

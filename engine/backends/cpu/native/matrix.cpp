@@ -10,7 +10,7 @@ namespace tideloop {
 
 // The rows that pass over all panels together should stay in a core's own cache.
 constexpr int kRowBlockBytes = 288 * 1024;
-constexpr int kMinRowBlock = 48;
+constexpr int kMinRowBlock = 48, kRowsForOwnBlock = 64;
 
 static inline float read_number(Format format, const void* at) {
   if (format == Format::float32) return *static_cast<const float*>(at);
@@ -99,18 +99,21 @@ void Matrix::encode(Machine& machine, const Rows& in, int rows) const {
 void Matrix::multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out) const {
   const Kernels& kernels = machine.kernels;
   const int limit = std::clamp(kRowBlockBytes / (inputs_ * (is_encoded(kernels) ? 2 : 4)), kMinRowBlock, kMaxPanelRows);
-  const int block_rows = round_up(ceil_div(rows, ceil_div(rows, limit)), kernels.tile_rows);
   const int panels = ceil_div(outputs_, kPanel), threads = machine.pool.size();
+  // Given enough rows, each thread has blocks of its own, so that a row stays on one core from kernel to kernel.
+  const int blocks = round_up(ceil_div(rows, limit), rows >= kRowsForOwnBlock * threads ? threads : 1);
+  const int block_rows = round_up(ceil_div(rows, blocks), kernels.tile_rows);
   // A lone row takes panel i with panels i + spacing and so on, for an equal number of i on each thread.
   const int spacing = rows == 1 ? panels / kStreams / threads * threads : 0;
   const int tasks = panels - (kStreams - 1) * spacing;
   const size_t bytes = panel_bytes(format_, inputs_);
-  machine.pool.run(ceil_div(rows, block_rows) * tasks, [&](int task, int) {
+  machine.pool.run(ceil_div(rows, block_rows) * tasks, [&](int task, int thread) {
     const int index = task % tasks, first = task / tasks * block_rows;
     const int panel = index < spacing ? index : index + (kStreams - 1) * spacing;
     kernels.multiply_panel({format_, epilogue, data_ + panel * bytes, bias_.empty() ? nullptr : &bias_[panel * kPanel],
                             index < spacing ? spacing : 0, inputs_, least(block_rows, rows - first), in[first],
-                            in.stride, out[first] + panel * output_floats(epilogue), out.stride});
+                            in.stride, out[first] + panel * output_floats(epilogue), out.stride,
+                            machine.read_ahead.take(thread)});
   });
 }
 
