@@ -135,7 +135,7 @@ print(*(child.pid for child in psutil.Process().children()))
 """
 
 KILLED = """
-import os, signal, sys, psutil
+import os, signal, sys, time, psutil
 from tests.engine.support import *
 
 engine = DynamicInferenceEngine.from_pretrained(sys.argv[1], **OPTIONS, data_parallel_size=2)
@@ -170,4 +170,5 @@ def test_ctrl_c_spares_the_replicas_and_killing_the_parent_does_not(long_model):
         finally:
             os.kill(parent.pid, signal.SIGKILL)
         assert len(replicas) == 2
+        assert parent.wait() == -signal.SIGKILL
         wait_until(lambda: all(map(is_gone, replicas)))
