@@ -18,7 +18,7 @@ from benchmarks.plot import save_plot
 from benchmarks.report import render_report
 from benchmarks.results import Results
 from benchmarks.workloads import WORKLOADS
-from deploy.cli import positive_int
+from deploy.cli.arguments import positive_int
 
 QUICK_SHORTENED_BY = 8
 

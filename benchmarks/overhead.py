@@ -14,7 +14,7 @@ from benchmarks.workloads import Lengths, Workload
 from engine import DynamicInferenceEngine
 from engine.backends.protocol import Backend, Batch
 from engine.config import EngineConfig
-from engine.loading import load_model
+from engine.execution.loading import load_model
 from engine.sampling.rows import Sampled, SamplingRows
 
 BATCH_SIZES = (1, 8, 32, 128)

@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from deploy.cli import ArgumentParser, quiet_ctrl_c
+from deploy.cli.arguments import ArgumentParser, quiet_ctrl_c
 
 TOOLS = {
     "serve": ("deploy.serve_triton", "serve a model to Triton, NeMo and OpenAI clients"),

@@ -9,7 +9,7 @@ from dataclasses import replace
 from http.client import HTTPException
 from typing import Any
 
-from deploy.cli import ArgumentParser, fail, quiet_ctrl_c, utf8, write_out
+from deploy.cli.arguments import ArgumentParser, fail, quiet_ctrl_c, utf8, write_out
 from deploy.errors import ServerError
 from deploy.triton_client import GenerateClient, add_client_flags
 

@@ -16,15 +16,15 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from deploy.cli import fail
-from deploy.engine_flags import load_engine
+from deploy.cli.arguments import fail
+from deploy.cli.engine_flags import load_engine
 from deploy.errors import ServerError
 from deploy.hidden_arguments import hide_arguments
-from deploy.launcher_flags import parse_flags
-from deploy.logs import Console, log_prompts_of
+from deploy.launcher.flags import parse_flags
+from deploy.launcher.logs import Console, log_prompts_of
 
 if TYPE_CHECKING:
-    from deploy.front_ends import FrontEnds
+    from deploy.launcher.front_ends import FrontEnds
     from engine import InferenceEngine
 
 _CHECK_INTERVAL_S = 0.25
@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.serve_
 
 def _serve(engine: "InferenceEngine", flags: argparse.Namespace, console: Console, started: float) -> None:
     console.say("Starting the servers ...")
-    from deploy.front_ends import FrontEnds
+    from deploy.launcher.front_ends import FrontEnds
 
     if flags.log_prompts:
         log_prompts_of(engine)

@@ -12,7 +12,7 @@ from http.client import HTTPConnection, HTTPException, IncompleteRead
 from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
-from deploy.cli import positive_seconds
+from deploy.cli.arguments import positive_seconds
 from deploy.errors import ServerError
 from deploy.settings import API_KEY_VARIABLE, HOST_PATTERN, TRITON_KEY_HEADER, check_api_key
 

@@ -16,17 +16,17 @@ from engine.params import SamplingParams
 from engine.result import EngineStats, InferenceRequest, Status, StreamOutput
 
 if TYPE_CHECKING:
-    from engine.base import InferenceEngine
-    from engine.dynamic import DynamicInferenceEngine
-    from engine.static import StaticInferenceEngine
-    from engine.stream import Stream
+    from engine.api.base import InferenceEngine
+    from engine.api.dynamic import DynamicInferenceEngine
+    from engine.api.static import StaticInferenceEngine
+    from engine.api.stream import Stream
 
 # Imported on first use, so that a process that only relays messages or checks parameters does not load torch.
 _LAZY = {
-    "DynamicInferenceEngine": "engine.dynamic",
-    "InferenceEngine": "engine.base",
-    "StaticInferenceEngine": "engine.static",
-    "Stream": "engine.stream",
+    "DynamicInferenceEngine": "engine.api.dynamic",
+    "InferenceEngine": "engine.api.base",
+    "StaticInferenceEngine": "engine.api.static",
+    "Stream": "engine.api.stream",
 }
 
 __all__ = [

@@ -13,7 +13,7 @@ from engine.params import SamplingParams
 from engine.result import FinishReason, InferenceRequest, RequestId, Status
 from engine.sampling.grammar import Guide
 from engine.sampling.penalties import Penalties
-from engine.scheduler import TokenSequence
+from engine.scheduling.scheduler import TokenSequence
 from engine.text.output import OutputText
 
 

@@ -25,7 +25,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from deploy import DeployPyTriton
 from engine import InferenceEngine
-from tests.waiting import PATIENCE_S, wait_until
+from tests.waiting import TIMEOUT_S, wait_until
 from triton_models import LLMDeployable
 
 REPOSITORY = Path(__file__).parent.parent
@@ -62,7 +62,7 @@ def fetch(port: int, path: str, body: object = None, headers: Mapping[str, str] 
     headers = {"Content-Type": "application/json", **(headers or {})}
     request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, headers)
     try:
-        reply = urllib.request.urlopen(request, timeout=PATIENCE_S)
+        reply = urllib.request.urlopen(request, timeout=TIMEOUT_S)
     except urllib.error.HTTPError as error:
         reply = error
     with reply:
@@ -88,7 +88,7 @@ class Call:
     cancel: Callable[[], object]
 
     def result(self) -> list[str]:
-        return self.texts.result(PATIENCE_S)
+        return self.texts.result(TIMEOUT_S)
 
 
 class Client:
@@ -100,7 +100,7 @@ class Client:
         self.grpc = tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{ports.grpc}")
 
     def http(self) -> tritonclient.http.InferenceServerClient:
-        return tritonclient.http.InferenceServerClient(f"127.0.0.1:{self.ports.http}", network_timeout=PATIENCE_S)
+        return tritonclient.http.InferenceServerClient(f"127.0.0.1:{self.ports.http}", network_timeout=TIMEOUT_S)
 
     def ask(self, prompts: Sequence[str | bytes], protocol: str = "grpc", **parameters: Any) -> list[str]:
         if protocol == "grpc":
@@ -178,8 +178,8 @@ class Launcher:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def wait(self) -> int:
-        status = self.process.wait(PATIENCE_S)
-        self._reader.join(PATIENCE_S)
+        status = self.process.wait(TIMEOUT_S)
+        self._reader.join(TIMEOUT_S)
         return status
 
     def _read(self) -> None:

@@ -8,7 +8,7 @@ import sys
 from deploy.settings import LOOPBACK, Listener
 from tests.serving import REPOSITORY, Ports
 from tests.triton_models.support import nemo_environment
-from tests.waiting import PATIENCE_S, wait_until
+from tests.waiting import TIMEOUT_S, wait_until
 
 
 def test_nemos_client_gets_an_answer_from_the_deploy_script(smollm):
@@ -19,10 +19,10 @@ def test_nemos_client_gets_an_answer_from_the_deploy_script(smollm):
         try:
             wait_until(lambda: server.poll() is not None or Listener("HTTP", LOOPBACK, ports.http).is_listening())
             answer = subprocess.check_output(
-                [*query, "--prompt=The capital of France is"], cwd=REPOSITORY, env=os.environ | nemo, timeout=PATIENCE_S
+                [*query, "--prompt=The capital of France is"], cwd=REPOSITORY, env=os.environ | nemo, timeout=TIMEOUT_S
             )
             server.send_signal(signal.SIGINT)
-            status = server.wait(PATIENCE_S)
+            status = server.wait(TIMEOUT_S)
         finally:
             server.kill()
     assert (answer, status) == (b" Paris.\n", 0)

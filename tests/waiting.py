@@ -3,12 +3,12 @@
 import time
 
 # Only a hang should reach this, however busy the machine is.
-PATIENCE_S = 120
+TIMEOUT_S = 120
 
 
 def wait_until(condition):
     start = time.monotonic()
     while not condition():
         waited = time.monotonic() - start
-        assert waited < PATIENCE_S, "the condition never came true"
+        assert waited < TIMEOUT_S, "the condition never came true"
         time.sleep(0.002 + waited / 100)  # or a long wait would take a core from what it waits for

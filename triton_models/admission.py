@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from engine import InferenceEngine, InvalidRequestError
-from engine.prepare import MAX_CHARACTERS_PER_TOKEN
+from engine.execution.prepare import MAX_CHARACTERS_PER_TOKEN
 from triton_models.errors import TritonError
 from triton_models.wire_format import Answer, Row, decode_json, decode_text, refusal
 

@@ -6,7 +6,7 @@ import sys
 from benchmarks.bulk.runs import Run, measure
 from benchmarks.bulk.stub import FAULTS
 from benchmarks.machine import describe_hardware
-from deploy.cli import positive_int
+from deploy.cli.arguments import positive_int
 
 FAULT_RATE = 0.02
 STALL_TIMEOUT_SECONDS = 15.0

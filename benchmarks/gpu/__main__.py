@@ -19,7 +19,7 @@ from benchmarks.gpu.contenders import CONTENDERS
 from benchmarks.gpu.report import Rates, report
 from benchmarks.peers import PRIVATE_ENVIRONMENT
 from benchmarks.workloads import WORKLOADS
-from deploy.cli import positive_int
+from deploy.cli.arguments import positive_int
 
 OFFLINE = {**PRIVATE_ENVIRONMENT, "HF_HUB_OFFLINE": "1"}
 

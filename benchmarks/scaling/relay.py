@@ -8,9 +8,9 @@ from benchmarks.report import table
 from benchmarks.scaling import simulated_replica
 from engine import DynamicInferenceEngine, SamplingParams
 from engine.config import EngineConfig
-from engine.parallel.fleet import Fleet
-from engine.parallel.local_transport import LocalTransport
-from engine.scheduler import Scheduler
+from engine.replicas.fleet import Fleet
+from engine.replicas.local_transport import LocalTransport
+from engine.scheduling.scheduler import Scheduler
 
 REPLICAS = 4
 CALLERS = (256, 1024, 8192)

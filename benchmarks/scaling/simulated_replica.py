@@ -4,8 +4,8 @@ import pickle
 import time
 from multiprocessing.connection import Connection
 
-from engine.parallel.child import HEARTBEAT
-from engine.parallel.messages import Add, Ready, Remove, Report
+from engine.child_process import HEARTBEAT
+from engine.replicas.messages import Add, Ready, Remove, Report
 from engine.result import EngineStats
 
 STEPS_PER_SECOND = 50  # as on a GPU with a full batch

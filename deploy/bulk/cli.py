@@ -21,8 +21,8 @@ from deploy.bulk.errors import BulkError
 from deploy.bulk.job import Job
 from deploy.bulk.options import Options
 from deploy.bulk.source import open_source
-from deploy.cli import ArgumentParser, fail, quiet_ctrl_c, write_out
-from deploy.engine_flags import add_engine_flags, load_engine
+from deploy.cli.arguments import ArgumentParser, fail, quiet_ctrl_c, write_out
+from deploy.cli.engine_flags import add_engine_flags, load_engine
 from deploy.errors import ServerError
 
 _FLAGS = [option for option in fields(Options) if option.metadata]

@@ -13,7 +13,7 @@ from deploy.openai.errors import invalid
 from deploy.openai.job import Json
 from deploy.openai.strict_json import read_json
 from engine import InvalidRequestError
-from engine.prepare import MAX_CHARACTERS_PER_TOKEN
+from engine.execution.prepare import MAX_CHARACTERS_PER_TOKEN
 from engine.text.tokenizer import Tokenizer
 
 _TOOLS_NOTE = f"""\

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from deploy.cli import ArgumentParser, fail, positive_int, quiet_ctrl_c, utf8, write_out
+from deploy.cli.arguments import ArgumentParser, fail, positive_int, quiet_ctrl_c, utf8, write_out
 from deploy.errors import ServerError
 from deploy.triton_client import GenerateClient, add_client_flags
 from deploy.verify.checks import Checks

@@ -13,7 +13,7 @@ from deploy.triton_client import GenerateClient
 from deploy.verify.reference import Reference
 
 CALLS_AT_ONCE = 16
-CANCEL_PATIENCE_S = 15
+CANCEL_TIMEOUT_S = 15
 # The tolerance is for a mean. One token's rounding error can be several times that.
 WORST_OVER_MEAN = 3
 _GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -91,7 +91,7 @@ class Checks:
             next(endless)
         cancelled = time.monotonic()
         while (after := self._engine_stats())["running"] > before["running"]:
-            if time.monotonic() > cancelled + CANCEL_PATIENCE_S:
+            if time.monotonic() > cancelled + CANCEL_TIMEOUT_S:
                 return Verdict(name, False, f"{after['running']} still running; is anybody else using the server?")
             time.sleep(0.05)
         # A request that ran to the end of the context would have freed its slot too.

@@ -42,7 +42,7 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
     if dtype == "auto":
         dtype = str(weights.embedding().dtype).removeprefix("torch.")
     if config.tensor_parallel_size > 1:
-        from engine.parallel.tensor.backend import TensorParallelBackend
+        from engine.backends.tensor_parallel.backend import TensorParallelBackend
 
         return TensorParallelBackend(weights, device, dtype, config)
     fallback_reason = None

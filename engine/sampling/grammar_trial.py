@@ -17,7 +17,7 @@ import weakref
 MAX_COMPILE_SECONDS = 2  # of CPU time, so that a busy machine refuses no more than an idle one
 MAX_COMPILE_BYTES = 2**27
 STACK_BYTES = 2**20  # half the least that glibc gives a thread
-PATIENCE_S = 60
+TIMEOUT_S = 60
 _PROBLEMS: dict[int, str] = {
     -signal.SIGSEGV: "it has too long a chain of references, rules or properties",
     -signal.SIGPROF: f"it takes too long to compile; the limit is {MAX_COMPILE_SECONDS} s",
@@ -49,7 +49,7 @@ class GrammarTrial:
 class _Helper:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
-        self._socket.settimeout(PATIENCE_S)
+        self._socket.settimeout(TIMEOUT_S)
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-I", __file__, *map(str, sys.path)],

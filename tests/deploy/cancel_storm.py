@@ -15,7 +15,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.checkpoints import SMOLLM
 from tests.serving import Client, fetch, launch, triton_inputs
-from tests.waiting import PATIENCE_S, wait_until
+from tests.waiting import TIMEOUT_S, wait_until
 
 CALLS_AT_ONCE = 100
 
@@ -72,7 +72,7 @@ async def _call(service, streams, fate, delay):
         inputs=[each._get_tensor() for each in inputs],
         raw_input_contents=[each._get_content() for each in inputs],
     )
-    timeout = delay if fate == "deadline" else PATIENCE_S
+    timeout = delay if fate == "deadline" else TIMEOUT_S
     call = (
         service.ModelStreamInfer([request], timeout=timeout)
         if streams

@@ -6,7 +6,7 @@ import threading
 import triton  # noqa: F401  (as on a GPU; at exit it prints whatever of its own was not freed)
 
 from deploy import serve_triton
-from deploy.engine_flags import load_engine
+from deploy.cli.engine_flags import load_engine
 
 
 def load_pausable_engine(flags):

@@ -28,7 +28,7 @@ from deploy.triton_server import process as triton_process
 from deploy.triton_server.workspace import Workspace
 from tests.deploy.echo import Echo, deploy, running
 from tests.serving import PROTOCOLS, REPOSITORY, Ports, fetch, triton_inputs
-from tests.waiting import PATIENCE_S, wait_until
+from tests.waiting import TIMEOUT_S, wait_until
 
 MAX_IN_FLIGHT = 200
 
@@ -81,7 +81,7 @@ def test_a_request_is_answered_while_an_earlier_one_still_runs(client, echo, pro
 def test_any_bytes_cross_the_channel_unchanged(shared, pieces, request_id, parameters):
     prompts = [b"any " + piece * times for piece, times in pieces]
     inputs = triton_inputs(tritonclient.grpc, prompts, {})
-    reply = shared[1].grpc.infer("llm", inputs, request_id=request_id, parameters=parameters, client_timeout=PATIENCE_S)
+    reply = shared[1].grpc.infer("llm", inputs, request_id=request_id, parameters=parameters, client_timeout=TIMEOUT_S)
     assert reply.as_numpy("sentences")[:, 0].tolist() == prompts
 
 
@@ -110,13 +110,13 @@ def test_an_error_ends_a_stream(client):
 
 
 def test_closing_a_grpc_stream_frees_its_request(client, echo):
-    assert open_grpc_stream(client, "drip").get(timeout=PATIENCE_S).as_numpy("sentences")[0] == b"drip"
+    assert open_grpc_stream(client, "drip").get(timeout=TIMEOUT_S).as_numpy("sentences")[0] == b"drip"
     client.grpc.stop_stream(cancel_requests=True)
     wait_until(lambda: echo.held == 0)
 
 
 def test_dropping_an_http_stream_frees_its_request(client, echo):
-    connection = http.client.HTTPConnection("127.0.0.1", client.ports.http, timeout=PATIENCE_S)
+    connection = http.client.HTTPConnection("127.0.0.1", client.ports.http, timeout=TIMEOUT_S)
     connection.request("POST", "/v2/models/llm_stream/generate_stream", json.dumps({"prompts": "drip"}))
     with connection.getresponse() as reply:
         assert b"drip" in reply.readline()
@@ -129,7 +129,7 @@ def test_a_grpc_deadline_frees_its_request(client, echo):
     inputs = triton_inputs(tritonclient.grpc, ["hold"], {})
     client.grpc.async_infer("llm", inputs, lambda result, error: errors.put(error), client_timeout=1.5)
     wait_until(lambda: echo.held == 1)
-    assert errors.get(timeout=PATIENCE_S).status() == "StatusCode.DEADLINE_EXCEEDED"
+    assert errors.get(timeout=TIMEOUT_S).status() == "StatusCode.DEADLINE_EXCEEDED"
     wait_until(lambda: echo.held == 0)
 
 
@@ -268,7 +268,7 @@ def test_the_key_opens_inference_and_nothing_else_and_is_not_on_show():
             assert fetch(*request, {"triton-access-token": key})[0] == 200
         errors = queue.SimpleQueue()
         client.grpc.start_stream(lambda result, error: errors.put(error))
-        assert "restricted" in str(errors.get(timeout=PATIENCE_S))
+        assert "restricted" in str(errors.get(timeout=TIMEOUT_S))
         client.grpc.stop_stream(cancel_requests=True)
 
         rules = [argument for argument in processes[0].cmdline() if "triton-access-token=" in argument]
@@ -329,10 +329,10 @@ def test_stop_fails_waiting_clients_and_leaves_nothing_behind(tmp_path, monkeypa
         waiting = [threads.submit(client.ask, ["hold"], protocol) for protocol in PROTOCOLS]
         wait_until(lambda: server.model.held == 2)
         server.stop()
-        assert serving.result(PATIENCE_S) is None
+        assert serving.result(TIMEOUT_S) is None
         for call in waiting:
             with pytest.raises(InferenceServerException, match="shutting down"):
-                call.result(PATIENCE_S)
+                call.result(TIMEOUT_S)
     assert server.model.held == 0
     assert not list(temporary.iterdir())
 
@@ -436,5 +436,5 @@ def test_too_little_shared_memory_is_a_clear_error_at_the_start_and_costs_one_re
     if subprocess.run(["env", *in_own_namespace, "true"], capture_output=True).returncode != 0:
         pytest.skip("this system does not let us mount in a namespace of our own")
     subprocess.run(
-        [*in_own_namespace, sys.executable, "-c", SMALL_SHARED_MEMORY], cwd=REPOSITORY, check=True, timeout=PATIENCE_S
+        [*in_own_namespace, sys.executable, "-c", SMALL_SHARED_MEMORY], cwd=REPOSITORY, check=True, timeout=TIMEOUT_S
     )

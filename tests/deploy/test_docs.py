@@ -7,7 +7,7 @@ from pathlib import Path
 
 from engine import DynamicInferenceEngine
 from tests.serving import examples, serve
-from tests.waiting import PATIENCE_S
+from tests.waiting import TIMEOUT_S
 
 
 def test_the_client_commands_get_answers(tiny_model):
@@ -19,6 +19,6 @@ def test_the_client_commands_get_answers(tiny_model):
             if "127.0.0.1" not in command:
                 command += " --url 127.0.0.1:8000"
             command = command.replace(":8000", f":{client.ports.http}").replace(":8001", f":{client.ports.grpc}")
-            printed = subprocess.check_output(command, shell=True, env=environment, timeout=PATIENCE_S)
+            printed = subprocess.check_output(command, shell=True, env=environment, timeout=TIMEOUT_S)
             assert printed.strip() and b'"error"' not in printed, command
     assert len(commands) == 4

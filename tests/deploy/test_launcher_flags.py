@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deploy import ServerError
-from deploy.engine_flags import load_engine
-from deploy.launcher_flags import build_parser, parse_flags
+from deploy.cli.engine_flags import load_engine
+from deploy.launcher.flags import build_parser, parse_flags
 from tests.serving import REPOSITORY
 from triton_models.llm import FORMATS
 

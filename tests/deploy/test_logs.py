@@ -3,13 +3,13 @@
 import subprocess
 import sys
 
-from deploy.logs import MAX_RECORD_CHARS, MAX_WAITING_LINES
+from deploy.launcher.logs import MAX_RECORD_CHARS, MAX_WAITING_LINES
 from tests.serving import REPOSITORY
 
 LINES = 3 * MAX_WAITING_LINES
 PROGRAM = f"""
 import logging
-from deploy.logs import Console
+from deploy.launcher.logs import Console
 
 console = Console()
 console.take_over_logging(log_requests=True)

@@ -15,7 +15,7 @@ from deploy import DeployPyTriton
 from tests.checkpoints import SMOLLM
 from tests.deploy.echo import PROMPTS, SENTENCES, running
 from tests.serving import PROTOCOLS, Client, Ports, examples, fetch, request_tensors
-from tests.waiting import PATIENCE_S, wait_until
+from tests.waiting import TIMEOUT_S, wait_until
 
 
 class Shout:
@@ -32,7 +32,7 @@ class Shout:
     def triton_infer_fn(self, prompts, times):
         self.batches.append(len(prompts))
         if b"hold" in prompts:
-            self.released.wait(PATIENCE_S)
+            self.released.wait(TIMEOUT_S)
         if b"bad" in prompts:
             raise ValueError("a bad prompt")
         if b"exit" in prompts:

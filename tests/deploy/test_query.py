@@ -17,7 +17,7 @@ from engine import DynamicInferenceEngine
 from tests.deploy.openai.support import serving
 from tests.serving import PROTOCOLS, Ports, serve
 from tests.triton_models.support import run
-from tests.waiting import PATIENCE_S
+from tests.waiting import TIMEOUT_S
 
 PROMPT = "naïve 潮"
 KEY = "open-sesame"
@@ -105,14 +105,14 @@ def test_an_absent_or_silent_server_is_one_line(error_line, protocol, mode):
 @every_way
 def test_ctrl_c_while_waiting_says_nothing(protocol, mode):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        silent.settimeout(PATIENCE_S)
+        silent.settimeout(TIMEOUT_S)
         url = f"{protocol}://127.0.0.1:{silent.getsockname()[1]}"
         command = [sys.executable, "-m", "deploy.query", *arguments(url, *mode)]
         with subprocess.Popen(command, stderr=subprocess.PIPE) as query, silent.accept()[0] as connection:
             connection.recv(1)
             time.sleep(0.1)  # so that it is most likely waiting; it must pass either way
             query.send_signal(signal.SIGINT)
-            assert (query.communicate(timeout=PATIENCE_S)[1], query.returncode) == (b"", 130)
+            assert (query.communicate(timeout=TIMEOUT_S)[1], query.returncode) == (b"", 130)
 
 
 @every_way

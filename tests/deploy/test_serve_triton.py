@@ -14,11 +14,11 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from deploy import query
-from deploy.launcher_flags import parse_flags
+from deploy.launcher.flags import parse_flags
 from deploy.verify import __main__ as verify
 from tests.deploy.cancel_storm import read_metrics, storm
 from tests.serving import PROTOCOLS, REPOSITORY, Client, Ports, examples, fetch, is_gone, launch
-from tests.waiting import PATIENCE_S, wait_until
+from tests.waiting import TIMEOUT_S, wait_until
 
 MODELS = ("llm", "llm_stream", "llm_vllm", "llm_generate")
 PAUSABLE = (sys.executable, "-m", "tests.deploy.pausable_launcher")
@@ -81,7 +81,7 @@ class TestARealModel:
 
     def test_the_printed_command_and_addresses_work(self, launcher):
         (command,) = [line for line in launcher.output.splitlines() if "deploy.query" in line]
-        answer = subprocess.check_output(shlex.split(command), cwd=REPOSITORY, text=True, timeout=PATIENCE_S)
+        answer = subprocess.check_output(shlex.split(command), cwd=REPOSITORY, text=True, timeout=TIMEOUT_S)
         assert answer.startswith(" Paris")
         ports = launcher.ports
         for url in (f"grpc://127.0.0.1:{ports.grpc}", f"http://127.0.0.1:{ports.metrics}/metrics", launcher.openai_url):
@@ -103,7 +103,7 @@ class TestARealModel:
                     with pytest.raises(SystemExit, match="0"):
                         verify.main([*flags, "--max_output_len=2", "--prompt=The capital of France is"])
                 case command:
-                    reply = subprocess.check_output([*command, "--fail", "--noproxy", "*"], timeout=PATIENCE_S)
+                    reply = subprocess.check_output([*command, "--fail", "--noproxy", "*"], timeout=TIMEOUT_S)
                     assert b'"model_name"' in reply and b'"error"' not in reply
 
     def test_the_limits_given_as_flags_reach_clients(self, launcher):

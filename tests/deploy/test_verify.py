@@ -59,7 +59,7 @@ def test_a_stream_that_loses_text_and_a_cancel_that_goes_nowhere_fail(verify, mo
     with contextlib.ExitStack() as left_open:
         monkeypatch.setattr(checks.Checks, "_ask", lossy)
         monkeypatch.setattr(checks, "closing", lambda call: contextlib.nullcontext(left_open.callback(call.close)))
-        monkeypatch.setattr(checks, "CANCEL_PATIENCE_S", 0.5)
+        monkeypatch.setattr(checks, "CANCEL_TIMEOUT_S", 0.5)
         assert verify() == (1, ["streamed equals unary", "cancel frees the slot"])
 
 

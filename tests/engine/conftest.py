@@ -18,7 +18,7 @@ def kind(request):
 def threaded_replicas(monkeypatch):
     """From now on, `build` gives engines with two replicas, on threads. Returns their transport."""
     transport = ThreadTransport()
-    monkeypatch.setattr("engine.parallel.fleet._choose_transport", transport.choose)
+    monkeypatch.setattr("engine.replicas.fleet._choose_transport", transport.choose)
     monkeypatch.setitem(OPTIONS, "data_parallel_size", 2)
     return transport
 

@@ -25,14 +25,14 @@ import torch
 from engine.host import usable_cores
 from tests.engine.scenarios import ABOUT_EXIT, IN_PROCESS
 from tests.engine.support import ENGINES, OPTIONS, complaints, save_long
-from tests.waiting import PATIENCE_S
+from tests.waiting import TIMEOUT_S
 
 
 def run_child(scenario, options, repeats):
     faulthandler.register(signal.SIGALRM, chain=True)  # a hang shows its stacks, then dies
     for repeat in repeats:
         for engine_type in list(ENGINES.values())[:: -1 if repeat % 2 else 1]:
-            signal.alarm(PATIENCE_S)
+            signal.alarm(TIMEOUT_S)
             scenario(partial(engine_type.from_pretrained, **options))
     sys.exit(0)
 

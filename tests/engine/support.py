@@ -9,7 +9,7 @@ from pathlib import Path
 
 from engine import DynamicInferenceEngine, SamplingParams, StaticInferenceEngine
 from tests.checkpoints import save_tiny
-from tests.waiting import PATIENCE_S, wait_until
+from tests.waiting import TIMEOUT_S, wait_until
 
 ROOT = Path(__file__).parents[2]
 ENGINES = {"dynamic": DynamicInferenceEngine, "static": StaticInferenceEngine}
@@ -46,8 +46,8 @@ def assert_idle(engine):
 def busy(engine):
     """Occupies the engine thread, as a long step would. What is posted meanwhile arrives together."""
     entered, leave = threading.Event(), threading.Event()
-    engine._thread.post(lambda: (entered.set(), leave.wait(PATIENCE_S)))
-    assert entered.wait(PATIENCE_S)
+    engine._thread.post(lambda: (entered.set(), leave.wait(TIMEOUT_S)))
+    assert entered.wait(TIMEOUT_S)
     try:
         yield
     finally:

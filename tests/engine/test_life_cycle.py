@@ -24,7 +24,7 @@ from tests.engine.support import (
     run_python,
     step_to_end,
 )
-from tests.waiting import PATIENCE_S, wait_until
+from tests.waiting import TIMEOUT_S, wait_until
 
 
 def calls_that_need_the_engine(engine):
@@ -48,7 +48,7 @@ def test_close_aborts_requests_ends_threads_and_refuses_later_calls(build, kind)
             next(stream)
             waiting = pool.submit(engine.generate, [PROMPT] * 40, endless())
             wait_until(lambda: engine.stats().waiting == 4)
-        assert {result.finish_reason for result in waiting.result(PATIENCE_S)} == {"abort", "error"}
+        assert {result.finish_reason for result in waiting.result(TIMEOUT_S)} == {"abort", "error"}
     assert set(threading.enumerate()) <= before
     assert last(stream).finish_reason == "abort"
     assert (engine.stats().running, engine.stats().waiting, engine.stats().used_kv_blocks) == (0, 0, 0)
@@ -118,7 +118,7 @@ def test_an_idle_engine_uses_no_cpu(either):
 def test_a_long_tokenization_stalls_neither_the_engine_nor_the_caller(build, tiny_model, monkeypatch):
     engine = build(model=tiny_model)
     encode, proceed = engine.tokenizer.encode, threading.Event()
-    monkeypatch.setattr(engine.tokenizer, "encode", lambda text: proceed.wait(PATIENCE_S) and encode(text))
+    monkeypatch.setattr(engine.tokenizer, "encode", lambda text: proceed.wait(TIMEOUT_S) and encode(text))
 
     async def main():
         long = asyncio.create_task(engine.async_generate(["consideration " * 300], greedy(1)))
@@ -189,7 +189,7 @@ def test_when_the_engine_thread_dies_every_caller_gets_the_cause(build, kind, br
         monkeypatch.setattr(engine._core.runner.scheduler, broken, fail)
         if broken == "remove":
             engine.abort("a")
-        for result in [pool.submit(last, stream).result(PATIENCE_S), *blocked.result(), *feeding.result()]:
+        for result in [pool.submit(last, stream).result(TIMEOUT_S), *blocked.result(), *feeding.result()]:
             assert result.finish_reason == "error"
             assert "fell off the bus" in result.error or "asleep" in result.error
         assert "fell off the bus" in str(sleeper.exception())

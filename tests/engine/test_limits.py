@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from engine import InvalidRequestError, SamplingParams, params
-from engine.prepare import MAX_CHARACTERS_PER_TOKEN
+from engine.execution.prepare import MAX_CHARACTERS_PER_TOKEN
 from tests.engine.support import PROMPT, greedy, last
 
 pytestmark = pytest.mark.timeout(60)

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from engine.kv_cache import BlockPool
-from engine.scheduler import Scheduler, StaticScheduler, TokenSequence
-from engine.waiting_queue import OLDEST_EVERY, WaitingQueue
+from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.request_queue import OLDEST_EVERY, RequestQueue
+from engine.scheduling.scheduler import Scheduler, StaticScheduler, TokenSequence
 
 BLOCK = 2
 TOKENS = st.integers(0, 1)  # so few that equal blocks, after equal and unequal prefixes, are common
@@ -168,7 +168,7 @@ def test_a_flood_of_small_urgent_requests_does_not_starve_a_large_one(scheduler_
 
 @given(st.lists(st.integers(-3, 3) | st.sampled_from(["pop", "remove"]), max_size=200))
 def test_the_queue_serves_the_most_urgent_unless_the_oldest_is_due(actions):
-    queue, waiting, passed_over = WaitingQueue(), [], 0
+    queue, waiting, passed_over = RequestQueue(), [], 0
     for ticket, action in enumerate(actions):
         if isinstance(action, int):
             waiting.append((action, ticket))

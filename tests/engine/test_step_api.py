@@ -7,7 +7,7 @@ import pytest
 
 from engine import EngineUnavailableError, InvalidRequestError, Status
 from tests.engine.support import PROMPT, add, assert_idle, busy, endless, greedy, step_to_end
-from tests.waiting import PATIENCE_S, wait_until
+from tests.waiting import TIMEOUT_S, wait_until
 
 
 def test_add_request_only_queues_and_each_call_is_one_step(either):
@@ -117,20 +117,20 @@ def test_cancelling_the_future_aborts(dynamic):
         assert future.cancelled() and future.cancel()
         with pytest.raises(asyncio.CancelledError):
             await future
-        assert concurrent.futures.wait([future], timeout=PATIENCE_S).done == {future}
+        assert concurrent.futures.wait([future], timeout=TIMEOUT_S).done == {future}
 
     asyncio.run(main())
     assert [result.finish_reason for result in step_to_end(dynamic)] == ["abort"]
 
 
 def test_a_request_that_is_waited_for_runs_even_if_nobody_steps(either, monkeypatch):
-    monkeypatch.setattr("engine.future.PATIENCE", 0.01)
+    monkeypatch.setattr("engine.api.future.UNSTEPPED_TIMEOUT", 0.01)
     stream = either.get_stream_generator(add(either, PROMPT, greedy(5)))
     assert sum(len(output.tokens) for output in stream) == 5
 
 
 def test_a_long_step_is_not_mistaken_for_no_steps(dynamic, monkeypatch):
-    monkeypatch.setattr("engine.future.PATIENCE", 0.1)
+    monkeypatch.setattr("engine.api.future.UNSTEPPED_TIMEOUT", 0.1)
     backend, stepping = dynamic._core.runner.backend, threading.Event()
     step = backend.step
 
@@ -143,7 +143,7 @@ def test_a_long_step_is_not_mistaken_for_no_steps(dynamic, monkeypatch):
     future = dynamic.add_request(1, PROMPT, greedy(2))
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         first_step = pool.submit(dynamic.step_modern)
-        stepping.wait(PATIENCE_S)
+        stepping.wait(TIMEOUT_S)
         with pytest.raises(TimeoutError):
             future.result(timeout=0.25)
         first_step.result()

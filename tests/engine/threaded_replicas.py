@@ -3,7 +3,7 @@
 import queue
 import threading
 
-from engine.parallel.replica import serve
+from engine.replicas.replica import serve
 
 
 class ThreadLink:

@@ -18,7 +18,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from tests.checkpoints import load_reference
 from tests.serving import PROTOCOLS, request_tensors, serve
 from tests.triton_models.support import PROMPT, import_nemo, run, texts, vllm_tensors
-from tests.waiting import PATIENCE_S, wait_until
+from tests.waiting import TIMEOUT_S, wait_until
 
 PROMPTS = [PROMPT, "naïve 潮 🌊"]
 LONG = {"max_length": 2000, "min_length": 2000}
@@ -49,7 +49,7 @@ def url(client, protocol):
 
 def post(client, route, body):
     request = urllib.request.Request(f"{url(client, 'http')}/v2/models/{route}", json.dumps(body).encode())
-    with urllib.request.urlopen(request, timeout=PATIENCE_S) as response:
+    with urllib.request.urlopen(request, timeout=TIMEOUT_S) as response:
         return [json.loads(line.removeprefix(b"data: ")) for line in response if line.strip()]
 
 
@@ -63,7 +63,7 @@ def grpc_stream(client, model, tensors, **options):
     received = queue.SimpleQueue()
 
     def read():
-        while (reply := received.get(timeout=PATIENCE_S)).get_response().outputs:
+        while (reply := received.get(timeout=TIMEOUT_S)).get_response().outputs:
             yield reply
 
     client.grpc.start_stream(lambda result, error: received.put(error or result))

@@ -10,7 +10,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.serving import PROTOCOLS, Client, Ports, request_tensors
 from tests.triton_models.support import PROMPT, import_nemo, run, texts
-from tests.waiting import PATIENCE_S
+from tests.waiting import TIMEOUT_S
 from triton_models import LLMDeployable
 
 ROWS = 3
@@ -29,7 +29,7 @@ def ports(engine):
         patch.setenv("PYTRITON_TRITON_CONFIG_EXIT_TIMEOUT_SECS", "5")
         server.deploy()
     # Triton holds requests back until it has a full batch, so separate calls are certain to be merged.
-    batcher = DynamicBatcher(max_queue_delay_microseconds=PATIENCE_S * 10**6, preferred_batch_size=[ROWS])
+    batcher = DynamicBatcher(max_queue_delay_microseconds=TIMEOUT_S * 10**6, preferred_batch_size=[ROWS])
     for name, function, config in (
         ("merged", model.triton_infer_fn, ModelConfig(max_batch_size=ROWS, batcher=batcher)),
         ("stream", model.triton_infer_fn_streaming, ModelConfig(decoupled=True)),  # as NeMo's streaming=True binds it

@@ -28,7 +28,7 @@ class FusedDecoder:
             shape.num_heads, shape.num_kv_heads, shape.head_size, embedding.dtype, processors
         )
         angles = torch.arange(max_seq_len)[:, None] * torch.tensor(shape.rope_frequencies)
-        self._waves = (torch.cat([angles.cos(), angles.sin()], 1) * shape.rope_scale).to(embedding.device)
+        self._cos_sin = (torch.cat([angles.cos(), angles.sin()], 1) * shape.rope_scale).to(embedding.device)
 
     def forward(self, layout: Layout[torch.Tensor], cache: list[torch.Tensor], sampled: torch.Tensor) -> torch.Tensor:
         """The final hidden state of `layout.logit_rows`. `cache` has each layer's keys, then its values."""
@@ -45,7 +45,7 @@ class FusedDecoder:
                 values,
                 layout.positions,
                 layout.token_blocks,
-                self._waves,
+                self._cos_sin,
                 query_norm=layer.query_norm,
                 key_norm=layer.key_norm,
                 epsilon=epsilon,

@@ -9,7 +9,7 @@ import openai
 
 from deploy.openai import OpenAIServer
 from engine import DynamicInferenceEngine
-from tests.waiting import PATIENCE_S
+from tests.waiting import TIMEOUT_S
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {
@@ -35,9 +35,9 @@ class Api:
     def __init__(self, engine, server):
         self.engine, self.server = engine, server
         self.url = f"http://127.0.0.1:{server.port}"
-        self.options = {"base_url": f"{self.url}/v1", "api_key": "key", "max_retries": 0, "timeout": PATIENCE_S}
+        self.options = {"base_url": f"{self.url}/v1", "api_key": "key", "max_retries": 0, "timeout": TIMEOUT_S}
         self.client = openai.OpenAI(**self.options)
-        self.http = openai.DefaultHttpxClient(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
+        self.http = openai.DefaultHttpxClient(base_url=self.url, timeout=TIMEOUT_S, trust_env=False)
 
     def chat(self, messages=HELLO, **options):
         return self.client.chat.completions.create(model="llm", messages=messages, **options)
@@ -46,7 +46,7 @@ class Api:
         return self.client.completions.create(model="llm", prompt=prompt, **options)
 
     def connect(self):
-        return socket.create_connection(("127.0.0.1", self.server.port), PATIENCE_S)
+        return socket.create_connection(("127.0.0.1", self.server.port), TIMEOUT_S)
 
     def is_idle(self):
         stats = self.engine.stats()
@@ -73,7 +73,7 @@ def paused(engine):
     thread = threading.Thread(target=engine.run_on_engine_thread, args=[lambda: (began.set(), release.wait())])
     thread.start()
     try:
-        assert began.wait(PATIENCE_S)
+        assert began.wait(TIMEOUT_S)
         yield
     finally:
         release.set()

@@ -14,7 +14,7 @@ from deploy import ServerError
 from deploy.health import Health
 from deploy.openai import OpenAIServer, gate
 from tests.deploy.openai.support import load, paused, raw_request, serving
-from tests.waiting import PATIENCE_S, wait_until
+from tests.waiting import TIMEOUT_S, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
@@ -91,7 +91,7 @@ def test_five_thousand_open_requests_are_all_answered(engine):
             return await reader.read()
 
     async def ask_all(port):
-        async with asyncio.timeout(PATIENCE_S):
+        async with asyncio.timeout(TIMEOUT_S):
             with paused(engine):
                 replies = asyncio.gather(*(ask(port) for _ in range(count)))
                 while engine.stats().waiting < count and not replies.done():

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
 from engine.config import EngineConfig
-from engine.loading import load_preparer
+from engine.execution.loading import load_preparer
 from tests.checkpoints import assert_matches, load_reference, random_prompts, save_tiny
 
 SCORED = SamplingParams(top_k=1, num_tokens_to_generate=4, termination_id=-1, return_log_probs=True)

@@ -13,7 +13,7 @@ from engine.params import MAX_GRAMMAR_LENGTH
 from engine.sampling import grammar
 from engine.sampling.grammar_trial import GrammarTrial
 from tests.engine.support import assert_idle, greedy, last
-from tests.waiting import PATIENCE_S, wait_until
+from tests.waiting import TIMEOUT_S, wait_until
 
 
 class Pet(pydantic.BaseModel, extra="forbid"):
@@ -121,7 +121,7 @@ def test_a_schema_needs_a_tokenizer(dynamic):
 
 def test_others_run_while_a_schema_compiles(build, tiny_model, monkeypatch):
     go_on, compile_grammar = threading.Event(), grammar._compile
-    monkeypatch.setattr(grammar, "_compile", lambda *arguments: go_on.wait(PATIENCE_S) and compile_grammar(*arguments))
+    monkeypatch.setattr(grammar, "_compile", lambda *arguments: go_on.wait(TIMEOUT_S) and compile_grammar(*arguments))
     engine = build(model=tiny_model)
     guided = engine.stream("Hello", greedy(9, json_schema={"const": 7}))
     short, long = engine.generate(["Hello", "Hello " * 900], greedy(3))

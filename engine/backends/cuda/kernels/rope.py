@@ -12,7 +12,7 @@ def _norm_and_rotate(
     source: tl.tensor,
     target: tl.tensor,
     norm: tl.tensor,
-    waves: tl.tensor,
+    cos_sin: tl.tensor,
     EPSILON: tl.constexpr,
     HEADS: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
@@ -32,8 +32,8 @@ def _norm_and_rotate(
         first = first * scale * tl.load(norm + pairs, is_pair, 0.0).to(tl.float32)
         second = second * scale * tl.load(norm + pairs + HALF, is_pair, 0.0).to(tl.float32)
     if ROTATE:
-        cos = tl.load(waves + pairs, is_pair, 0.0)
-        sin = tl.load(waves + pairs + HALF, is_pair, 0.0)
+        cos = tl.load(cos_sin + pairs, is_pair, 0.0)
+        sin = tl.load(cos_sin + pairs + HALF, is_pair, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
     tl.store(target + offsets, first.to(target.dtype.element_ty), inside)
     tl.store(target + offsets + HALF, second.to(target.dtype.element_ty), inside)
@@ -47,7 +47,7 @@ def _rotate_and_cache(
     values: tl.tensor,
     positions: tl.tensor,
     token_blocks: tl.tensor,
-    waves: tl.tensor,
+    cos_sin: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     EPSILON: tl.constexpr,
@@ -65,7 +65,7 @@ def _rotate_and_cache(
     block = tl.load(token_blocks + token).to(tl.int64)
     if block >= 0:
         row = qkv + token * ((GROUP + 2) * KV_HEADS * HEAD)
-        wave = waves + position.to(tl.int64) * HEAD
+        wave = cos_sin + position.to(tl.int64) * HEAD
         query = row + kv_head * (GROUP * HEAD)
         rotated = queries + (token * KV_HEADS + kv_head) * (GROUP * HEAD)
         _norm_and_rotate(
@@ -84,7 +84,7 @@ def rotate_and_cache(
     values: torch.Tensor,
     positions: torch.Tensor,
     token_blocks: torch.Tensor,
-    waves: torch.Tensor,
+    cos_sin: torch.Tensor,
     *,
     query_norm: torch.Tensor | None,
     key_norm: torch.Tensor | None,
@@ -93,17 +93,17 @@ def rotate_and_cache(
 ) -> torch.Tensor:
     """Caches each token's key and value in its block, and returns the queries: [tokens, heads, head size].
 
-    `keys` and `values` are [blocks, KV heads, block size, head size]. Row p of `waves` has position p's cosines, then
+    `keys` and `values` are [blocks, KV heads, block size, head size]. Row p of `cos_sin` has position p's cosines, then
     its sines. A token whose block is negative is padding, for which nothing is written.
     """
     _, kv_heads, block_size, head = keys.shape
     tokens = positions.shape[0]
     group = qkv.shape[1] // (kv_heads * head) - 2
-    require_dense(qkv, keys, values, positions, token_blocks, waves)
+    require_dense(qkv, keys, values, positions, token_blocks, cos_sin)
     require_shape(qkv, tokens, (group + 2) * kv_heads * head)
     queries = qkv.new_empty(tokens, group * kv_heads, head)
     _rotate_and_cache[(tokens, kv_heads)](
-        *(qkv, queries, keys, values, positions, token_blocks, waves, query_norm, key_norm),
+        *(qkv, queries, keys, values, positions, token_blocks, cos_sin, query_norm, key_norm),
         EPSILON=epsilon,
         KV_HEADS=kv_heads,
         GROUP=group,

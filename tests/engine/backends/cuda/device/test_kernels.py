@@ -74,18 +74,18 @@ def test_embed_takes_tokens_from_the_host_or_the_last_step():
 @each_dtype
 @pytest.mark.parametrize(("head", "normed", "rotate"), [(64, False, True), (80, True, True), (256, True, False)])
 def test_rotate_and_cache(dtype, head, normed, rotate):
-    qkv, waves = random(4, 10 * head, dtype=dtype), random(70, head).clamp(-1, 1)
+    qkv, cos_sin = random(4, 10 * head, dtype=dtype), random(70, head).clamp(-1, 1)
     cache = torch.zeros(2, 5, 2, BLOCK_SIZE, head, dtype=dtype, device=DEVICE)
     norms = [random(head, dtype=dtype) if normed else None for _ in range(2)]
     positions, blocks = [31, 32, 69, 7], [3, 1, 4, -1]
     options = {"query_norm": norms[0], "key_norm": norms[1], "epsilon": 0.01, "rotate": rotate}
-    queries = rotate_and_cache(qkv, *cache, ints(positions), ints(blocks), waves, **options)
+    queries = rotate_and_cache(qkv, *cache, ints(positions), ints(blocks), cos_sin, **options)
 
     query, key, value = qkv.float().view(4, 10, head).split([6, 2, 2], 1)
     if normed:
         query, key = rms_norm(query, norms[0]), rms_norm(key, norms[1])
     if rotate:
-        turn = torch.complex(*waves[positions, None].chunk(2, -1))
+        turn = torch.complex(*cos_sin[positions, None].chunk(2, -1))
         turned = (torch.complex(*x.chunk(2, -1)) * turn for x in (query, key))
         query, key = (torch.cat([x.real, x.imag], -1) for x in turned)
     expected = torch.zeros_like(cache)

@@ -1,0 +1,101 @@
+"""The flags that choose a model and set up its engine. The short forms are those of NeMo's scripts."""
+
+import argparse
+import dataclasses
+from typing import TYPE_CHECKING
+
+from deploy.cli.arguments import positive_int, whole_number
+from deploy.errors import ServerError
+
+if TYPE_CHECKING:
+    from engine import InferenceEngine
+
+# Every other field of `EngineConfig` has a flag of its own name.
+_FLAG_OF_OPTION = {"dtype": "torch_dtype", "tokenizer": "tokenizer_id_path", "adapter": "hf_peft_model_id_path"}
+
+
+def add_engine_flags(parser: argparse.ArgumentParser, model_required: bool = True) -> None:
+    _add_model_flags(parser, model_required)
+    _add_capacity_flags(parser)
+    _add_hardware_flags(parser)
+
+
+def load_engine(flags: argparse.Namespace) -> "InferenceEngine":
+    """Raises `ServerError` if the model cannot be loaded as the flags ask."""
+    # Imported here, so that `--help` and a bad flag do not wait for torch.
+    from engine import DynamicInferenceEngine, EngineError, StaticInferenceEngine
+    from engine.config import EngineConfig
+
+    names = [field.name for field in dataclasses.fields(EngineConfig)]
+    options = {name: value for name in names if (value := getattr(flags, _FLAG_OF_OPTION.get(name, name))) is not None}
+    engine_class = DynamicInferenceEngine if flags.engine == "dynamic" else StaticInferenceEngine
+    try:
+        return engine_class.from_pretrained(flags.hf_model_id_path, **options)
+    except (EngineError, ValueError) as error:
+        raise ServerError(str(error)) from error
+
+
+def _add_model_flags(parser: argparse.ArgumentParser, required: bool) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("-hp", "--hf_model_id_path", required=required, metavar="MODEL", help="a hub id or a checkpoint folder")
+    add("--hf_peft_model_id_path", metavar="ADAPTER", help="a LoRA adapter to merge at load: a hub id or a folder")
+    add("--tokenizer_id_path", metavar="TOKENIZER", help="a hub id or a folder (default: the model's)")
+    add("-trc", "--trust_remote_code", action="store_true", help="run Python code that comes with the checkpoint")
+    add(
+        "-td",
+        "--torch_dtype",
+        choices=("auto", "float32", "bfloat16", "float16"),
+        default="auto",
+        help="the type to compute in (default: auto)",
+    )
+    add("--quantization", choices=("int8",), help="store the weights in fewer bits (default: off)")
+
+
+def _add_capacity_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("engine").add_argument
+    add(
+        "--engine",
+        choices=("dynamic", "static"),
+        default="dynamic",
+        help="dynamic lets requests join the running batch; static finishes each batch first (default: dynamic)",
+    )
+    for names, default, meaning in (
+        (("-mbs", "--max_batch_size"), 64, "prompts that run at once (default: 64)"),
+        (
+            ("--max_seq_len", "-imsl", "--inference_max_seq_length"),
+            None,
+            "tokens in a prompt and its answer together (default: the model's)",
+        ),
+        (("--max_queued_requests",), 16384, "prompts that may wait; more are refused (default: 16384)"),
+        (("--max_step_tokens",), None, "tokens in one step (default: 512 on a CPU, 4096 on a GPU)"),
+        (("--kv_cache_bytes",), None, "size of the KV cache (default: chosen by the engine)"),
+    ):
+        add(*names, type=positive_int, default=default, metavar="N", help=meaning)
+    add(
+        "--prefix_cache_bytes",
+        type=whole_number,
+        metavar="N",
+        help="how much of the KV cache may keep finished prompts for reuse; 0 is none (default: chosen by the engine)",
+    )
+
+
+def _add_hardware_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("hardware").add_argument
+    add("--device", default="auto", help="cpu, cuda or cuda:N (default: auto)")
+    add("--backend", default="auto", help="cpu, cuda, torch or transformers (default: the fastest for the model)")
+    add(
+        "--gpu_memory_utilization",
+        type=float,
+        metavar="SHARE",
+        help="the share of a GPU's free memory to take, for weights and KV cache (default: 0.9)",
+    )
+    for names, meaning in (
+        (("--num_threads",), "CPU threads for the model (default: chosen by the engine)"),
+        (("--data_parallel_size",), "copies of the model that share the requests (default: 1)"),
+        (
+            ("--tensor_parallel_size", "-tps", "--tensor_model_parallel_size"),
+            "devices that each copy is split over (default: 1)",
+        ),
+    ):
+        add(*names, type=positive_int, metavar="N", help=meaning)
+    add("--ray_address", metavar="ADDRESS", help="run the model on this Ray cluster (default: on this machine)")

@@ -1,0 +1,1 @@
+"""What callers hold: the two engines, streams, futures and the step API."""

@@ -1,0 +1,209 @@
+"""The public API that both engines share. Every method works from any thread and any event loop."""
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, ClassVar, Self, TypeVar
+
+from engine.api.stream import Stream
+from engine.api.submit import checked_id, generate, new_request, submit
+from engine.coerce import as_int
+from engine.config import EngineConfig
+from engine.errors import EngineUnavailableError
+from engine.execution.context import InferenceContext
+from engine.execution.executor import Executor
+from engine.execution.loading import LoadedModel, load_model
+from engine.execution.local_executor import LocalExecutor
+from engine.params import SamplingParams
+from engine.replicas.fleet import Fleet
+from engine.replicas.pool import ReplicaPool
+from engine.result import EngineStats, InferenceRequest, RequestId
+from engine.runtime.channel import Channel, current_task
+from engine.runtime.core import Core
+from engine.runtime.sleep import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL
+from engine.runtime.waiting import Procedure, run_async, run_blocking, wait_until
+from engine.scheduling.scheduler import Scheduler
+
+T = TypeVar("T")
+
+Prompt = str | Sequence[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class InferenceEngine:
+    _scheduler_type: ClassVar[type[Scheduler[Any]]] = Scheduler
+
+    def __init__(self, model: LoadedModel | Fleet, config: EngineConfig) -> None:
+        """Use `from_pretrained`."""
+        runner: Executor
+        runner = ReplicaPool(model) if isinstance(model, Fleet) else LocalExecutor(model, config, self._scheduler_type)
+        self.config = config
+        self.tokenizer = model.preparer.tokenizer
+        self.max_seq_len = model.preparer.max_seq_len
+        self.vocab_size = model.preparer.vocab_size
+        self.description = runner.description
+        self._core = Core(runner, config.max_queued_requests)
+        self._thread = self._core.thread
+        self._thread.start()
+        weakref.finalize(self, self._thread.stop)
+
+    @classmethod
+    def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> Self:
+        """Loads a hub id or a folder. The options are the fields of `EngineConfig`."""
+        config = EngineConfig(**options)
+        if config.data_parallel_size > 1 or config.ray_address is not None:
+            return cls(Fleet(model, config, cls._scheduler_type), config)
+        return cls(load_model(model, config), config)
+
+    @property
+    def context(self) -> InferenceContext:
+        return self._core.runner.context
+
+    @property
+    def failure(self) -> EngineUnavailableError | None:
+        """Why the engine can no longer serve, or None."""
+        return self._thread.failure
+
+    @property
+    def outage(self) -> str | None:
+        """Why no replica is up, while they are being restarted; or None."""
+        return self._core.runner.outage
+
+    @property
+    def stalled_seconds(self) -> float:
+        """For how long requests have waited without a step ending. 0 while idle or asleep."""
+        return self._core.stalled_seconds()
+
+    def add_observer(self, observer: Callable[[InferenceRequest], None]) -> None:
+        """It gets the result of every accepted request, on the engine's thread, so it must be quick."""
+        self._core.observers.append(observer)
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        abort_on_failure: bool = False,
+    ) -> list[InferenceRequest]:
+        """One result per prompt, in order. With `abort_on_failure`, one that fails aborts those submitted with it.
+
+        The work always runs on the engine's own thread and loop, so a loop that is running in the
+        caller is never re-entered; it only pauses, as for any blocking call.
+        """
+        return run_blocking(
+            generate(
+                self._core,
+                prompts,
+                sampling_params,
+                wait_for_room=True,
+                watch_task=False,
+                abort_on_failure=abort_on_failure,
+            )
+        )
+
+    async def async_generate(
+        self,
+        prompts: Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        wait_for_room: bool = True,
+        abort_on_failure: bool = False,
+    ) -> list[InferenceRequest]:
+        """With `wait_for_room=False`, a full queue raises `QueueFullError`."""
+        return await run_async(
+            generate(
+                self._core,
+                prompts,
+                sampling_params,
+                wait_for_room=wait_for_room,
+                watch_task=True,
+                abort_on_failure=abort_on_failure,
+            )
+        )
+
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: RequestId | None = None,
+    ) -> Stream:
+        """Submits at once, or raises `QueueFullError`."""
+        self._thread.check_usable()
+        channel = Channel(new_request(prompt, sampling_params, request_id), streams=True)
+        channel.watch_reader(current_task())
+        try:
+            submit(self._core, [channel])
+            return Stream(self, self._core, channel)
+        except KeyboardInterrupt:
+            self._core.post_abort(channel)
+            raise
+
+    def abort(self, request_id: RequestId) -> None:
+        """Returns at once. An unknown or finished id is ignored."""
+        self._thread.check_process()
+        if (channel := self._core.intake.get(checked_id(request_id))) is not None:
+            self._core.post_abort(channel)
+
+    def run_on_engine_thread(self, function: Callable[[], T]) -> T:
+        """Calls `function` between two steps, which is when `context` holds still."""
+        runner = self._core.runner
+
+        def call() -> T:
+            try:
+                return function()
+            finally:
+                runner.apply_context()
+
+        return run_blocking(self._thread.call(call))
+
+    def sleep(self, level: int = CACHE_LEVEL) -> None:
+        """Finishes the accepted requests, then frees the KV cache, and at level 2 the weights too."""
+        run_blocking(self._sleep(level))
+
+    async def async_sleep(self, level: int = CACHE_LEVEL) -> None:
+        await run_async(self._sleep(level))
+
+    def wake_up(self) -> None:
+        run_blocking(self._thread.call(self._core.wake_up))
+
+    async def async_wake_up(self) -> None:
+        await run_async(self._thread.call(self._core.wake_up))
+
+    def is_sleeping(self) -> bool:
+        self._thread.check_process()
+        return self._core.runner.sleep_level != AWAKE
+
+    async def async_is_sleeping(self) -> bool:
+        return self.is_sleeping()
+
+    def stats(self) -> EngineStats:
+        """Never waits, even during a long step."""
+        self._thread.check_process()
+        return dataclasses.replace(self._core.runner.stats(), waiting=self._core.intake.num_waiting)
+
+    def close(self) -> None:
+        """Aborts what is unfinished, frees the model and ends the engine's threads."""
+        self._thread.stop_and_join()
+
+    async def aclose(self) -> None:
+        self._thread.stop()
+        if not self._thread.forked:
+            await run_async(wait_until(self._thread.changed, lambda: self._thread.exited))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def _sleep(self, level: int) -> Procedure[None]:
+        level = as_int("level", level, CACHE_LEVEL, WEIGHTS_LEVEL)
+        return self._thread.ask(partial(self._core.go_to_sleep, level))

@@ -1,0 +1,90 @@
+"""Several ranks as one backend. Its sizes in bytes are those of all ranks together."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from engine import host
+from engine.backends.protocol import Batch
+from engine.backends.tensor_parallel.group import LOAD_TIMEOUT, Group
+from engine.backends.tensor_parallel.sharding import ShardedWeights, check_size
+from engine.config import EngineConfig
+from engine.errors import ModelLoadError
+from engine.models.weights import DecoderWeights
+from engine.sampling.rows import Sampled, SamplingRows
+
+
+class Devices(NamedTuple):
+    """What sizing the KV cache needs of a `Device`."""
+
+    is_gpu: bool
+    free_at_start: int
+
+
+class TensorParallelBackend:
+    def __init__(self, weights: DecoderWeights, device: torch.device, dtype: str, config: EngineConfig) -> None:
+        size, is_gpu = config.tensor_parallel_size, device.type == "cuda"
+        check_size(weights.architecture, size)
+        configs = _rank_configs(device, dtype, config)
+        self.weight_bytes = weights.architecture.weight_bytes(getattr(torch, dtype))
+        self.block_bytes = size * ShardedWeights(weights, 0, size).architecture.block_bytes(getattr(torch, dtype))
+        self._memories = size if is_gpu else 1
+        self._group = Group(size)
+        try:
+            with tempfile.NamedTemporaryFile(prefix="tideloop-ranks-") as rendezvous:
+                ranks = self._group.call("start", weights, configs, rendezvous.name, timeout=LOAD_TIMEOUT)
+            if len({rank.name for rank in ranks}) > 1:
+                raise ModelLoadError(f"the ranks chose different backends: {[rank.description for rank in ranks]}")
+        except BaseException:
+            self.close()
+            raise
+        self.name: str = ranks[0].name
+        self.description = f"{size} tensor-parallel ranks on {'NCCL' if is_gpu else 'Gloo'}: {ranks[0].description}"
+        self.device = Devices(is_gpu, self._memories * min(rank.free_memory for rank in ranks))
+
+    def load_weights(self) -> None:
+        self._group.call("load_weights", timeout=LOAD_TIMEOUT)
+
+    def release_weights(self) -> None:
+        self._group.call("release_weights")
+
+    def free_memory(self) -> int:
+        """Every rank holds part of every block, so the fullest GPU decides."""
+        return self._memories * min(self._group.call("free_memory"))
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self._group.call("allocate_cache", num_blocks)
+
+    def release_cache(self) -> None:
+        self._group.call("release_cache")
+
+    def step(self, batch: Batch, rows: SamplingRows) -> Sampled:
+        return self._group.call("step", batch, rows)[0]
+
+    def watch(self, on_lost: Callable[[Exception], None]) -> None:
+        self._group.watch(on_lost)
+
+    def close(self) -> None:
+        self._group.close()
+
+
+def _rank_configs(device: torch.device, dtype: str, config: EngineConfig) -> list[EngineConfig]:
+    size, first = config.tensor_parallel_size, device.index or 0
+    if config.backend == "cpu" or config.quantization:
+        setting = "quantization" if config.quantization else "backend 'cpu'"
+        raise ValueError(f"{setting} does not work with tensor_parallel_size; on CPUs, data_parallel_size is faster")
+    if device.type == "cuda" and first + size > (count := torch.cuda.device_count()):
+        raise ValueError(f"tensor_parallel_size={size} needs {size} GPUs from cuda:{first} on, but torch sees {count}")
+    common = replace(
+        config,
+        dtype=dtype,
+        backend="torch" if device.type == "cpu" and config.backend == "auto" else config.backend,
+        num_threads=max(1, (config.num_threads or host.usable_cores()) // size),
+        tensor_parallel_size=1,
+        tokenizer=None,
+        adapter=None,  # the weights bring it along
+    )
+    return [replace(common, device="cpu" if device.type == "cpu" else f"cuda:{first + rank}") for rank in range(size)]

@@ -1,0 +1,52 @@
+"""What the core needs from whoever runs its requests: the model in this process, or replicas."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from engine.execution.context import InferenceContext
+from engine.execution.prepare import Preparer
+from engine.execution.step import Outcome
+from engine.request import Request
+from engine.result import EngineStats
+from engine.runtime.engine_thread import EngineThread
+
+Deliver = Callable[[list[Outcome]], None]
+
+
+class Executor(Protocol):
+    """Any thread may read the attributes and call `stats`. The rest is for the engine thread."""
+
+    preparer: Preparer
+    description: str
+    context: InferenceContext
+    sleep_level: int
+    outage: str | None  # why it can take no request for now
+
+    def attach(self, thread: EngineThread, deliver: Deliver) -> None:
+        """`deliver` gets the outcomes of every step but those that `step` returns."""
+
+    def add(self, request: Request) -> None:
+        """Takes a prepared request."""
+
+    def remove(self, request: Request, *, tainted: bool) -> None:
+        """Called once for each request that was added, however it ended."""
+
+    def keep_stepping(self, wanted: bool) -> None:
+        """Whether steps run by themselves. Called after every change."""
+
+    def step(self) -> list[Outcome]:
+        """Runs one step, and waits for it."""
+
+    def apply_context(self) -> None:
+        """A caller may have written to the context."""
+
+    def set_sleep_level(self, level: int) -> None:
+        """Frees or takes back memory, while it holds no request. If this raises, it can be tried again."""
+
+    def forget_prefixes(self) -> None: ...
+
+    def stats(self) -> EngineStats:
+        """The core fills in `waiting`."""
+
+    def close(self, *, crashed: bool) -> None:
+        """After a crash, it must trust none of its state."""

@@ -1,0 +1,105 @@
+"""Loads a checkpoint into a backend and sizes its KV cache."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+
+from engine.backends.protocol import BLOCK_SIZE, Backend, GpuBackend, RemoteBackend, StepLimits
+from engine.backends.select import select_backend, step_limits, transformers_backend
+from engine.backends.trial import cache_budget
+from engine.config import EngineConfig
+from engine.errors import ModelLoadError
+from engine.execution.prepare import Preparer
+from engine.models.checkpoint import Checkpoint, ModelSource
+from engine.models.configuration import sequence_limit
+from engine.models.weights import DecoderWeights, missing_from_decoder
+from engine.scheduling.block_pool import BlockPool
+from engine.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+KV_SHARE_OF_FREE_MEMORY = 0.5
+MIN_PREFIX_CACHE_BYTES = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    backend: Backend
+    pool: BlockPool
+    preparer: Preparer
+    max_step_tokens: int
+
+
+def load_preparer(model: ModelSource, config: EngineConfig) -> Preparer:
+    """The tokenizer and limits, without loading the weights."""
+    return _preparer(Checkpoint(model, config), config)
+
+
+def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
+    if config.tensor_parallel_size > 1 and not isinstance(model, str | os.PathLike):  # each rank would get all of it
+        raise ValueError("tensor_parallel_size needs a checkpoint on disk: call save_pretrained, and pass that folder")
+    checkpoint = Checkpoint(model, config)
+    preparer = _preparer(checkpoint, config)
+    limits = step_limits(config, preparer.max_seq_len)
+    missing = missing_from_decoder(checkpoint)
+    if missing or config.backend == "transformers":
+        backend = transformers_backend(checkpoint, config, missing)
+    else:
+        backend = select_backend(DecoderWeights(checkpoint), config)
+    try:
+        backend.load_weights()
+        pool = _make_pool(backend, config, limits, preparer.vocab_size)
+        backend.allocate_cache(pool.num_blocks)
+    except BaseException:
+        if isinstance(backend, RemoteBackend):
+            backend.close()
+        raise
+    if (capacity := pool.num_blocks * BLOCK_SIZE) < preparer.max_seq_len:
+        logger.warning("The KV cache holds %d tokens, so requests are limited to that length", capacity)
+        preparer = replace(preparer, max_seq_len=capacity)
+    return LoadedModel(backend, pool, preparer, limits.tokens)
+
+
+def _preparer(checkpoint: Checkpoint, config: EngineConfig) -> Preparer:
+    max_seq_len = sequence_limit(checkpoint.text_config, config.max_seq_len)
+    pretrained = checkpoint.load_tokenizer()
+    return Preparer(Tokenizer(pretrained), checkpoint.vocab_size, max_seq_len, checkpoint.eos_ids(pretrained))
+
+
+def _make_pool(backend: Backend, config: EngineConfig, limits: StepLimits, vocab_size: int) -> BlockPool:
+    if not getattr(backend, "is_paged", True):
+        return _size_pool(backend, replace(config, prefix_cache_bytes=0), limits.seq_len)
+    if isinstance(backend, GpuBackend) and backend.device.is_gpu and config.kv_cache_bytes is None:
+        return _size_gpu_pool(backend, config, limits, vocab_size)
+    return _size_pool(backend, config, limits.seq_len)
+
+
+def _size_gpu_pool(backend: GpuBackend, config: EngineConfig, limits: StepLimits, vocab_size: int) -> BlockPool:
+    """GPU memory is taken all at once, so idle blocks cost nothing, and any of them may cache a prefix."""
+    utilization = config.gpu_memory_utilization
+    budget = cache_budget(backend, limits, vocab_size, utilization)
+    if budget < backend.block_bytes:
+        raise ModelLoadError(
+            f"no GPU memory is left for the KV cache: {(backend.block_bytes - budget) / 2**20:.0f} MiB are missing "
+            f"at gpu_memory_utilization={utilization}; raise that, or lower max_step_tokens or max_batch_size"
+        )
+    prefix_bytes = budget if config.prefix_cache_bytes is None else config.prefix_cache_bytes
+    return BlockPool(budget // backend.block_bytes, BLOCK_SIZE, -(-prefix_bytes // backend.block_bytes))
+
+
+def _size_pool(backend: Backend, config: EngineConfig, max_seq_len: int) -> BlockPool:
+    prefix_bytes = config.prefix_cache_bytes
+    if prefix_bytes is None:
+        prefix_bytes = config.kv_cache_bytes or max(MIN_PREFIX_CACHE_BYTES, backend.weight_bytes // 8)
+    allowance = -(-prefix_bytes // backend.block_bytes)
+    if config.kv_cache_bytes is None:
+        most_useful = config.max_batch_size * -(-max_seq_len // BLOCK_SIZE) + allowance
+        on_gpu = isinstance(backend, GpuBackend) and backend.device.is_gpu
+        share = KV_SHARE_OF_FREE_MEMORY / (1 if on_gpu else config.data_parallel_size)  # replicas share the host
+        affordable = int(backend.free_memory() * share) // backend.block_bytes
+        return BlockPool(max(1, min(most_useful, affordable)), BLOCK_SIZE, allowance)
+    if config.kv_cache_bytes < backend.block_bytes:
+        raise ValueError(f"kv_cache_bytes must be at least {backend.block_bytes}, the size of one block")
+    if config.kv_cache_bytes > (free := backend.free_memory()):
+        raise ValueError(f"kv_cache_bytes is {config.kv_cache_bytes}, but only {free} bytes are free")
+    return BlockPool(config.kv_cache_bytes // backend.block_bytes, BLOCK_SIZE, allowance)

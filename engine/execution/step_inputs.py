@@ -1,0 +1,135 @@
+"""Turns a plan into the arrays that a backend reads."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.backends.protocol import Batch
+from engine.execution.context import InferenceContext
+from engine.request import Request
+from engine.sampling.draws import uniform_draw
+from engine.sampling.penalties import LogitEdits
+from engine.sampling.rows import SAMPLE, SamplingRows
+
+Chunks = list[tuple[Request, int]]
+
+
+@dataclass
+class Work:
+    chunks: Chunks
+    batch: Batch
+    row_starts: list[int]  # chunk i has the sampling rows from row_starts[i] to row_starts[i + 1]
+    row_owners: list[Request]
+    row_positions: list[int]
+
+
+def _int32(values: Sequence[int]) -> np.ndarray:
+    return np.array(values, np.int32)
+
+
+class WorkBuilder:
+    def __init__(self, context: InferenceContext, eos_ids: tuple[int, ...], vocab_size: int) -> None:
+        self._columns: Mapping[str, np.ndarray] = context.columns
+        self._eos_ids = eos_ids
+        self._vocab_size = vocab_size
+
+    def work(self, chunks: Chunks, in_flight: Mapping[Request, int]) -> Work:
+        """`in_flight` counts the tokens that were launched but are not recorded yet."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        blocks = array("i")
+        token_starts, block_starts, row_starts = [0], [0], [0]
+        logit_rows: list[int] = []
+        owners: list[Request] = []
+        row_positions: list[int] = []
+        for request, count in chunks:
+            start = request.computed + in_flight.get(request, 0)
+            end, offset = start + count, len(tokens) - start
+            tokens += request.token_ids[start:end] or [0]  # a placeholder for the token that is being sampled
+            positions += range(start, end)
+            blocks += request.blocks
+            for position in self._positions_with_logits(request, start, end):
+                logit_rows.append(offset + position)
+                owners.append(request)
+                row_positions.append(position)
+            token_starts.append(len(tokens))
+            block_starts.append(len(blocks))
+            row_starts.append(len(logit_rows))
+        batch = Batch(*map(_int32, (tokens, positions, token_starts, blocks, block_starts, logit_rows)))
+        return Work(chunks, batch, row_starts, owners, row_positions)
+
+    def rows(self, work: Work) -> SamplingRows:
+        """Reads the requests and the context as they are now, so every earlier step must have been recorded."""
+        targets: list[int] = []
+        draws: list[float] = []
+        edits, edit_starts = LogitEdits(), [0]
+        masks: dict[int, np.ndarray] = {}
+        exported: list[int] = []
+        owners = work.row_owners
+        for row, (request, position) in enumerate(zip(owners, work.row_positions, strict=True)):
+            if position + 1 < len(request.token_ids):
+                targets.append(request.token_ids[position + 1])
+            elif request.max_new_tokens:
+                targets.append(SAMPLE)
+                self._write_edits(request, edits)
+                if request.guide is not None:
+                    masks[row] = np.frombuffer(request.guide.mask, np.uint8)
+            else:
+                targets.append(0)  # only the logits of this row are read
+            if request.wants_logits_at(position):
+                exported.append(row)
+            draws.append(uniform_draw(request.seed, position))
+            edit_starts.append(len(edits.tokens))
+
+        columns = self._columns
+        # A request that ended while in flight has row -1. Any row's settings will do, as its token is dropped.
+        context_rows = np.array([request.row for request in owners], np.intp)
+        return SamplingRows(
+            target=_int32(targets),
+            temperature=columns["temperature"][context_rows],
+            top_k=columns["top_k"][context_rows],
+            top_p=columns["top_p"][context_rows],
+            min_p=np.array([request.params.min_p for request in owners], np.float32),
+            draw=np.array(draws, np.float64),
+            wants_log_prob=columns["return_log_probs"][context_rows],
+            top_n=columns["top_n_logprobs"][context_rows],
+            edit_starts=_int32(edit_starts),
+            edit_tokens=_int32(edits.tokens),
+            edit_scales=np.array(edits.scales, np.float32),
+            edit_biases=np.array(edits.biases, np.float32),
+            masked_rows=_int32(list(masks)),
+            masks=np.array(list(masks.values()), np.uint8),
+            exported_rows=_int32(exported),
+        )
+
+    def stop_tokens(self, request: Request) -> tuple[int, ...]:
+        """The model's first EOS id stands for all of them."""
+        termination_id = self._columns["termination_id"].item(request.row)
+        if self._eos_ids and termination_id == self._eos_ids[0]:
+            ids = self._eos_ids
+        else:
+            ids = (termination_id,) if 0 <= termination_id < self._vocab_size else ()
+        return (*ids, *request.params.stop_token_ids) if request.params.stop_token_ids else ids
+
+    def _positions_with_logits(self, request: Request, start: int, end: int) -> list[int]:
+        """Prompt positions not yet read, if that was asked for, and the one that yields a new token."""
+        positions: list[int] = []
+        if request.scores_prompt and start < request.prompt_length - 1:
+            columns, scored = self._columns, len(request.prompt_log_probs.chosen)
+            wanted = columns["return_log_probs"][request.row] and not columns["skip_prompt_log_probs"][request.row]
+            if wanted and request.computed <= scored:
+                positions += range(max(scored, start), min(end, request.prompt_length - 1))
+        if end >= len(request.token_ids) and request.max_new_tokens:
+            positions.append(end - 1)
+        if request.params.return_prompt_logits:
+            unread = range(max(len(request.prompt_logits), start), min(end, request.prompt_length))
+            positions = sorted({*positions, *unread})
+        return positions
+
+    def _write_edits(self, request: Request, edits: LogitEdits) -> None:
+        if request.penalties is not None:
+            request.penalties.write(request.token_ids, edits)
+        if request.num_generated < request.params.min_tokens:
+            edits.ban(self.stop_tokens(request))

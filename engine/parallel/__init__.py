@@ -1,1 +1,0 @@
-"""Past one device: replicas, tensor parallelism, and their placement on Ray."""

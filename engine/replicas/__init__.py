@@ -1,0 +1,1 @@
+"""Many engines behind one, in processes or on Ray."""

@@ -1,0 +1,173 @@
+"""A replica's process: it runs the requests that the front sends, and reports each step.
+
+Queues, deadlines, streams and sleep are the front's business, so this is little more than a `LocalExecutor`.
+"""
+
+import contextlib
+import pickle
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+
+from engine.child_process import HEARTBEAT, HEARTBEAT_INTERVAL, portable
+from engine.errors import StepError
+from engine.execution.loading import load_model
+from engine.execution.local_executor import LocalExecutor
+from engine.execution.step import Outcome
+from engine.replicas.messages import (
+    Add,
+    Call,
+    Command,
+    Failed,
+    KeepStepping,
+    Ready,
+    Received,
+    Remove,
+    Report,
+    Start,
+    WriteRow,
+)
+from engine.replicas.replica_request import ReplicaRequest
+from engine.runtime.engine_thread import EngineThread
+
+STEP_TIMEOUT = 300.0
+
+
+def main(connection: Connection) -> None:
+    serve(connection.recv_bytes, connection.send_bytes)
+
+
+def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
+    """Returns when the replica has failed, or `receive` has raised. The process should then exit."""
+    Replica(send).serve(receive)
+
+
+class Replica:
+    _runner: LocalExecutor
+
+    def __init__(self, send: Callable[[bytes], None]) -> None:
+        self._send_bytes = send
+        self._sending = threading.Lock()
+        self._ended = threading.Event()
+        self._thread = EngineThread(self._shut_down)
+        self._requests: dict[int, ReplicaRequest] = {}
+        self._keeps_stepping = False
+        self._busy_since: float | None = None
+
+    def serve(self, receive: Callable[[], bytes]) -> None:
+        threading.Thread(target=self._listen, args=[receive], name="tideloop-commands", daemon=True).start()
+        while not self._ended.wait(HEARTBEAT_INTERVAL):
+            if (since := self._busy_since) is not None and time.monotonic() - since > STEP_TIMEOUT:
+                self._fail(StepError(f"a step has not ended in {STEP_TIMEOUT:g} s"))
+            else:
+                self._send(None)
+        if self._thread.crashed and (failure := self._thread.failure) is not None:
+            self._fail(failure.__cause__ or failure)
+        self._thread.stop()
+
+    def _listen(self, receive: Callable[[], bytes]) -> None:
+        try:
+            self._load(pickle.loads(receive()))
+            while True:
+                commands = pickle.loads(receive())
+                if resumed := [each.key for each in commands if type(each) is Add and each.resumed]:
+                    self._send(Received(resumed))
+                self._thread.post(self._obey, [self._unpack(each) if type(each) is Add else each for each in commands])
+        except BaseException as error:  # which is also how it learns that the front has gone
+            self._fail(error)
+
+    def _load(self, start: Start) -> None:
+        runner = self._runner = LocalExecutor(load_model(start.model, start.config), start.config, start.scheduler_type)
+        runner.attach(self._thread, self._report)
+        self._send(Ready(runner.description, runner.preparer.max_seq_len, runner.stats()))
+        self._thread.start()
+
+    def _unpack(self, add: Add) -> ReplicaRequest:
+        request = ReplicaRequest(add)
+        if not request.params.is_guided:  # a grammar can be slow, so `_obey` hands it to a thread of its own
+            request.restore(self._runner.preparer)
+        return request
+
+    def _compile(self, request: ReplicaRequest) -> None:
+        if request.id in self._requests:
+            request.restore(self._runner.preparer)
+            self._thread.post(self._schedule, request)
+            self._thread.post(self._report, [])
+
+    def _obey(self, commands: list[Command | ReplicaRequest]) -> None:
+        for command in commands:
+            match command:
+                case ReplicaRequest():
+                    self._requests[command.id] = command
+                    if command.params.is_guided:
+                        self._thread.compiling.post(partial(self._compile, command))
+                    else:
+                        self._schedule(command)
+                case Remove(key) if key in self._requests:
+                    self._runner.remove(self._requests.pop(key), tainted=False)
+                case WriteRow(key, values) if request := self._requests.get(key):
+                    request.metadata = values
+                    if request.row >= 0:
+                        self._runner.context.load(request)
+                case KeepStepping(wanted):
+                    self._keeps_stepping = wanted
+                case Call():
+                    self._answer(command)
+        self._report([])
+
+    def _schedule(self, request: ReplicaRequest) -> None:
+        if request.id not in self._requests:
+            return
+        if request.problem is not None:
+            self._report([Outcome(request, "error", request.problem)])
+        elif request.add.resumed:
+            self._runner.scheduler.resume(request)
+        else:
+            self._runner.add(request)
+
+    def _answer(self, call: Call) -> None:
+        if call.method == "step":  # what that raises is the end of the replica
+            self._busy_since = time.monotonic()
+            self._report(self._runner.step(), answers_call=True)
+            return
+        error = None
+        try:
+            getattr(self._runner, call.method)(*call.arguments)
+        except Exception as cause:
+            error = portable(cause)
+        self._send(Report(self._runner.stats(), answers_call=True, call_error=error))
+
+    def _report(self, outcomes: list[Outcome], *, answers_call: bool = False) -> None:
+        runner = self._runner
+        for request, reason, exception in outcomes:
+            if reason is not None:
+                runner.remove(request, tainted=isinstance(exception, StepError))
+        report = Report(runner.stats(), answers_call=answers_call)
+        for request, reason, exception in outcomes:
+            assert isinstance(request, ReplicaRequest)
+            if request.problem is None:
+                request.report_to(report)
+            if reason is not None:
+                report.endings[request.id] = reason, exception
+                self._requests.pop(request.id, None)
+        self._send(report)
+        is_busy = self._keeps_stepping and runner.scheduler.has_work()
+        self._busy_since = time.monotonic() if is_busy else None
+        runner.keep_stepping(is_busy)
+
+    def _shut_down(self) -> None:
+        self._ended.set()
+        self._runner.close(crashed=self._thread.crashed)
+
+    def _fail(self, error: BaseException) -> None:
+        try:
+            self._send(Failed(portable(error)))
+        finally:
+            self._ended.set()
+
+    def _send(self, message: Ready | Received | Report | Failed | None) -> None:
+        data = HEARTBEAT if message is None else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        with self._sending, contextlib.suppress(ConnectionError):  # the front has gone, as `_listen` will find
+            self._send_bytes(data)

@@ -1,0 +1,1 @@
+"""The engine thread, and the life of a request on it."""

@@ -1,0 +1,231 @@
+"""The life of requests on the engine thread: accept, step, finish, and sleep in between."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+
+from engine.errors import EngineError, EngineUnavailableError, InvalidRequestError, StepError, describe
+from engine.execution.executor import Executor
+from engine.execution.prepare import preparation_cost
+from engine.execution.step import Outcome
+from engine.request import Request
+from engine.result import FinishReason, InferenceRequest
+from engine.runtime.channel import Channel, timeout_error
+from engine.runtime.engine_thread import EngineThread, Reply
+from engine.runtime.intake import Intake
+from engine.runtime.sleep import Sleep
+from engine.runtime.waiting import Wakeups
+
+logger = logging.getLogger(__name__)
+
+# Preparation that costs more than this many microseconds leaves the engine thread.
+INLINE_PREPARATION = 2000
+
+
+class Core:
+    """All but `post_abort` and `stalled_seconds` runs on the engine thread.
+
+    It never refers to the engine, so that can be collected.
+    """
+
+    def __init__(self, runner: Executor, max_queued_requests: int) -> None:
+        self.runner = runner
+        self.intake = Intake(max_queued_requests, runner.context.__len__)
+        self.sleep = Sleep(runner)
+        self.thread = EngineThread(self._shut_down)
+        self.drivers = 0  # callers of `run_engine`, for whom every request is stepped
+        self.observers: list[Callable[[InferenceRequest], None]] = []
+        self._preparing: set[Channel] = set()
+        self._scheduled: dict[Request, Channel] = {}
+        self._automatic: set[Channel] = set()
+        self._held: dict[Channel, None] = {}  # until the engine wakes
+        self._after_preparation: list[Reply[None]] = []
+        self._last_step_end = 0.0
+        self._last_progress = 0.0
+        self._wakeups = Wakeups()
+        runner.attach(self.thread, self._deliver)
+
+    def stalled_seconds(self) -> float:
+        oldest = self.intake.oldest_automatic()
+        if oldest is None or self.runner.sleep_level:
+            return 0.0
+        return time.monotonic() - max(self._last_progress, oldest.request.arrival)
+
+    def accept(self, channels: list[Channel]) -> None:
+        channels = [channel for channel in channels if channel in self.intake]
+        for channel in channels:
+            deadline = channel.request.deadline
+            if deadline is not None:
+                channel.timer = self.thread.loop.call_at(deadline, self.thread.guard, self._expire, channel)
+            if self.sleep.wanted and deadline is None:
+                problem = "the engine is asleep; call wake_up, or give the request a timeout to wait for it"
+                self._finish(channel, "error", EngineUnavailableError(problem))
+            elif self.sleep.wanted:
+                self._held[channel] = None
+        if not self.sleep.wanted:
+            self._prepare(channels)
+        self._settle()
+
+    def post_abort(self, *channels: Channel) -> None:
+        """From any thread, finalizers included. The ids are free for reuse at once."""
+        self.thread.post(self.abort, *channels)
+        for channel in channels:
+            channel.abort_wanted = True
+
+    def abort(self, *channels: Channel) -> None:
+        for channel in channels:
+            self._finish(channel, "abort")
+        self._settle()
+
+    def drive(self, *channels: Channel) -> None:
+        """From now on these need no step calls."""
+        for channel in channels:
+            channel.automatic = True
+            if channel.request in self._scheduled:
+                self._automatic.add(channel)
+        self._settle()
+
+    def drive_unless_stepped(self, channel: Channel, since: float) -> None:
+        """Judged here, between steps, so that one long step is not mistaken for none."""
+        if self._last_step_end < since:
+            self.drive(channel)
+
+    def add_drivers(self, count: int) -> None:
+        self.drivers += count
+        self._settle()
+
+    def when_prepared(self, reply: Reply[None]) -> None:
+        """Replies once each request that waits for step calls has reached the scheduler."""
+        self._after_preparation.append(reply)
+        self._settle()
+
+    def step(self) -> None:
+        self._deliver(self.runner.step())
+
+    def go_to_sleep(self, level: int, reply: Reply[None]) -> None:
+        self.sleep.request(level, reply)
+        self._settle()
+
+    def wake_up(self) -> None:
+        self.sleep.end()
+        self._last_progress = time.monotonic()
+        held, self._held = list(self._held), {}
+        self._prepare(held)
+        self._settle()
+
+    def reset(self) -> None:
+        self.abort(*self.intake.all())
+        self.runner.forget_prefixes()
+
+    def _prepare(self, channels: list[Channel]) -> None:
+        self._preparing.update(channels)
+        for channel in channels:
+            if channel.request.params.is_guided:
+                self.thread.compiling.post(partial(self._prepare_elsewhere, [channel]))
+        channels = [channel for channel in channels if not channel.request.params.is_guided]
+        if sum(preparation_cost(channel.request) for channel in channels) <= INLINE_PREPARATION:
+            self._schedule(self._tokenize(channels))
+        else:
+            self.thread.tokenizing.post(partial(self._prepare_elsewhere, channels))
+
+    def _prepare_elsewhere(self, channels: list[Channel]) -> None:
+        self.thread.post(self._schedule, self._tokenize(channels))
+
+    def _tokenize(self, channels: list[Channel]) -> dict[Channel, EngineError | None]:
+        """Touches only these requests, so any thread may run it."""
+        errors: dict[Channel, EngineError | None] = dict.fromkeys(channels)
+        for channel in channels:
+            try:
+                if channel.result is None:
+                    self.runner.preparer.prepare(channel.request)
+            except InvalidRequestError as error:
+                errors[channel] = error.with_traceback(None)
+            except Exception as error:
+                errors[channel] = InvalidRequestError("prompt", f"cannot be read: {describe(error)}")
+        return errors
+
+    def _schedule(self, errors: dict[Channel, EngineError | None]) -> None:
+        for channel, error in errors.items():
+            request = channel.request
+            if channel not in self._preparing:
+                continue
+            if error is not None:
+                self._finish(channel, "error", error)
+            elif request.deadline is not None and request.deadline <= time.monotonic():
+                self._finish(channel, "timeout", timeout_error(request))
+            elif not request.needs_model:
+                self._finish(channel, "length")
+            elif self.runner.outage is not None:
+                self._finish(channel, "error", EngineUnavailableError(self.runner.outage))
+            else:
+                self._preparing.remove(channel)
+                self._scheduled[request] = channel
+                self.runner.add(request)
+                if channel.automatic:
+                    self._automatic.add(channel)
+        self._settle()
+
+    def _deliver(self, outcomes: list[Outcome]) -> None:
+        self._last_step_end = time.monotonic()
+        if outcomes:
+            self._last_progress = self._last_step_end
+        for request, reason, exception in outcomes:
+            channel = self._scheduled[request]
+            if reason is not None:
+                self._finish(channel, reason, exception)
+            elif channel.is_abandoned():
+                self._finish(channel, "abort")
+            elif channel.streams:
+                channel.publish(self._wakeups)
+        self._settle()
+
+    def _expire(self, channel: Channel) -> None:
+        self._finish(channel, "timeout", timeout_error(channel.request))
+        self._settle()
+
+    def _finish(self, channel: Channel, reason: FinishReason, exception: EngineError | None = None) -> None:
+        if channel not in self.intake:
+            return
+        if self._scheduled.pop(channel.request, None) is not None:
+            self.runner.remove(channel.request, tainted=isinstance(exception, StepError))
+        self.intake.discard(channel)  # only now: after a crash, the intake is the list of whom to tell
+        self._preparing.discard(channel)
+        self._automatic.discard(channel)
+        self._held.pop(channel, None)
+        if channel.timer is not None:
+            channel.timer.cancel()
+        self._announce(channel, reason, exception)
+
+    def _announce(self, channel: Channel, reason: FinishReason, exception: EngineError | None) -> None:
+        channel.finish(reason, exception, self._wakeups)
+        assert channel.result is not None
+        for observer in self.observers:
+            try:
+                observer(channel.result)
+            except Exception:
+                logger.exception("An observer failed")
+
+    def _settle(self) -> None:
+        """Ends every change of state: wakes whoever it concerns, and sees to what comes next."""
+        self.intake.room_changed.notify(self._wakeups)
+        self._wakeups.send()
+        if self._after_preparation and all(channel.automatic for channel in self._preparing):
+            while self._after_preparation:
+                self._after_preparation.pop().settle(lambda: None)
+        if self.sleep.wanted and not self._scheduled and not self._preparing:
+            self.sleep.begin()
+        self.runner.keep_stepping(bool(self._automatic or (self._scheduled and (self.drivers or self.sleep.wanted))))
+
+    def _shut_down(self) -> None:
+        """Tells the callers first and trusts no other state, as a crash may have left it half changed."""
+        failure = self.thread.failure if self.thread.crashed else None
+        for channel in self.intake.all():
+            self.intake.discard(channel)
+            self._announce(channel, "error" if failure else "abort", failure)
+        self.intake.room_changed.notify(self._wakeups)
+        self.thread.changed.notify(self._wakeups)
+        self._wakeups.send()
+        for request in self._scheduled if failure is None else ():
+            self.runner.remove(request, tainted=False)
+        self.runner.close(crashed=failure is not None)
