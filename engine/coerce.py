@@ -1,13 +1,18 @@
-"""Checked conversion of Python, NumPy and torch scalars to plain values."""
+"""Checked conversion of Python, NumPy and torch scalars to plain values, and of a dataclass's fields."""
 
 import math
 import reprlib
+from collections.abc import Callable
+from dataclasses import MISSING, fields
+from functools import cache, partial
 from typing import Any
 
 from engine.errors import InvalidRequestError
 
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = 3.4028234e38
+
+Check = Callable[[str, Any], Any]  # takes a name and a value, and returns the plain value or raises
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -56,3 +61,36 @@ def as_text(name: str, value: Any, max_length: int) -> str:
         return value.encode().decode()  # a plain copy: `str` would give an enum member's name
     except UnicodeEncodeError as error:
         raise InvalidRequestError(name, f"is not valid Unicode at character {error.start}") from None
+
+
+def integer(low: int, high: int = INT32_MAX) -> Check:
+    return partial(as_int, low=low, high=high)
+
+
+def number(low: float, high: float) -> Check:
+    return partial(as_float, low=low, high=high)
+
+
+def one_of(*choices: Any) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if value not in choices:
+            raise InvalidRequestError(name, f"must be one of {', '.join(map(str, choices))}; got {_show(value)}")
+        return value
+
+    return check
+
+
+@cache
+def field_checks(kind: type) -> dict[str, Check]:
+    """The check of each field that is declared `Annotated[type, check]` or `bool`."""
+    checks = {
+        each.name: getattr(each.type, "__metadata__", [each.type is bool and as_bool])[0] for each in fields(kind)
+    }
+    return {name: check for name, check in checks.items() if check}
+
+
+def check_fields(instance: Any, kind: type) -> None:
+    """For the `__post_init__` of the dataclass `kind`: replaces each value but a default by its checked form."""
+    for name, check in field_checks(kind).items():
+        if (value := getattr(instance, name)) is not getattr(kind, name, MISSING):
+            object.__setattr__(instance, name, check(name, value))

@@ -17,6 +17,10 @@ class InvalidRequestError(EngineError, ValueError):
         return f"{self.field} {self.problem}"
 
 
+class PromptTooLongError(InvalidRequestError):
+    """The prompt does not fit in the context."""
+
+
 class QueueFullError(EngineError):
     """There is no room for the request now."""
 

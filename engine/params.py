@@ -1,12 +1,13 @@
 """What a caller can ask of one request."""
 
+import copy
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
-from engine.coerce import FLOAT32_MAX, INT32_MAX, as_bool, as_float, as_int, as_text
+from engine.coerce import FLOAT32_MAX, INT32_MAX, Check, as_float, as_text, check_fields, field_checks, integer, number
 from engine.errors import InvalidRequestError
 
 MAX_TOP_N = 128
@@ -17,77 +18,6 @@ MAX_NGRAM = 64
 MAX_TIMEOUT = 1e8
 MAX_GRAMMAR_LENGTH = 2**18
 MAX_LOGIT_BYTES = 2**28
-
-Check = Callable[[str, Any], Any]
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    """Immutable, and checked when built. `docs/engine.md` explains each field."""
-
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 0.0
-    return_log_probs: bool = False
-    skip_prompt_log_probs: bool = False
-    return_segments: bool = False
-    num_tokens_to_generate: int | None = None
-    num_tokens_total: int | None = None
-    termination_id: int | None = None
-    top_n_logprobs: int = 0
-    return_prompt_top_n_logprobs: bool = False
-    add_BOS: bool = False
-    stop_words: Sequence[str] | None = None
-    detokenize_stop_sequence: bool = False
-    return_prompt_tokens: bool = False
-    streaming: bool = False
-    streaming_interval: int = 1
-    do_kv_handoff: bool = False
-    seed: int | None = None
-    min_p: float = 0.0
-    min_tokens: int = 0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = None
-    bad_words: Sequence[str] | None = None
-    no_repeat_ngram_size: int = 0
-    stop_token_ids: Sequence[int] | None = None
-    json_schema: Any = None
-    prompt_cache_key: str | None = None
-    priority: int = 0
-    timeout: float | None = None
-    grammar: str | None = None
-    return_logits: bool = False
-    return_scores: bool = False
-    return_prompt_logits: bool = False
-
-    def __post_init__(self) -> None:
-        for name, check in CHECKS.items():
-            value = getattr(self, name)
-            if value is not getattr(SamplingParams, name):
-                object.__setattr__(self, name, check(name, value))
-        self._check_combinations()
-
-    def _check_combinations(self) -> None:
-        if self.num_tokens_to_generate is not None and self.num_tokens_total is not None:
-            raise InvalidRequestError("num_tokens_total", "cannot be set with num_tokens_to_generate")
-        if self.num_tokens_to_generate is not None and self.min_tokens > self.num_tokens_to_generate:
-            problem = f"must not exceed the {self.num_tokens_to_generate} tokens to generate"
-            raise InvalidRequestError("min_tokens", f"{problem}, got {self.min_tokens}")
-        if self.top_n_logprobs and not self.return_log_probs:
-            raise InvalidRequestError("top_n_logprobs", "needs return_log_probs=True")
-        if self.return_prompt_top_n_logprobs and (self.skip_prompt_log_probs or not self.top_n_logprobs):
-            problem = "needs top_n_logprobs above 0 and skip_prompt_log_probs=False"
-            raise InvalidRequestError("return_prompt_top_n_logprobs", problem)
-        if self.do_kv_handoff:
-            raise InvalidRequestError("do_kv_handoff", "is not supported: one engine prefills and decodes")
-        if self.json_schema is not None and self.grammar is not None:
-            raise InvalidRequestError("grammar", "cannot be set with json_schema")
-
-    @property
-    def is_guided(self) -> bool:
-        return self.json_schema is not None or self.grammar is not None
 
 
 class _FrozenBias(Mapping[int, float]):
@@ -112,14 +42,6 @@ class _FrozenBias(Mapping[int, float]):
         return repr(self._bias)
 
 
-def _integer(low: int, high: int = INT32_MAX) -> Check:
-    return partial(as_int, low=low, high=high)
-
-
-def _number(low: float, high: float) -> Check:
-    return partial(as_float, low=low, high=high)
-
-
 def _items(name: str, values: Any, check: Check, limit: int) -> tuple[Any, ...]:
     values = values.tolist() if hasattr(values, "tolist") else values
     values = [values] if isinstance(values, str) else values
@@ -132,7 +54,7 @@ def _items(name: str, values: Any, check: Check, limit: int) -> tuple[Any, ...]:
 
 _text = partial(as_text, max_length=MAX_STRING_LENGTH)
 _strings = partial(_items, check=_text, limit=MAX_STRINGS)
-_token_ids = partial(_items, check=_integer(0), limit=MAX_TOKEN_LIST)
+_token_ids = partial(_items, check=integer(0), limit=MAX_TOKEN_LIST)
 
 
 def _bias(name: str, bias: Any) -> _FrozenBias:
@@ -160,41 +82,76 @@ def _schema(name: str, schema: Any) -> str:
     return as_text(name, text, MAX_GRAMMAR_LENGTH)
 
 
-CHECKS: dict[str, Check] = {
-    "temperature": _number(0, FLOAT32_MAX),
-    "top_k": _integer(0),
-    "top_p": _number(0, 1),
-    "return_log_probs": as_bool,
-    "skip_prompt_log_probs": as_bool,
-    "return_segments": as_bool,
-    "num_tokens_to_generate": _integer(0, 2**63 - 1),
-    "num_tokens_total": _integer(1, 2**63 - 1),
-    "termination_id": _integer(-1),
-    "top_n_logprobs": _integer(0, MAX_TOP_N),
-    "return_prompt_top_n_logprobs": as_bool,
-    "add_BOS": as_bool,
-    "stop_words": _strings,
-    "detokenize_stop_sequence": as_bool,
-    "return_prompt_tokens": as_bool,
-    "streaming": as_bool,
-    "streaming_interval": _integer(1),
-    "do_kv_handoff": as_bool,
-    "seed": _integer(-(2**63), 2**64 - 1),
-    "min_p": _number(0, 1),
-    "min_tokens": _integer(0),
-    "repetition_penalty": _number(1e-6, 1e6),
-    "presence_penalty": _number(-1e6, 1e6),
-    "frequency_penalty": _number(-1e6, 1e6),
-    "logit_bias": _bias,
-    "bad_words": _strings,
-    "no_repeat_ngram_size": _integer(0, MAX_NGRAM),
-    "stop_token_ids": _token_ids,
-    "json_schema": _schema,
-    "prompt_cache_key": _text,
-    "priority": _integer(-INT32_MAX),
-    "timeout": _number(0, MAX_TIMEOUT),
-    "grammar": partial(as_text, max_length=MAX_GRAMMAR_LENGTH),
-    "return_logits": as_bool,
-    "return_scores": as_bool,
-    "return_prompt_logits": as_bool,
-}
+@dataclass(frozen=True)
+class SamplingParams:
+    """Immutable, and checked when built. `docs/engine.md` explains each field."""
+
+    temperature: Annotated[float, number(0, FLOAT32_MAX)] = 1.0
+    top_k: Annotated[int, integer(0)] = 0
+    top_p: Annotated[float, number(0, 1)] = 0.0
+    return_log_probs: bool = False
+    skip_prompt_log_probs: bool = False
+    return_segments: bool = False
+    num_tokens_to_generate: Annotated[int | None, integer(0, 2**63 - 1)] = None
+    num_tokens_total: Annotated[int | None, integer(1, 2**63 - 1)] = None
+    termination_id: Annotated[int | None, integer(-1)] = None
+    top_n_logprobs: Annotated[int, integer(0, MAX_TOP_N)] = 0
+    return_prompt_top_n_logprobs: bool = False
+    add_BOS: bool = False
+    stop_words: Annotated[Sequence[str] | None, _strings] = None
+    detokenize_stop_sequence: bool = False
+    return_prompt_tokens: bool = False
+    streaming: bool = False
+    streaming_interval: Annotated[int, integer(1)] = 1
+    do_kv_handoff: bool = False
+    seed: Annotated[int | None, integer(-(2**63), 2**64 - 1)] = None
+    min_p: Annotated[float, number(0, 1)] = 0.0
+    min_tokens: Annotated[int, integer(0)] = 0
+    repetition_penalty: Annotated[float, number(1e-6, 1e6)] = 1.0
+    presence_penalty: Annotated[float, number(-1e6, 1e6)] = 0.0
+    frequency_penalty: Annotated[float, number(-1e6, 1e6)] = 0.0
+    logit_bias: Annotated[Mapping[int, float] | None, _bias] = None
+    bad_words: Annotated[Sequence[str] | None, _strings] = None
+    no_repeat_ngram_size: Annotated[int, integer(0, MAX_NGRAM)] = 0
+    stop_token_ids: Annotated[Sequence[int] | None, _token_ids] = None
+    json_schema: Annotated[Any, _schema] = None
+    prompt_cache_key: Annotated[str | None, _text] = None
+    priority: Annotated[int, integer(-INT32_MAX)] = 0
+    timeout: Annotated[float | None, number(0, MAX_TIMEOUT)] = None
+    grammar: Annotated[str | None, partial(as_text, max_length=MAX_GRAMMAR_LENGTH)] = None
+    return_logits: bool = False
+    return_scores: bool = False
+    return_prompt_logits: bool = False
+
+    def __post_init__(self) -> None:
+        check_fields(self, SamplingParams)
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        if self.num_tokens_to_generate is not None and self.num_tokens_total is not None:
+            raise InvalidRequestError("num_tokens_total", "cannot be set with num_tokens_to_generate")
+        if self.num_tokens_to_generate is not None and self.min_tokens > self.num_tokens_to_generate:
+            problem = f"must not exceed the {self.num_tokens_to_generate} tokens to generate"
+            raise InvalidRequestError("min_tokens", f"{problem}, got {self.min_tokens}")
+        if self.top_n_logprobs and not self.return_log_probs:
+            raise InvalidRequestError("top_n_logprobs", "needs return_log_probs=True")
+        if self.return_prompt_top_n_logprobs and (self.skip_prompt_log_probs or not self.top_n_logprobs):
+            problem = "needs top_n_logprobs above 0 and skip_prompt_log_probs=False"
+            raise InvalidRequestError("return_prompt_top_n_logprobs", problem)
+        if self.do_kv_handoff:
+            raise InvalidRequestError("do_kv_handoff", "is not supported: one engine prefills and decodes")
+        if self.json_schema is not None and self.grammar is not None:
+            raise InvalidRequestError("grammar", "cannot be set with json_schema")
+
+    @property
+    def is_guided(self) -> bool:
+        return self.json_schema is not None or self.grammar is not None
+
+
+def with_changes(params: SamplingParams, **changes: Any) -> SamplingParams:
+    """Like `dataclasses.replace`, but it checks only what changes, and shares the rest."""
+    changed, checks = copy.copy(params), field_checks(SamplingParams)
+    for name, value in changes.items():
+        vars(changed)[name] = value if value is getattr(SamplingParams, name) else checks[name](name, value)
+    changed._check_combinations()
+    return changed

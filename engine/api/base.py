@@ -10,10 +10,11 @@ from typing import Any, ClassVar, Self, TypeVar
 from engine.api.stream import Stream
 from engine.api.submit import checked_id, generate, new_request, submit
 from engine.coerce import as_int
+from engine.concurrency.sync_async import Procedure, run_async, run_blocking, wait_until
 from engine.config import EngineConfig
 from engine.errors import EngineUnavailableError
 from engine.execution.context import InferenceContext
-from engine.execution.executor import Executor
+from engine.execution.executor import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL, Executor
 from engine.execution.loading import LoadedModel, load_model
 from engine.execution.local_executor import LocalExecutor
 from engine.params import SamplingParams
@@ -22,8 +23,6 @@ from engine.replicas.pool import ReplicaPool
 from engine.result import EngineStats, InferenceRequest, RequestId
 from engine.runtime.channel import Channel, current_task
 from engine.runtime.core import Core
-from engine.runtime.sleep import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL
-from engine.runtime.waiting import Procedure, run_async, run_blocking, wait_until
 from engine.scheduling.scheduler import Scheduler
 
 T = TypeVar("T")
@@ -37,14 +36,16 @@ class InferenceEngine:
 
     def __init__(self, model: LoadedModel | Fleet, config: EngineConfig) -> None:
         """Use `from_pretrained`."""
-        runner: Executor
-        runner = ReplicaPool(model) if isinstance(model, Fleet) else LocalExecutor(model, config, self._scheduler_type)
+        executor: Executor
+        executor = (
+            ReplicaPool(model) if isinstance(model, Fleet) else LocalExecutor(model, config, self._scheduler_type)
+        )
         self.config = config
         self.tokenizer = model.preparer.tokenizer
         self.max_seq_len = model.preparer.max_seq_len
         self.vocab_size = model.preparer.vocab_size
-        self.description = runner.description
-        self._core = Core(runner, config.max_queued_requests)
+        self.description = executor.description
+        self._core = Core(executor, config.max_queued_requests)
         self._thread = self._core.thread
         self._thread.start()
         weakref.finalize(self, self._thread.stop)
@@ -59,7 +60,7 @@ class InferenceEngine:
 
     @property
     def context(self) -> InferenceContext:
-        return self._core.runner.context
+        return self._core.executor.context
 
     @property
     def failure(self) -> EngineUnavailableError | None:
@@ -69,7 +70,7 @@ class InferenceEngine:
     @property
     def outage(self) -> str | None:
         """Why no replica is up, while they are being restarted; or None."""
-        return self._core.runner.outage
+        return self._core.executor.outage
 
     @property
     def stalled_seconds(self) -> float:
@@ -148,13 +149,13 @@ class InferenceEngine:
 
     def run_on_engine_thread(self, function: Callable[[], T]) -> T:
         """Calls `function` between two steps, which is when `context` holds still."""
-        runner = self._core.runner
+        executor = self._core.executor
 
         def call() -> T:
             try:
                 return function()
             finally:
-                runner.apply_context()
+                executor.apply_context()
 
         return run_blocking(self._thread.call(call))
 
@@ -173,7 +174,7 @@ class InferenceEngine:
 
     def is_sleeping(self) -> bool:
         self._thread.check_process()
-        return self._core.runner.sleep_level != AWAKE
+        return self._core.executor.sleep_level != AWAKE
 
     async def async_is_sleeping(self) -> bool:
         return self.is_sleeping()
@@ -181,7 +182,7 @@ class InferenceEngine:
     def stats(self) -> EngineStats:
         """Never waits, even during a long step."""
         self._thread.check_process()
-        return dataclasses.replace(self._core.runner.stats(), waiting=self._core.intake.num_waiting)
+        return dataclasses.replace(self._core.executor.stats(), waiting=self._core.intake.num_waiting)
 
     def close(self) -> None:
         """Aborts what is unfinished, frees the model and ends the engine's threads."""

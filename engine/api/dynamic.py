@@ -6,9 +6,9 @@ from engine.api.base import Prompt
 from engine.api.future import RequestFuture
 from engine.api.step_api import SteppableEngine
 from engine.api.submit import new_request
+from engine.concurrency.sync_async import run_async, wait_until
 from engine.params import SamplingParams
 from engine.result import RequestId
-from engine.runtime.waiting import run_async, wait_until
 
 
 class DynamicInferenceEngine(SteppableEngine):

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any
 
+from engine.concurrency.sync_async import Procedure, run_async, run_blocking
 from engine.request import Request
 from engine.result import InferenceRequest
 from engine.runtime.channel import Channel, current_task
 from engine.runtime.core import Core
-from engine.runtime.waiting import Procedure, run_async, run_blocking
 
 # A request that is waited for while nobody steps for this long runs by itself.
 UNSTEPPED_TIMEOUT = 1.0

@@ -1,6 +1,5 @@
 """Static batching: a fixed batch runs to its end before the next one starts."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,13 +7,13 @@ from typing import Any
 from engine.api.base import Params, Prompt
 from engine.api.step_api import SteppableEngine
 from engine.api.submit import checked_params, new_request, pair_up
+from engine.concurrency.sync_async import run_blocking
 from engine.config import EngineConfig
 from engine.errors import InvalidRequestError
 from engine.execution.loading import LoadedModel
-from engine.params import SamplingParams
+from engine.params import SamplingParams, with_changes
 from engine.replicas.fleet import Fleet
 from engine.result import InferenceRequest
-from engine.runtime.waiting import run_blocking
 from engine.scheduling.scheduler import StaticScheduler
 
 
@@ -80,4 +79,4 @@ def _prompt_of(request: InferenceRequest) -> Prompt:
 
 
 def _with_bos(params: Any, add_bos: bool) -> Any:
-    return dataclasses.replace(checked_params(params), add_BOS=True) if add_bos else params
+    return with_changes(checked_params(params), add_BOS=True) if add_bos else params

@@ -9,6 +9,7 @@ from engine.api.base import InferenceEngine
 from engine.api.future import RequestFuture, SteppedChannel
 from engine.api.stream import Stream
 from engine.api.submit import checked_id, submit
+from engine.concurrency.sync_async import Procedure, run_async, run_blocking
 from engine.config import EngineConfig
 from engine.errors import InvalidRequestError
 from engine.execution.loading import LoadedModel
@@ -17,7 +18,6 @@ from engine.replicas.fleet import Fleet
 from engine.request import Request
 from engine.result import InferenceRequest, RequestId
 from engine.runtime.channel import Channel
-from engine.runtime.waiting import Procedure, run_async, run_blocking
 
 
 class StepResult(TypedDict):

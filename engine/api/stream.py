@@ -3,10 +3,10 @@
 import threading
 from typing import Self
 
+from engine.concurrency.sync_async import Procedure, run_async, run_blocking
 from engine.result import RequestId, StreamOutput
 from engine.runtime.channel import Channel, current_task
 from engine.runtime.core import Core
-from engine.runtime.waiting import Procedure, run_async, run_blocking
 
 
 class Stream:

@@ -5,13 +5,13 @@ import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from engine.concurrency.sync_async import Procedure, wait_until
 from engine.errors import InvalidRequestError, QueueFullError
 from engine.params import SamplingParams
 from engine.request import Request
 from engine.result import InferenceRequest, RequestId
 from engine.runtime.channel import Channel, current_task, timeout_error
 from engine.runtime.core import Core
-from engine.runtime.waiting import Procedure, wait_until
 
 # How many requests to handle before an async caller's loop gets a turn.
 GROUP_SIZE = 256
@@ -69,7 +69,7 @@ def generate(
     if not wait_for_room and len(prompts) > core.intake.capacity:
         raise InvalidRequestError("prompts", f"has {len(prompts)} entries; the limit is {core.intake.capacity}")
     arrival = time.monotonic()
-    group_size = max(GROUP_SIZE, core.runner.context.capacity)
+    group_size = max(GROUP_SIZE, core.executor.context.capacity)
     channels: list[Channel] = []
     results: list[InferenceRequest] = []
 

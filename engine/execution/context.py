@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from engine.coerce import field_checks
 from engine.errors import InvalidRequestError
-from engine.params import CHECKS
+from engine.params import SamplingParams
 from engine.request import Request
 from engine.result import RequestId
 
@@ -28,7 +29,7 @@ def coerce(column: str, value: Any) -> Any:
     """A plain value that the column holds unchanged, apart from float32 rounding."""
     if column not in COLUMNS:
         raise InvalidRequestError(column, f"is not a metadata column; they are {', '.join(COLUMNS)}")
-    value = CHECKS[column](column, value)
+    value = field_checks(SamplingParams)[column](column, value)
     if 0 < value < _SMALLEST_FLOAT32:
         raise InvalidRequestError(column, f"is too small for float32, got {value}")
     return value

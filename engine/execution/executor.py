@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from engine.concurrency.engine_thread import EngineThread
 from engine.execution.context import InferenceContext
 from engine.execution.prepare import Preparer
 from engine.execution.step import Outcome
 from engine.request import Request
 from engine.result import EngineStats
-from engine.runtime.engine_thread import EngineThread
+
+# Sleep levels: what has been freed.
+AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL = range(3)
 
 Deliver = Callable[[list[Outcome]], None]
 

@@ -3,14 +3,13 @@
 from typing import Any
 
 from engine.backends.protocol import RemoteBackend
+from engine.concurrency.engine_thread import EngineThread
 from engine.config import EngineConfig
-from engine.execution.executor import Deliver
+from engine.execution.executor import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL, Deliver
 from engine.execution.loading import LoadedModel
 from engine.execution.step import Runner
 from engine.request import Request
 from engine.result import EngineStats
-from engine.runtime.engine_thread import EngineThread
-from engine.runtime.sleep import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL
 from engine.scheduling.scheduler import Scheduler
 
 
@@ -19,7 +18,7 @@ def _raise(error: Exception) -> None:
 
 
 class LocalExecutor(Runner):
-    """A `Executor`."""
+    """An `Executor`."""
 
     _thread: EngineThread
     _deliver: Deliver

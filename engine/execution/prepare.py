@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from engine.coerce import as_text
-from engine.errors import InvalidRequestError
+from engine.errors import InvalidRequestError, PromptTooLongError
 from engine.params import MAX_LOGIT_BYTES, SamplingParams
 from engine.request import Request
 from engine.sampling.grammar import Grammars
@@ -72,8 +72,9 @@ class Preparer:
 
     def _tokens(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
-            text = as_text("prompt", prompt, MAX_CHARACTERS_PER_TOKEN * self.max_seq_len)
-            prompt = self.tokenizer.encode(text)
+            if len(prompt) > (limit := MAX_CHARACTERS_PER_TOKEN * self.max_seq_len):
+                raise PromptTooLongError("prompt", f"has {len(prompt)} characters; the limit is {limit}")
+            prompt = self.tokenizer.encode(as_text("prompt", prompt, limit))
         if not isinstance(prompt, list | tuple | range):
             raise InvalidRequestError("prompt", f"must be text or token ids, got {type(prompt).__name__}")
         if not prompt:
@@ -109,4 +110,4 @@ class Preparer:
 
     def _too_long(self, length: int) -> InvalidRequestError:
         problem = f"is too long: it has {length} tokens, and the limit is {self.max_seq_len} with the answer"
-        return InvalidRequestError("prompt", problem)
+        return PromptTooLongError("prompt", problem)

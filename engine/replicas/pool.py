@@ -5,9 +5,10 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 
+from engine.concurrency.engine_thread import EngineThread
 from engine.errors import EngineError, EngineUnavailableError, StepError
 from engine.execution.context import InferenceContext
-from engine.execution.executor import Deliver
+from engine.execution.executor import AWAKE, Deliver
 from engine.execution.step import Outcome
 from engine.replicas.backlog import Backlog
 from engine.replicas.fleet import Fleet
@@ -16,8 +17,6 @@ from engine.replicas.proxy import ReplicaProxy
 from engine.replicas.supervisor import Down, Up
 from engine.request import Request
 from engine.result import EngineStats
-from engine.runtime.engine_thread import EngineThread
-from engine.runtime.sleep import AWAKE
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ _GAUGES = ("used_kv_blocks", "cached_kv_blocks", "total_kv_blocks")
 
 
 class ReplicaPool:
-    """A `Executor`. Its context mirrors the rows of all replicas."""
+    """An `Executor`. Its context mirrors the rows of all replicas."""
 
     _thread: EngineThread
     _deliver: Deliver

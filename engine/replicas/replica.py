@@ -12,6 +12,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from engine.child_process import HEARTBEAT, HEARTBEAT_INTERVAL, portable
+from engine.concurrency.engine_thread import EngineThread
 from engine.errors import StepError
 from engine.execution.loading import load_model
 from engine.execution.local_executor import LocalExecutor
@@ -30,7 +31,6 @@ from engine.replicas.messages import (
     WriteRow,
 )
 from engine.replicas.replica_request import ReplicaRequest
-from engine.runtime.engine_thread import EngineThread
 
 STEP_TIMEOUT = 300.0
 
@@ -45,7 +45,7 @@ def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
 
 
 class Replica:
-    _runner: LocalExecutor
+    _executor: LocalExecutor
 
     def __init__(self, send: Callable[[bytes], None]) -> None:
         self._send_bytes = send
@@ -79,20 +79,22 @@ class Replica:
             self._fail(error)
 
     def _load(self, start: Start) -> None:
-        runner = self._runner = LocalExecutor(load_model(start.model, start.config), start.config, start.scheduler_type)
-        runner.attach(self._thread, self._report)
-        self._send(Ready(runner.description, runner.preparer.max_seq_len, runner.stats()))
+        executor = self._executor = LocalExecutor(
+            load_model(start.model, start.config), start.config, start.scheduler_type
+        )
+        executor.attach(self._thread, self._report)
+        self._send(Ready(executor.description, executor.preparer.max_seq_len, executor.stats()))
         self._thread.start()
 
     def _unpack(self, add: Add) -> ReplicaRequest:
         request = ReplicaRequest(add)
         if not request.params.is_guided:  # a grammar can be slow, so `_obey` hands it to a thread of its own
-            request.restore(self._runner.preparer)
+            request.restore(self._executor.preparer)
         return request
 
     def _compile(self, request: ReplicaRequest) -> None:
         if request.id in self._requests:
-            request.restore(self._runner.preparer)
+            request.restore(self._executor.preparer)
             self._thread.post(self._schedule, request)
             self._thread.post(self._report, [])
 
@@ -106,11 +108,11 @@ class Replica:
                     else:
                         self._schedule(command)
                 case Remove(key) if key in self._requests:
-                    self._runner.remove(self._requests.pop(key), tainted=False)
+                    self._executor.remove(self._requests.pop(key), tainted=False)
                 case WriteRow(key, values) if request := self._requests.get(key):
                     request.metadata = values
                     if request.row >= 0:
-                        self._runner.context.load(request)
+                        self._executor.context.load(request)
                 case KeepStepping(wanted):
                     self._keeps_stepping = wanted
                 case Call():
@@ -123,28 +125,28 @@ class Replica:
         if request.problem is not None:
             self._report([Outcome(request, "error", request.problem)])
         elif request.add.resumed:
-            self._runner.scheduler.resume(request)
+            self._executor.scheduler.resume(request)
         else:
-            self._runner.add(request)
+            self._executor.add(request)
 
     def _answer(self, call: Call) -> None:
         if call.method == "step":  # what that raises is the end of the replica
             self._busy_since = time.monotonic()
-            self._report(self._runner.step(), answers_call=True)
+            self._report(self._executor.step(), answers_call=True)
             return
         error = None
         try:
-            getattr(self._runner, call.method)(*call.arguments)
+            getattr(self._executor, call.method)(*call.arguments)
         except Exception as cause:
             error = portable(cause)
-        self._send(Report(self._runner.stats(), answers_call=True, call_error=error))
+        self._send(Report(self._executor.stats(), answers_call=True, call_error=error))
 
     def _report(self, outcomes: list[Outcome], *, answers_call: bool = False) -> None:
-        runner = self._runner
+        executor = self._executor
         for request, reason, exception in outcomes:
             if reason is not None:
-                runner.remove(request, tainted=isinstance(exception, StepError))
-        report = Report(runner.stats(), answers_call=answers_call)
+                executor.remove(request, tainted=isinstance(exception, StepError))
+        report = Report(executor.stats(), answers_call=answers_call)
         for request, reason, exception in outcomes:
             assert isinstance(request, ReplicaRequest)
             if request.problem is None:
@@ -153,13 +155,13 @@ class Replica:
                 report.endings[request.id] = reason, exception
                 self._requests.pop(request.id, None)
         self._send(report)
-        is_busy = self._keeps_stepping and runner.scheduler.has_work()
+        is_busy = self._keeps_stepping and executor.scheduler.has_work()
         self._busy_since = time.monotonic() if is_busy else None
-        runner.keep_stepping(is_busy)
+        executor.keep_stepping(is_busy)
 
     def _shut_down(self) -> None:
         self._ended.set()
-        self._runner.close(crashed=self._thread.crashed)
+        self._executor.close(crashed=self._thread.crashed)
 
     def _fail(self, error: BaseException) -> None:
         try:

@@ -5,10 +5,10 @@ import math
 import threading
 from collections.abc import Callable
 
+from engine.concurrency.sync_async import Procedure, Signal, Wakeups, wait_until
 from engine.errors import EngineError, RequestTimeoutError
 from engine.request import Request
 from engine.result import FinishReason, InferenceRequest
-from engine.runtime.waiting import Procedure, Signal, Wakeups, wait_until
 
 # The engine ends a late request between steps. Past this, the reader stops waiting for a long step.
 DEADLINE_GRACE = 0.05

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from engine.concurrency.engine_thread import EngineThread, Reply
+from engine.concurrency.sync_async import Wakeups
 from engine.errors import EngineError, EngineUnavailableError, InvalidRequestError, StepError, describe
 from engine.execution.executor import Executor
 from engine.execution.prepare import preparation_cost
@@ -12,10 +14,8 @@ from engine.execution.step import Outcome
 from engine.request import Request
 from engine.result import FinishReason, InferenceRequest
 from engine.runtime.channel import Channel, timeout_error
-from engine.runtime.engine_thread import EngineThread, Reply
 from engine.runtime.intake import Intake
 from engine.runtime.sleep import Sleep
-from engine.runtime.waiting import Wakeups
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +29,10 @@ class Core:
     It never refers to the engine, so that can be collected.
     """
 
-    def __init__(self, runner: Executor, max_queued_requests: int) -> None:
-        self.runner = runner
-        self.intake = Intake(max_queued_requests, runner.context.__len__)
-        self.sleep = Sleep(runner)
+    def __init__(self, executor: Executor, max_queued_requests: int) -> None:
+        self.executor = self.runner = executor
+        self.intake = Intake(max_queued_requests, executor.context.__len__)
+        self.sleep = Sleep(executor)
         self.thread = EngineThread(self._shut_down)
         self.drivers = 0  # callers of `run_engine`, for whom every request is stepped
         self.observers: list[Callable[[InferenceRequest], None]] = []
@@ -44,11 +44,11 @@ class Core:
         self._last_step_end = 0.0
         self._last_progress = 0.0
         self._wakeups = Wakeups()
-        runner.attach(self.thread, self._deliver)
+        executor.attach(self.thread, self._deliver)
 
     def stalled_seconds(self) -> float:
         oldest = self.intake.oldest_automatic()
-        if oldest is None or self.runner.sleep_level:
+        if oldest is None or self.executor.sleep_level:
             return 0.0
         return time.monotonic() - max(self._last_progress, oldest.request.arrival)
 
@@ -101,7 +101,7 @@ class Core:
         self._settle()
 
     def step(self) -> None:
-        self._deliver(self.runner.step())
+        self._deliver(self.executor.step())
 
     def go_to_sleep(self, level: int, reply: Reply[None]) -> None:
         self.sleep.request(level, reply)
@@ -116,7 +116,7 @@ class Core:
 
     def reset(self) -> None:
         self.abort(*self.intake.all())
-        self.runner.forget_prefixes()
+        self.executor.forget_prefixes()
 
     def _prepare(self, channels: list[Channel]) -> None:
         self._preparing.update(channels)
@@ -138,7 +138,7 @@ class Core:
         for channel in channels:
             try:
                 if channel.result is None:
-                    self.runner.preparer.prepare(channel.request)
+                    self.executor.preparer.prepare(channel.request)
             except InvalidRequestError as error:
                 errors[channel] = error.with_traceback(None)
             except Exception as error:
@@ -156,12 +156,12 @@ class Core:
                 self._finish(channel, "timeout", timeout_error(request))
             elif not request.needs_model:
                 self._finish(channel, "length")
-            elif self.runner.outage is not None:
-                self._finish(channel, "error", EngineUnavailableError(self.runner.outage))
+            elif self.executor.outage is not None:
+                self._finish(channel, "error", EngineUnavailableError(self.executor.outage))
             else:
                 self._preparing.remove(channel)
                 self._scheduled[request] = channel
-                self.runner.add(request)
+                self.executor.add(request)
                 if channel.automatic:
                     self._automatic.add(channel)
         self._settle()
@@ -188,7 +188,7 @@ class Core:
         if channel not in self.intake:
             return
         if self._scheduled.pop(channel.request, None) is not None:
-            self.runner.remove(channel.request, tainted=isinstance(exception, StepError))
+            self.executor.remove(channel.request, tainted=isinstance(exception, StepError))
         self.intake.discard(channel)  # only now: after a crash, the intake is the list of whom to tell
         self._preparing.discard(channel)
         self._automatic.discard(channel)
@@ -215,7 +215,7 @@ class Core:
                 self._after_preparation.pop().settle(lambda: None)
         if self.sleep.wanted and not self._scheduled and not self._preparing:
             self.sleep.begin()
-        self.runner.keep_stepping(bool(self._automatic or (self._scheduled and (self.drivers or self.sleep.wanted))))
+        self.executor.keep_stepping(bool(self._automatic or (self._scheduled and (self.drivers or self.sleep.wanted))))
 
     def _shut_down(self) -> None:
         """Tells the callers first and trusts no other state, as a crash may have left it half changed."""
@@ -227,5 +227,5 @@ class Core:
         self.thread.changed.notify(self._wakeups)
         self._wakeups.send()
         for request in self._scheduled if failure is None else ():
-            self.runner.remove(request, tainted=False)
-        self.runner.close(crashed=failure is not None)
+            self.executor.remove(request, tainted=False)
+        self.executor.close(crashed=failure is not None)

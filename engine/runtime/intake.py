@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable
 
+from engine.concurrency.sync_async import Signal
 from engine.errors import InvalidRequestError, QueueFullError
 from engine.result import RequestId
 from engine.runtime.channel import Channel
-from engine.runtime.waiting import Signal
 
 
 class Intake:

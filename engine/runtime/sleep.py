@@ -1,17 +1,13 @@
 """Gives the model's memory back while the engine sleeps."""
 
-from engine.execution.executor import Executor
-from engine.runtime.engine_thread import Reply
-
-AWAKE = 0
-CACHE_LEVEL = 1
-WEIGHTS_LEVEL = 2
+from engine.concurrency.engine_thread import Reply
+from engine.execution.executor import AWAKE, Executor
 
 
 class Sleep:
-    def __init__(self, runner: Executor) -> None:
+    def __init__(self, executor: Executor) -> None:
         self.wanted = AWAKE  # the level asked for; requests accepted before that still finish
-        self._runner = runner
+        self._executor = executor
         self._replies: list[Reply[None]] = []
 
     def request(self, level: int, reply: Reply[None]) -> None:
@@ -19,15 +15,15 @@ class Sleep:
         self._replies.append(reply)
 
     def begin(self) -> None:
-        self._runner.set_sleep_level(self.wanted)
+        self._executor.set_sleep_level(self.wanted)
         self._reply()
 
     def end(self) -> None:
         """If this raises, the engine sleeps on, and a later call can try again."""
         try:
-            self._runner.set_sleep_level(AWAKE)
+            self._executor.set_sleep_level(AWAKE)
         finally:
-            self.wanted = self._runner.sleep_level
+            self.wanted = self._executor.sleep_level
         self._reply()
 
     def _reply(self) -> None:

@@ -36,7 +36,7 @@ def assert_idle(engine):
     """Every slot and block comes back."""
     wait_until(lambda: engine.stats().running == engine.stats().waiting == 0)
     if engine.config.data_parallel_size == 1:
-        engine.run_on_engine_thread(engine._core.runner.scheduler.pool.audit)
+        engine.run_on_engine_thread(engine._core.executor.scheduler.pool.audit)
         assert engine.stats().used_kv_blocks == 0
     wait_until(lambda: engine.stats().used_kv_blocks == 0)  # replicas report a moment later
     assert engine.run_on_engine_thread(lambda: engine.context.request_ids) == []

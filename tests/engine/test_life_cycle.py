@@ -143,7 +143,7 @@ def test_a_failing_step_fails_its_requests_and_the_engine_goes_on(build, kind, m
     queued = add(engine, PROMPT, greedy(3))
     engine.step_modern()
     with monkeypatch.context() as patch:
-        patch.setattr(engine._core.runner.backend, "step", fail)
+        patch.setattr(engine._core.executor.backend, "step", fail)
         engine.step_modern()
     step_to_end(engine)
     for result in map(engine.get_request, victims):
@@ -186,7 +186,7 @@ def test_when_the_engine_thread_dies_every_caller_gets_the_cause(build, kind, br
         feeding = pool.submit(asyncio.run, engine.async_generate([PROMPT] * 10, endless()))
         wait_until(lambda: engine.stats().waiting == 4)
         sleeper = pool.submit(engine.sleep)
-        monkeypatch.setattr(engine._core.runner.scheduler, broken, fail)
+        monkeypatch.setattr(engine._core.executor.scheduler, broken, fail)
         if broken == "remove":
             engine.abort("a")
         for result in [pool.submit(last, stream).result(TIMEOUT_S), *blocked.result(), *feeding.result()]:

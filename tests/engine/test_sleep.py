@@ -80,7 +80,7 @@ def test_memory_is_really_released(build, tmp_path):
     shape = {"head_dim": 128, "num_attention_heads": 16, "num_key_value_heads": 16, "vocab_size": 2**18}
     engine = build(model=save_tiny(tmp_path, **shape), kv_cache_bytes=2**26)
     engine.generate([[start + 3] * 255 for start in range(8)], greedy(1))  # touches the whole cache
-    weight_bytes = engine._core.runner.backend.weight_bytes
+    weight_bytes = engine._core.executor.backend.weight_bytes
     resident = [psutil.Process().memory_info().rss]
     for level in (1, 2):
         engine.sleep(level)

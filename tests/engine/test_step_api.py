@@ -131,7 +131,7 @@ def test_a_request_that_is_waited_for_runs_even_if_nobody_steps(either, monkeypa
 
 def test_a_long_step_is_not_mistaken_for_no_steps(dynamic, monkeypatch):
     monkeypatch.setattr("engine.api.future.UNSTEPPED_TIMEOUT", 0.1)
-    backend, stepping = dynamic._core.runner.backend, threading.Event()
+    backend, stepping = dynamic._core.executor.backend, threading.Event()
     step = backend.step
 
     def slow_step(*arguments):

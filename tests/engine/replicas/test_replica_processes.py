@@ -41,7 +41,7 @@ def engine(tmp_path_factory, smollm):
 
 
 def replica_processes(engine):
-    replicas = sorted(engine._core.runner.replicas.items())
+    replicas = sorted(engine._core.executor.replicas.items())
     return [psutil.Process(int(replica.name.removeprefix("pid "))) for _, replica in replicas]
 
 

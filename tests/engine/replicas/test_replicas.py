@@ -48,7 +48,7 @@ def on_poison(monkeypatch):
 
 
 def loads(engine):
-    replicas = engine._core.runner.replicas
+    replicas = engine._core.executor.replicas
     return engine.run_on_engine_thread(lambda: [replicas[index].load for index in sorted(replicas)])
 
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from engine import DynamicInferenceEngine, SamplingParams, StaticInferenceEngine, loading
+from engine import DynamicInferenceEngine, SamplingParams, StaticInferenceEngine
 from engine.backends.torch.backend import TorchBackend
 from engine.errors import EngineUnavailableError
+from engine.execution import loading
 from engine.sampling.reference import sample
 from engine.sampling.rows import Sampled
 
@@ -85,9 +86,9 @@ def test_stops_penalties_scoring_and_preemption_give_the_same_results(load, kind
         assert actual.prompt_log_probs == pytest.approx(expected.prompt_log_probs, abs=1e-3)
         assert actual.generated_log_probs == pytest.approx(expected.generated_log_probs, abs=1e-3)
     assert {result.finish_reason for result in results} == {"stop", "length"}
-    assert engine.stats().preemptions and engine._core.runner.backend.carried_tokens
+    assert engine.stats().preemptions and engine._core.executor.backend.carried_tokens
     assert engine.stats().used_kv_blocks == 0
-    engine._core.runner.scheduler.pool.audit()
+    engine._core.executor.scheduler.pool.audit()
 
 
 @pytest.mark.parametrize("aborted", [["a"], ["a", "b"]])
@@ -96,7 +97,7 @@ def test_abort_in_flight_and_reuse_of_its_blocks(load, aborted):
     for name in "ab":
         engine.add_request(name, prompts[name], greedy(6))
     engine.step_modern()
-    assert engine._core.runner.backend.carried_tokens == 2
+    assert engine._core.executor.backend.carried_tokens == 2
     for name in aborted:
         engine.abort(name)
     engine.add_request("c", prompts["c"], greedy(6))
@@ -130,7 +131,7 @@ def test_out_of_memory_with_a_step_in_flight(load, monkeypatch):
         engine.add_request(name, [3, 4], greedy(4))
     engine.step_modern()
     with monkeypatch.context() as patch:
-        patch.setattr(engine._core.runner.backend._decoder, "forward", raising(torch.OutOfMemoryError("2 GiB")))
+        patch.setattr(engine._core.executor.backend._decoder, "forward", raising(torch.OutOfMemoryError("2 GiB")))
         (failed,) = engine.step_modern()["finished_request_records"]
     assert "out of memory" in failed.error and "gpu_memory_utilization" in failed.error
     assert finish(engine)["b"].generated_tokens == load(False).generate([[3, 4]], greedy(4))[0].generated_tokens
@@ -139,7 +140,7 @@ def test_out_of_memory_with_a_step_in_flight(load, monkeypatch):
 @pytest.mark.parametrize("overlapped", [False, True])
 def test_an_error_that_the_device_repeats_ends_the_engine(load, monkeypatch, overlapped):
     engine = load(overlapped)
-    backend, fail = engine._core.runner.backend, raising(RuntimeError("CUDA error: an illegal memory access"))
+    backend, fail = engine._core.executor.backend, raising(RuntimeError("CUDA error: an illegal memory access"))
     monkeypatch.setattr(backend._decoder, "forward", fail)
     assert engine.generate([[3]], greedy(1))[0].finish_reason == "error" and engine.failure is None
     monkeypatch.setattr(backend.device, "synchronize", fail)

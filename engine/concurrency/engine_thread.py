@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from engine.concurrency.sync_async import Procedure, Signal, wait_until
 from engine.errors import EngineUnavailableError, describe
-from engine.runtime.waiting import Procedure, Signal, wait_until
 
 logger = logging.getLogger(__name__)
 
