@@ -122,6 +122,7 @@ class SamplingParams:
     return_logits: bool = False
     return_scores: bool = False
     return_prompt_logits: bool = False
+    skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
         check_fields(self, SamplingParams)

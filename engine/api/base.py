@@ -44,6 +44,7 @@ class InferenceEngine:
         self.tokenizer = model.preparer.tokenizer
         self.max_seq_len = model.preparer.max_seq_len
         self.vocab_size = model.preparer.vocab_size
+        self.generation_config = model.preparer.generation_config
         self.description = executor.description
         self._core = Core(executor, config.max_queued_requests)
         self._thread = self._core.thread

@@ -1,6 +1,7 @@
 """Turns a submitted prompt into tokens, and checks the request against the model."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +35,7 @@ class Preparer:
     vocab_size: int
     max_seq_len: int
     eos_ids: tuple[int, ...]
+    generation_config: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.tokenizer.describe_model(self.vocab_size, self.eos_ids)
