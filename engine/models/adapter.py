@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from engine.errors import ModelLoadError
-from engine.models.files import ADAPTER_WEIGHTS, find_folder, read_json
-from engine.models.tensors import Tensors, first_file
+from engine.models.files import ADAPTER_WEIGHTS, find_folder, first_file, read_json
+from engine.models.huggingface import FileTensors
+from engine.models.reader import read_floats
 
 ADAPTER_CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."
@@ -39,7 +40,7 @@ class Adapter:
         for name in ("r", "lora_alpha"):
             if not isinstance(value := self.settings.get(name), int | float) or not value > 0:
                 raise ModelLoadError(f"{name} in {self.folder / ADAPTER_CONFIG} must be above 0; got {value!r}")
-        self._tensors = Tensors.from_file(weights)
+        self._tensors = FileTensors(weights)
 
     def unsupported_feature(self, model_tensors: frozenset[str]) -> str | None:
         """What keeps `merge` from doing the whole job."""
@@ -57,8 +58,9 @@ class Adapter:
             return weight
         rank = self.settings["r"]
         scale = self.settings["lora_alpha"] / (rank**0.5 if self.settings.get("use_rslora") else rank)
-        factors = self._tensors.read(up, len(weight), rank), self._tensors.read(down, rank, weight.shape[-1])
-        return weight.float().addmm(factors[0].float(), factors[1].float(), alpha=scale).to(weight.dtype)
+        left = read_floats(self._tensors, up, len(weight), rank).float()
+        right = read_floats(self._tensors, down, rank, weight.shape[-1]).float()
+        return weight.float().addmm(left, right, alpha=scale).to(weight.dtype)
 
 
 def _factors(name: str) -> tuple[str, str]:

@@ -1,5 +1,7 @@
 """Reads a transformers configuration, and refuses one that is not a causal language model's."""
 
+import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +18,20 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
 
     path = folder / "config.json"
     settings = read_json(path)
-    with reading(path):
-        model_type, own_code = settings.get("model_type"), settings.get("auto_map") or {}
-        if trust_remote_code and "AutoConfig" in own_code:
-            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
-        is_known = model_type in transformers.CONFIG_MAPPING
-        if own_code and not trust_remote_code:
-            # A built-in class of the same name has taken over from the code. One of another name has not.
-            is_built_in = is_known and all(hasattr(transformers, name) for name in settings.get("architectures") or ())
-            if not is_built_in:
-                raise ModelLoadError(
-                    f"{folder} needs to run its own Python code; read that, then allow it with trust_remote_code"
-                )
-        if not is_known:
+    # transformers reads only plain UTF-8, which is not how every editor saves the file.
+    with reading(path), tempfile.NamedTemporaryFile(suffix=".json", buffering=0) as plain:
+        plain.write(json.dumps(settings).encode())
+        own_code, classes = settings.get("auto_map") or {}, settings.get("architectures") or ()
+        is_known = settings.get("model_type") in transformers.CONFIG_MAPPING
+        # A built-in class of the same name has taken over from the code. One of another name has not.
+        if own_code and not trust_remote_code and not (is_known and all(hasattr(transformers, c) for c in classes)):
             raise ModelLoadError(
-                f"cannot load {path}: the model type {model_type!r} is unknown to "
-                f"transformers {transformers.__version__}; a newer release may know it"
+                f"{folder} needs to run its own Python code; read that, then allow it with trust_remote_code"
             )
-        if model_type == "mistral" and "layer_types" in settings:  # as AutoConfig does
-            model_type = settings["model_type"] = "ministral"
-        return transformers.CONFIG_MAPPING[str(model_type)].from_dict(settings)
+        source = folder if trust_remote_code and "AutoConfig" in own_code else plain.name
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+    config.name_or_path = settings.get("_name_or_path", "")
+    return config
 
 
 def require_causal(name: str, config: Any, has_own_code: bool) -> None:

@@ -45,7 +45,7 @@ _FOREIGN_FORMATS = {
 }
 
 
-class _PatientBar(tqdm):
+class _DelayedBar(tqdm):
     """Appears only after a second, so a model that is already downloaded loads in silence."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -62,13 +62,13 @@ def reading(what: object) -> Iterator[None]:
         raise ModelLoadError(f"cannot load {what}: {describe(error)}") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    def special_float(item: dict[str, Any]) -> Any:  # how transformers writes infinity
-        return float(item["__float__"]) if item.keys() == {"__float__"} else item
+def first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
 
+
+def read_json(path: Path) -> dict[str, Any]:
     with reading(path):
-        # From bytes, a byte order mark or UTF-16 is understood.
-        settings = json.loads(path.read_bytes(), object_hook=special_float)
+        settings = json.loads(path.read_bytes())  # from bytes, a byte order mark or UTF-16 is understood
     if not isinstance(settings, dict):
         raise ModelLoadError(f"cannot load {path}: it is not a JSON object")
     return settings
@@ -95,7 +95,7 @@ def find_folder(source: str | os.PathLike[str], weights: Sequence[str] = (), *, 
         refuse_foreign(name, files)
     patterns = [*_SMALL_FILES, *wanted, *(["*.py"] if with_code else [])]
     with reading(f"{name!r} from the Hugging Face hub"):
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_PatientBar))
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_DelayedBar))
 
 
 def refuse_foreign(name: object, files: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ import torch
 
 from engine.models.architecture import Architecture, unsupported_feature
 from engine.models.checkpoint import Checkpoint
+from engine.models.reader import read_floats
 from engine.models.shard import Shard
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -34,7 +35,7 @@ class LayerWeights:
 
 def missing_from_decoder(checkpoint: Checkpoint) -> str | None:
     """Something that the checkpoint needs and our decoder lacks."""
-    if checkpoint.has_own_code:
+    if checkpoint.reader.has_own_code:
         return "the model's own code"
     if feature := unsupported_feature(checkpoint.config):
         return feature
@@ -65,7 +66,7 @@ class DecoderWeights:
         return None if self.architecture.tied_head else self._table(_HEAD)
 
     def final_norm(self) -> torch.Tensor:
-        return self._tensors.read("model.norm.weight", self.architecture.hidden_size)
+        return read_floats(self._tensors, "model.norm.weight", self.architecture.hidden_size)
 
     def layer(self, index: int) -> LayerWeights:
         shape, tensors, prefix = self.architecture, self._tensors, f"model.layers.{index}."
@@ -73,27 +74,27 @@ class DecoderWeights:
         keys = shape.num_kv_heads * shape.head_size
 
         def optional(name: str, size: int) -> torch.Tensor | None:
-            return tensors.read(prefix + name, size) if prefix + name in tensors.names else None
+            return read_floats(tensors, prefix + name, size) if prefix + name in tensors.names else None
 
         def linear(name: str, outputs: int, inputs: int) -> Linear:
-            weight = tensors.read(f"{prefix}{name}.weight", outputs, inputs)
+            weight = read_floats(tensors, f"{prefix}{name}.weight", outputs, inputs)
             if self._adapter is not None:
                 weight = self._adapter.merge(f"{prefix}{name}.weight", weight)
             return Linear(weight, optional(f"{name}.bias", outputs))
 
         return LayerWeights(
-            attention_norm=tensors.read(prefix + "input_layernorm.weight", hidden),
+            attention_norm=read_floats(tensors, prefix + "input_layernorm.weight", hidden),
             query=linear("self_attn.q_proj", queries, hidden),
             key=linear("self_attn.k_proj", keys, hidden),
             value=linear("self_attn.v_proj", keys, hidden),
             query_norm=optional("self_attn.q_norm.weight", shape.head_size),
             key_norm=optional("self_attn.k_norm.weight", shape.head_size),
             output=linear("self_attn.o_proj", hidden, queries),
-            mlp_norm=tensors.read(prefix + "post_attention_layernorm.weight", hidden),
+            mlp_norm=read_floats(tensors, prefix + "post_attention_layernorm.weight", hidden),
             gate=linear("mlp.gate_proj", shape.mlp_size, hidden),
             up=linear("mlp.up_proj", shape.mlp_size, hidden),
             down=linear("mlp.down_proj", hidden, shape.mlp_size),
         )
 
     def _table(self, name: str) -> torch.Tensor:
-        return self._tensors.read(name, self.architecture.vocab_size, self.architecture.hidden_size)
+        return read_floats(self._tensors, name, self.architecture.vocab_size, self.architecture.hidden_size)

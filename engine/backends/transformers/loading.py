@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,25 +16,44 @@ from engine.models.adapter import Adapter
 from engine.models.checkpoint import Checkpoint
 from engine.models.configuration import long_rope_start
 from engine.models.files import reading
+from engine.models.huggingface import FolderReader, MemoryReader
+from engine.models.reader import Tensors
+
+
+@dataclass
+class _LazyTensor:
+    """transformers reads a state dict's entry by slicing it, when it is that entry's turn."""
+
+    tensors: Tensors
+    name: str
+    device: torch.device
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        # A copy, as the file or the caller's model can change.
+        return self.tensors.read(self.name)[index].to(self.device, copy=True)
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self.tensors.read(self.name), attribute)
 
 
 def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineConfig) -> Any:
     # Most CPUs have no 16-bit arithmetic, and torch is many times slower without it.
     dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
-    settings = {"config": _config(checkpoint, options), "dtype": dtype, "output_loading_info": True}
+    settings: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
     settings["ignore_mismatched_sizes"] = True  # so that they are reported, and named below
     if device.type != "cpu":
         settings["device_map"] = {"": device}
+    settings["generation_config"] = transformers.GenerationConfig()  # the checkpoint's has been read already
+    config, folder, tensors = _config(checkpoint, options), _folder_needed(checkpoint), checkpoint.tensors
     with reading(checkpoint.name):
-        if (original := checkpoint.in_memory) is not None:
-            module, report = type(original).from_pretrained(None, state_dict=original.state_dict(), **settings)
+        loader = _model_class(checkpoint)
+        if folder is None:
+            settings["state_dict"] = {name: _LazyTensor(tensors, name, device) for name in sorted(tensors.names)}
+            if loader.config_class is type(checkpoint.text_config):  # the text part of a multimodal model
+                config = config.get_text_config(decoder=True)
         else:
-            module, report = _auto_class(checkpoint).from_pretrained(
-                checkpoint.folder,
-                trust_remote_code=options.trust_remote_code,
-                generation_config=transformers.GenerationConfig(),  # the checkpoint's has been read already
-                **settings,
-            )
+            settings["trust_remote_code"] = options.trust_remote_code
+        module, report = loader.from_pretrained(folder, config=config, **settings)
         quantization = getattr(checkpoint.config, "quantization_config", None)
         if quantization is not None and not getattr(module, "is_quantized", False):  # transformers only warns
             raise ModelLoadError(
@@ -44,8 +64,7 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
         if misfits := report["mismatched_keys"]:
             name, shape, expected = min(misfits)
             raise ModelLoadError(f"{name} has shape {tuple(shape)}, but config.json implies {tuple(expected)}")
-        # They may still be mapped from a file or be the caller's, and either can change.
-        if device.type == "cpu" or original is not None:
+        if folder is not None and device.type == "cpu":  # they may still be mapped from a file, which can change
             for tensor in itertools.chain(module.parameters(), module.buffers()):
                 tensor.data = tensor.data.clone()
     if checkpoint.adapter is not None:
@@ -54,12 +73,23 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
     return module.requires_grad_(False)
 
 
-def _auto_class(checkpoint: Checkpoint) -> Any:
-    kind = type(checkpoint.config)
-    if checkpoint.has_own_code or kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM
+def _folder_needed(checkpoint: Checkpoint) -> Any:
+    """Custom code and quantizers look at a folder's other files, and an old pickle can only be read whole."""
+    if not isinstance(reader := checkpoint.reader, FolderReader):
+        return None
+    is_plain = not reader.has_own_code and getattr(reader.config, "quantization_config", None) is None
+    return None if is_plain and any(reader.folder.glob("model*.safetensors")) else reader.folder
+
+
+def _model_class(checkpoint: Checkpoint) -> Any:
+    if isinstance(checkpoint.reader, MemoryReader):
+        return checkpoint.reader.model_class
+    kind, has_folder = type(checkpoint.config), _folder_needed(checkpoint) is not None
+    # The Auto classes cannot do without a folder.
+    if checkpoint.reader.has_own_code or kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM if has_folder else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind]
     if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind]
     raise ModelLoadError(f"{checkpoint.name} is not a causal language model: its type is {kind.model_type}")
 
 

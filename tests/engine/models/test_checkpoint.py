@@ -33,7 +33,7 @@ def refusal(model, error=ModelLoadError, **options):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "abacus"}, "model type 'abacus' is unknown"),
+        ({"model_type": "abacus"}, "model type `abacus` but Transformers does not recognize"),
         ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "t5 is an encoder-decoder model"),
         ({"is_causal": False}, "bidirectional"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),

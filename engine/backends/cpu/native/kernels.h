@@ -38,7 +38,7 @@ struct PanelJob {
   size_t in_stride;
   float* out;
   size_t out_stride;
-  Region errand;  // memory to fetch for someone else, if the rows leave time for it
+  Region read_ahead;  // the next layer's keys and values, fetched if the rows leave time for it
 };
 
 // One KV head of one layer, in any block.

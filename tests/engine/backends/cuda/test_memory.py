@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from engine import DynamicInferenceEngine, loading
+from engine import DynamicInferenceEngine
 from engine.backends.cuda.graphs import bucket_sizes
 from engine.backends.torch.backend import TorchBackend
 from engine.errors import ModelLoadError
+from engine.execution import loading
 from tests.engine.backends.cuda.support import INTERPRETED
 
 MB = 2**20

@@ -51,7 +51,7 @@ void multiply_chunks(const PanelJob& job, float* sums) {
     if (job.spacing) {
       multiply_streams<M>(product, job.spacing * panel_bytes(job.format, job.inputs), upcoming);
     } else {
-      multiply_rows<M>(job.rows, product, upcoming, done ? Region{} : job.errand);
+      multiply_rows<M>(job.rows, product, upcoming, done ? Region{} : job.read_ahead);
     }
     product.weights += bytes;
     product.in += product.steps * M::kInputBytes;

@@ -190,17 +190,17 @@ INLINE void multiply_some_rows(int rows, const Product& product, Prefetcher& pre
 }
 
 // Any number of rows, in tiles of nearly equal height. Meanwhile it fetches as many bytes at `upcoming`.
-// Of three tiles or more, the last can be spared to fetch an errand instead.
+// Of three tiles or more, the last can be spared to fetch `read_ahead` instead.
 template <class M>
-void multiply_rows(int rows, Product product, const void* upcoming, Region errand = {}) {
+void multiply_rows(int rows, Product product, const void* upcoming, Region read_ahead = {}) {
   const int tiles = ceil_div(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
-  const int own_tiles = tiles - (errand.bytes && tiles > 2), tile_passes = kPanelVectors / tile_vectors(height);
+  const int own_tiles = tiles - (read_ahead.bytes && tiles > 2), tile_passes = kPanelVectors / tile_vectors(height);
   constexpr int kStepBytes = kPanel * M::kColumnBytes;
   Prefetcher prefetcher{reinterpret_cast<uintptr_t>(upcoming), size_t(ceil_div(kStepBytes, own_tiles * tile_passes))};
   for (int tile = 0; tile < tiles; ++tile) {
     if (tile == own_tiles) {
-      const int stride = least(ceil_div(errand.bytes, tile_passes * product.steps), kStepBytes / tile_passes);
-      prefetcher = {reinterpret_cast<uintptr_t>(errand.start), size_t(stride)};
+      const int stride = least(ceil_div(read_ahead.bytes, tile_passes * product.steps), kStepBytes / tile_passes);
+      prefetcher = {reinterpret_cast<uintptr_t>(read_ahead.start), size_t(stride)};
     }
     const int count = height + (tile < taller);
     multiply_some_rows<M>(count, product, prefetcher);

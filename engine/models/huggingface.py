@@ -1,0 +1,118 @@
+"""Readers for a Hugging Face folder and for a transformers model in memory."""
+
+import copy
+import logging
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from engine.errors import ModelLoadError
+from engine.models.configuration import read_config
+from engine.models.files import find_folder, first_file, read_json, reading, refuse_foreign
+
+logger = logging.getLogger(__name__)
+
+MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+class FolderReader:
+    def __init__(self, name: str, folder: Path, trust_remote_code: bool) -> None:
+        weights = first_file(folder, MODEL_FILES)
+        if weights is None or not (folder / "config.json").is_file():
+            with reading(folder):
+                files = [*folder.iterdir(), *folder.glob("context/*")]
+            refuse_foreign(name, [str(file.relative_to(folder)) for file in files])
+            missing = "config.json" if weights else f"weights ({', '.join(MODEL_FILES)})"
+            raise ModelLoadError(f"{name} is not a Hugging Face checkpoint: it has no {missing}")
+        self.folder, self._trusted = folder, trust_remote_code
+        self.config = read_config(folder, trust_remote_code)
+        self.has_own_code = self._trusted and "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or ())
+        self.tensors = FileTensors(weights)
+        generation = folder / "generation_config.json"
+        self.generation_config = read_json(generation) if generation.is_file() else {}
+
+    def load_tokenizer(self) -> Any:
+        return read_tokenizer(self.folder, self._trusted, self.config)
+
+    def check_tokenizer(self, tokenizer: Any) -> None:
+        """Nothing in the folder says which tokenizer is right."""
+
+
+class MemoryReader:
+    """Also its own `Tensors`. The caller's model is only ever read."""
+
+    def __init__(self, model: Any, trust_remote_code: bool) -> None:
+        from transformers import PreTrainedModel
+
+        if hasattr(type(model), "get_base_model"):  # a PeftModel
+            with reading("the PEFT model"):
+                model = copy.deepcopy(model).merge_and_unload()
+        if not isinstance(model, PreTrainedModel):
+            raise ValueError(f"model must be a hub id, a folder or a transformers model; got {type(model)}")
+        self.model_class, self._trusted, self._state = type(model), trust_remote_code, model.state_dict()
+        name = self.model_class.__name__
+        if any(tensor.is_meta for tensor in self._state.values()):
+            raise ModelLoadError(f"some weights of this {name} are not in memory; give its folder instead")
+        self.config = copy.deepcopy(model.config)
+        self.config.architectures = [name]
+        self.has_own_code = not self.model_class.__module__.startswith("transformers.models.")
+        self.tensors, self.names = self, frozenset(self._state)
+        self.generation_config = model.generation_config.to_diff_dict() if model.can_generate() else {}
+
+    def read(self, name: str) -> torch.Tensor:
+        return self._state[name]
+
+    def load_tokenizer(self) -> Any:
+        if not self.config.name_or_path:
+            return None
+        try:
+            folder = find_folder(self.config.name_or_path, with_code=self._trusted)
+        except ModelLoadError as error:
+            logger.warning("Prompts must be token ids, as no tokenizer was given and %s", error)
+            return None
+        return read_tokenizer(folder, self._trusted, self.config)
+
+    def check_tokenizer(self, tokenizer: Any) -> None:
+        """Nothing in the model says which tokenizer is right."""
+
+
+class FileTensors:
+    """One file or an index of shards. Each is opened at once, so that a damaged one is named early."""
+
+    def __init__(self, path: Path) -> None:
+        files = [path]
+        if path.suffix == ".json":
+            with reading(path):
+                files = [path.parent / name for name in sorted(set(read_json(path)["weight_map"].values()))]
+        self._files: dict[str, Path] = {}
+        for file in files:
+            with reading(file):
+                names = safe_open(file, "pt").keys() if file.suffix == ".safetensors" else _unpickle(file)
+                self._files |= dict.fromkeys(names, file)
+        self.names = frozenset(self._files)
+
+    def read(self, name: str) -> torch.Tensor:
+        """Mapped from its file, which leaves memory again as soon as the tensor is dropped."""
+        with reading(file := self._files[name]):
+            if file.suffix == ".safetensors":
+                return safe_open(file, "pt").get_tensor(name)
+            return _unpickle(file)[name].detach()
+
+
+def _unpickle(path: Path) -> dict[str, torch.Tensor]:
+    """`weights_only` runs no code from the file."""
+    return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+
+
+def read_tokenizer(folder: Path, trust_remote_code: bool, config: Any = None) -> Any:
+    """None if the folder has none. The model's `config` helps to choose the class of that model's own tokenizer."""
+    from transformers import AutoTokenizer
+
+    if not first_file(folder, _TOKENIZER_FILES):
+        return None
+    with reading(f"the tokenizer in {folder}"):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, config=config)

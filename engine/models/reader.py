@@ -1,0 +1,44 @@
+"""What a checkpoint format provides. Nothing past `Checkpoint` knows which format a model came in."""
+
+from typing import Any, Protocol
+
+import torch
+
+from engine.errors import ModelLoadError
+
+
+class Tensors(Protocol):
+    """Weights under their Hugging Face names. Those from files can be pickled, without transformers or their data."""
+
+    names: frozenset[str]
+
+    def read(self, name: str) -> torch.Tensor:
+        """In its stored dtype, from any thread. It may be a view of a file, so callers copy what they keep."""
+
+
+class ModelReader(Protocol):
+    """Opening one reads no weights."""
+
+    config: Any  # of transformers
+    generation_config: dict[str, Any]  # only the settings that the checkpoint states
+    has_own_code: bool
+
+    @property
+    def tensors(self) -> Tensors: ...
+
+    def load_tokenizer(self) -> Any:
+        """The checkpoint's own, or None."""
+
+    def check_tokenizer(self, tokenizer: Any) -> None:
+        """Raises `ModelLoadError` if the format can tell that this is another model's."""
+
+
+def read_floats(tensors: Tensors, name: str, *shape: int) -> torch.Tensor:
+    if name not in tensors.names:
+        raise ModelLoadError(f"the checkpoint lacks the tensor {name}")
+    tensor = tensors.read(name).cpu().contiguous()
+    if tensor.shape != shape:
+        raise ModelLoadError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
+    if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise ModelLoadError(f"{name} is stored as {tensor.dtype}, which is not supported")
+    return tensor
