@@ -87,6 +87,7 @@ class InferenceEngine:
         prompts: Iterable[Prompt],
         sampling_params: Params = None,
         *,
+        wait_for_room: bool = True,
         abort_on_failure: bool = False,
     ) -> list[InferenceRequest]:
         """One result per prompt, in order. With `abort_on_failure`, one that fails aborts those submitted with it.
@@ -99,7 +100,7 @@ class InferenceEngine:
                 self._core,
                 prompts,
                 sampling_params,
-                wait_for_room=True,
+                wait_for_room=wait_for_room,
                 watch_task=False,
                 abort_on_failure=abort_on_failure,
             )

@@ -33,6 +33,7 @@ class StaticInferenceEngine(SteppableEngine):
         encoder_prompts: None = None,
         common_inference_params: SamplingParams | None = None,
         inference_requests: Sequence[InferenceRequest] | None = None,
+        wait_for_room: bool = True,
         abort_on_failure: bool = False,
     ) -> list[InferenceRequest]:
         """As on the dynamic engine. The other keyword arguments are Megatron's."""
@@ -44,6 +45,7 @@ class StaticInferenceEngine(SteppableEngine):
         return super().generate(
             prompts,
             [_with_bos(each, add_BOS) for each in params],
+            wait_for_room=wait_for_room,
             abort_on_failure=abort_on_failure,
         )
 

@@ -11,6 +11,7 @@ import threading
 import time
 from _thread import LockType
 from collections.abc import Callable, Generator
+from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -97,10 +98,10 @@ def run_blocking(procedure: Procedure[T]) -> T:
             except StopIteration as stop:
                 return stop.value
             if wait is not None:
-                _block(wait)
+                pause_with.get()(wait)
 
 
-def _block(wait: Wait) -> None:
+def block(wait: Wait) -> None:
     # Not an Event: Ctrl-C can leave its inner lock held, and the engine thread would hang on waking it.
     lock = threading.Lock()
     lock.acquire()
@@ -116,6 +117,10 @@ def _block(wait: Wait) -> None:
         wait.signal.waiters.discard(lock)
 
 
+# A server sets this, so that a blocking call pauses only its own request, and can be cancelled.
+pause_with: ContextVar[Callable[[Wait], None]] = ContextVar("pause_with", default=block)
+
+
 async def run_async(procedure: Procedure[T]) -> T:
     with contextlib.closing(procedure):  # on cancellation, this runs the procedure's clean-up
         while True:
@@ -123,10 +128,10 @@ async def run_async(procedure: Procedure[T]) -> T:
                 wait = next(procedure)
             except StopIteration as stop:
                 return stop.value
-            await (asyncio.sleep(0) if wait is None else _suspend(wait))
+            await (asyncio.sleep(0) if wait is None else suspend(wait))
 
 
-async def _suspend(wait: Wait) -> None:
+async def suspend(wait: Wait) -> None:
     # A bare future and timer: before Python 3.12, `wait_for` can swallow a cancellation.
     loop = asyncio.get_running_loop()
     future = loop.create_future()
