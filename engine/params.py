@@ -123,6 +123,7 @@ class SamplingParams:
     return_scores: bool = False
     return_prompt_logits: bool = False
     skip_special_tokens: bool = True
+    visible_token_ids: Annotated[Sequence[int] | None, _token_ids] = None
 
     def __post_init__(self) -> None:
         check_fields(self, SamplingParams)

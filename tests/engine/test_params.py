@@ -35,6 +35,7 @@ BAD = {
     "bad_words": [[""], [[1]]],
     "no_repeat_ngram_size": [-1, 65],
     "stop_token_ids": [[-1], "2", 2, [1.5]],
+    "visible_token_ids": [[-1], "2"],
     "json_schema": [5],
     "grammar": [5, ""],
     "return_logits": [2],
