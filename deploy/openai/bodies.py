@@ -21,6 +21,8 @@ Count = Annotated[int, Field(ge=0)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Schema = dict[str, Any]
+# From the engine's fields to a request's, for errors.
+_NAMES = {"num_tokens_to_generate": "max_tokens", "stop_words": "stop", "json_schema": "response_format"}
 
 
 class Part(BaseModel):
@@ -158,6 +160,10 @@ class GenerationBody(Body):
         return bias
 
     @property
+    def field_names(self) -> dict[str, str]:
+        return _NAMES | {"top_n_logprobs": "logprobs"}
+
+    @property
     def answer_schema(self) -> Schema | None:
         if self.response_format.json_schema is not None:
             return self.response_format.json_schema.definition
@@ -199,6 +205,12 @@ class ChatBody(GenerationBody, Conversation):
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     modalities: Items[Literal["text"]] = ["text"]
+
+    @property
+    def field_names(self) -> dict[str, str]:
+        length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        own = {"prompt": "messages", "top_n_logprobs": "top_logprobs", "num_tokens_to_generate": length}
+        return _NAMES | own | {"grammar": "tools" if self.tools and self.tool_choice != "none" else "response_format"}
 
 
 class TokenizeBody(Conversation):

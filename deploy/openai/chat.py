@@ -8,50 +8,33 @@ from deploy.openai.bodies import ChatBody, Tool
 from deploy.openai.dialect import THINK_CLOSE, Thinking
 from deploy.openai.errors import invalid
 from deploy.openai.grammars import answer_grammar
-from deploy.openai.job import FIELD_NAMES, LOWEST_LOG_PROB, Choice, Job, Json, Prompt, sampling_params, token_label
+from deploy.openai.job import Job, sampling_params
 from deploy.openai.parser import AnswerParser, Parsed
+from deploy.openai.reply import LOWEST_LOG_PROB, Choice, ChoicesReply, Json, token_label
 from deploy.openai.template import ChatTemplate
 from engine import InferenceRequest, StreamOutput
 from engine.text.tokenizer import Tokenizer
 
 
-class ChatJob(Job):
-    id_prefix = "chatcmpl"
-    reply_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-    body: ChatBody
-
-    def __init__(self, body: ChatBody, template: ChatTemplate) -> None:
-        super().__init__(body)
-        self._template = template
-        self.field_names = FIELD_NAMES | {
-            "prompt": "messages",
-            "top_n_logprobs": "top_logprobs",
-            "num_tokens_to_generate": "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens",
-            "grammar": "tools" if body.tools and body.tool_choice != "none" else "response_format",
-        }
-
-    def prepare(self) -> None:
-        body, template = self.body, self._template
-        if body.top_logprobs and not body.logprobs:
-            raise invalid("top_logprobs", "needs logprobs to be true")
-        self._tools = _callable_tools(body)
-        self.prompts = [tuple(tokens := template.render(body, self._tools))]
-        self._thinking = template.thinking_after(tokens)
-        grammar = answer_grammar(body, self._tools, template, self._thinking)
-        self.params = sampling_params(
-            body,
-            num_tokens_to_generate=getattr(body, self.field_names["num_tokens_to_generate"]),
-            return_log_probs=body.logprobs,
-            top_n_logprobs=body.top_logprobs,
-            json_schema=None if grammar else body.answer_schema,
-            grammar=grammar,
-        )
-
-    def new_choice(self, prompt: Prompt) -> Choice:
-        names = {tool.function.name for tool in self._tools}
-        parser = AnswerParser(self._thinking, self._template.dialect, names)
-        return _ChatChoice(self._template.tokenizer, parser, self.body.logprobs)
+def chat_job(body: ChatBody, template: ChatTemplate, model: str) -> Job:
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    tools = _callable_tools(body)
+    thinking = template.thinking_after(tokens := template.render(body, tools))
+    grammar = answer_grammar(body, tools, template, thinking)
+    params = sampling_params(
+        body,
+        num_tokens_to_generate=getattr(body, body.field_names["num_tokens_to_generate"]),
+        return_log_probs=body.logprobs,
+        top_n_logprobs=body.top_logprobs,
+        json_schema=None if grammar else body.answer_schema,
+        grammar=grammar,
+    )
+    names = {tool.function.name for tool in tools}
+    parsers = [AnswerParser(thinking, template.dialect, names) for _ in range(body.n)]
+    choices = [_ChatChoice(body, template.tokenizer, parser) for parser in parsers]
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    return Job([tuple(tokens)], params, ChoicesReply(body, choices, "chatcmpl", kind, model))
 
 
 def _callable_tools(body: ChatBody) -> list[Tool]:
@@ -67,19 +50,17 @@ def _callable_tools(body: ChatBody) -> list[Tool]:
 
 
 class _ChatChoice(Choice):
-    def __init__(self, tokenizer: Tokenizer, parser: AnswerParser, with_log_probs: bool) -> None:
+    def __init__(self, body: ChatBody, tokenizer: Tokenizer, parser: AnswerParser) -> None:
+        self._body = body
         self._tokenizer = tokenizer
         self._parser = parser
-        self._with_log_probs = with_log_probs
         self._opening: Json = {"role": "assistant", "content": ""}
 
-    def chunk(self, output: StreamOutput) -> Json | None:
-        delta, self._opening = self._opening, {}
-        delta |= _message_fields(self._parser.feed(output.text, last=output.finished))
-        return {"delta": delta, **self._rest(output)} if delta or self._with_log_probs or output.finished else None
-
-    def whole(self, output: StreamOutput) -> Json:
-        parsed = self._parser.feed(output.text, last=True)
+    def render(self, output: StreamOutput) -> Json | None:
+        parsed = self._parser.feed(output.text, last=output.finished)
+        if self._body.stream:
+            delta, self._opening = self._opening | _message_fields(parsed), {}
+            return {"delta": delta, **self._rest(output)} if delta or self._body.logprobs or output.finished else None
         message = {"role": "assistant", "content": None if parsed.calls else "", "refusal": None}
         message |= (fields := _message_fields(parsed))
         for call in fields.get("tool_calls", ()):
@@ -97,7 +78,7 @@ class _ChatChoice(Choice):
     def _rest(self, output: StreamOutput) -> Json:
         reason: str | None = output.result.finish_reason if output.result else None
         return {
-            "logprobs": {"content": self._log_probs(output), "refusal": None} if self._with_log_probs else None,
+            "logprobs": {"content": self._log_probs(output), "refusal": None} if self._body.logprobs else None,
             "finish_reason": "tool_calls" if reason == "stop" and self._parser.made_whole_calls else reason,
         }
 

@@ -7,6 +7,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from engine import EngineError, EngineUnavailableError, InvalidRequestError, QueueFullError, RequestTimeoutError
+from engine.errors import PromptTooLongError
 
 MAX_MESSAGE_CHARACTERS = 1000
 RETRY_AFTER_S = 1
@@ -25,10 +26,12 @@ class ErrorReply(BaseModel):
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None, headers: Any = None
+    ) -> None:
         super().__init__(message)
         self.status = status
-        self.headers = {"Retry-After": str(RETRY_AFTER_S)} if status in (429, 503) else {}
+        self.headers = {"Retry-After": str(RETRY_AFTER_S)} if status in (429, 503) else headers
         kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         # Both can quote the client, at any length.
         message, param = message[:MAX_MESSAGE_CHARACTERS], param and param[:MAX_MESSAGE_CHARACTERS]
@@ -45,10 +48,9 @@ def invalid(param: str, problem: str, code: str | None = None) -> ApiError:
 def from_engine(error: EngineError, names: Mapping[str, str]) -> ApiError:
     """`names` maps the engine's fields to the request's."""
     match error:
-        case InvalidRequestError(field="prompt" | "messages") if "the limit is" in error.problem:
-            return invalid(names.get(error.field, error.field), error.problem, "context_length_exceeded")
         case InvalidRequestError():
-            return invalid(names.get(error.field, error.field), error.problem)
+            code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+            return invalid(names.get(error.field, error.field), error.problem, code)
         case QueueFullError():
             return ApiError(429, str(error), code="queue_full")
         case RequestTimeoutError():

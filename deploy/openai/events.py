@@ -4,7 +4,7 @@ from fastapi import Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from deploy.openai.job import Json
+from deploy.openai.reply import Json
 from deploy.openai.run import Run
 
 _HEADERS = [

@@ -93,9 +93,8 @@ class Gate:
             return
         scheme, _, key = authorization.partition(b" ")
         if not (hmac.compare_digest(key.strip(), self._key) and scheme.lower() == b"bearer"):
-            error = ApiError(401, "the API key is wrong; send it as Authorization: Bearer KEY", code="invalid_api_key")
-            error.headers["WWW-Authenticate"] = "Bearer"
-            raise error
+            message = "the API key is wrong; send it as Authorization: Bearer KEY"
+            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     async def _read_body(self, exchange: Exchange, declared_bytes: int, receive: Receive) -> bytes:
         parts = []

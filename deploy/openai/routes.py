@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from fastapi import FastAPI, Request, Response
@@ -13,12 +14,13 @@ from starlette.exceptions import HTTPException
 
 from deploy.health import Health
 from deploy.metrics import Metrics
-from deploy.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from deploy.openai.chat import ChatJob
-from deploy.openai.completions import CompletionJob
+from deploy.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
+from deploy.openai.chat import chat_job
+from deploy.openai.completions import completion_job
 from deploy.openai.errors import ApiError, ErrorReply, from_validation, invalid
 from deploy.openai.events import EventStream
-from deploy.openai.job import Job, Json
+from deploy.openai.job import Job
+from deploy.openai.reply import Json
 from deploy.openai.run import Run
 from deploy.openai.strict_json import StrictJsonRoute
 from deploy.openai.template import ChatTemplate
@@ -54,7 +56,7 @@ class Routes:
             redoc_url=None,
             redirect_slashes=False,
             responses={status: {"model": ErrorReply} for status in ("4XX", "5XX")},
-            exception_handlers={HTTPException: _raise_http_error, RequestValidationError: _raise_validation_error},
+            exception_handlers={HTTPException: _raise_api_error, RequestValidationError: _raise_api_error},
         )
         app.router.route_class = StrictJsonRoute
         generated: Any = {200: {"content": {"text/event-stream": {}}}}
@@ -73,10 +75,10 @@ class Routes:
         return app
 
     async def chat_completions(self, body: ChatBody, request: Request) -> Response:
-        return await self._reply(ChatJob(body, self._template), request)
+        return await self._reply(body, partial(chat_job, body, self._template, self._known(body.model)), request)
 
     async def completions(self, body: CompletionBody, request: Request) -> Response:
-        return await self._reply(CompletionJob(body, self._tokenizer), request)
+        return await self._reply(body, partial(completion_job, body, self._tokenizer, self._known(body.model)), request)
 
     async def models(self) -> Json:
         return {"object": "list", "data": [await self.model(name) for name in self._names]}
@@ -126,13 +128,10 @@ class Routes:
     async def metrics(self) -> Response:
         return Response(self._metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    async def _reply(self, job: Job, request: Request) -> Response:
-        name = self._known(job.body.model)
+    async def _reply(self, body: GenerationBody, make_job: Callable[[], Job], request: Request) -> Response:
         _refuse_if(self._health.problem())
-        run = Run(self._engine, job, name, deadline=request.state.arrival + self._request_timeout)
-        if job.body.stream:
-            return EventStream(run)
-        return Response(to_json(await run.whole()), media_type="application/json")
+        run = Run(self._engine, body, make_job, deadline=request.state.arrival + self._request_timeout)
+        return EventStream(run) if body.stream else Response(to_json(await run.whole()), media_type="application/json")
 
     def _known(self, name: str | None) -> str:
         if name is not None and name not in self._names:
@@ -146,13 +145,9 @@ def _refuse_if(problem: str | None) -> None:
         raise ApiError(503, problem)
 
 
-# The gate sends every error, so these two only translate.
-async def _raise_http_error(request: Request, error: HTTPException) -> NoReturn:
+async def _raise_api_error(request: Request, error: HTTPException | RequestValidationError) -> NoReturn:
+    """The gate sends every error, so this only translates."""
+    if isinstance(error, RequestValidationError):
+        raise from_validation(error.errors(), error.body)
     where = f": {request.method} {request.scope['path']}" if error.status_code in (404, 405) else ""
-    translated = ApiError(error.status_code, error.detail + where)
-    translated.headers |= error.headers or {}
-    raise translated
-
-
-async def _raise_validation_error(request: Request, error: RequestValidationError) -> NoReturn:
-    raise from_validation(error.errors(), error.body)
+    raise ApiError(error.status_code, error.detail + where, headers=error.headers)

@@ -1,15 +1,10 @@
 """Several answers to one prompt."""
 
-import copy
-
-from engine.params import SamplingParams
+from engine.params import SamplingParams, with_changes
 
 
 def params_per_sample(params: SamplingParams, count: int) -> list[SamplingParams]:
-    """Sample `i` gets the seed plus `i`, as under one seed all would be the same. Copies are not checked again."""
+    """Sample `i` gets the seed plus `i`, as under one seed all would be the same. The rest is shared."""
     if params.seed is None:
         return [params] * count
-    samples = [params, *(copy.copy(params) for _ in range(1, count))]
-    for offset in range(1, count):
-        object.__setattr__(samples[offset], "seed", (params.seed + offset) % 2**64)
-    return samples
+    return [params, *(with_changes(params, seed=(params.seed + offset) % 2**64) for offset in range(1, count))]

@@ -14,11 +14,8 @@ class Detokenizer:
         self._decode = tokenizer.decode
         self._has_text = tokenizer.has_text
         self._pending: list[int] = []
-        self._context: list[int] = []
-        self._context_text = ""
-        # SentencePiece drops the space that starts a text. After a prompt with any text, it must stay.
-        if any(map(self._has_text, prompt)):
-            self._context, self._context_text = tokenizer.plain_word, self._decode(tokenizer.plain_word)
+        continues_text = any(map(self._has_text, prompt))
+        self._context, self._context_text = (tokenizer.plain_word, tokenizer.plain_text) if continues_text else ([], "")
 
     def push(self, token: int) -> str:
         if not self._has_text(token):

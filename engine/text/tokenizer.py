@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from engine.errors import InvalidRequestError, describe
@@ -21,11 +21,12 @@ class Tokenizer:
         self.pretrained = pretrained
         self.special_ids: frozenset[int] = frozenset()
         self.size = 0  # a model's vocabulary is often padded beyond this
+        # SentencePiece drops the space that starts a text, so tokens that continue one are decoded after this word.
         self.plain_word: list[int] = []
+        self.plain_text = ""
         self.decode: Callable[[list[int]], str] = lambda tokens: ""
         self._token_texts: dict[int, str] = {}
         self._vocabulary_options: dict[str, Any] = {}
-        self._vocabulary: list[Any] = []  # holds the answer, once there is one
         self._building = threading.Lock()
         if pretrained is None:
             return
@@ -39,6 +40,7 @@ class Tokenizer:
             self.decode = partial(pretrained.decode, clean_up_tokenization_spaces=False)
         # The first call resets saved padding and truncation, which must not race with other calls.
         self.plain_word = self.encode("a", add_special_tokens=False)
+        self.plain_text = self.decode(self.plain_word)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Releases the GIL while it works."""
@@ -64,12 +66,11 @@ class Tokenizer:
         return token < self.size and token not in self.special_ids
 
     def token_text(self, token: int) -> str:
-        """One token's text, with the leading space that SentencePiece drops at the start of a text."""
+        """What the token adds to a text, with its leading space."""
         if token >= self.size:
             return ""
         if token not in self._token_texts:
-            alone, twice = self.decode([token]), self.decode([token, token])
-            self._token_texts[token] = " " + alone if twice == f"{alone} {alone}" else alone
+            self._token_texts[token] = self.decode([*self.plain_word, token]).removeprefix(self.plain_text)
         return self._token_texts[token]
 
     def token_bytes(self, token: int) -> bytes:
@@ -87,11 +88,10 @@ class Tokenizer:
         The first call holds the GIL for about 0.3 s per 50,000 tokens, so servers make it before they listen.
         """
         with self._building:
-            if not self._vocabulary:
-                self._vocabulary.append(self._build_vocabulary())
-            return self._vocabulary[0]
+            return self._vocabulary
 
-    def _build_vocabulary(self) -> Any:
+    @cached_property
+    def _vocabulary(self) -> Any:
         from llguidance import LLTokenizer
 
         if self.pretrained is None or not self.pretrained.is_fast:

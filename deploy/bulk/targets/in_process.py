@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from pydantic import ValidationError
 
@@ -13,10 +14,9 @@ from deploy.bulk.options import Options
 from deploy.bulk.requests import Body
 from deploy.bulk.targets import Target
 from deploy.openai.bodies import ChatBody, CompletionBody
-from deploy.openai.chat import ChatJob
-from deploy.openai.completions import CompletionJob
+from deploy.openai.chat import chat_job
+from deploy.openai.completions import completion_job
 from deploy.openai.errors import ApiError, from_validation
-from deploy.openai.job import Job
 from deploy.openai.run import Run
 from deploy.openai.template import ChatTemplate
 from engine import InferenceEngine
@@ -32,19 +32,21 @@ class _EngineTarget:
     async def __call__(self, body: Body, request_id: str, is_retry: bool) -> Answer:
         try:
             async with self._room:
-                run = Run(self._engine, self._job(body), "", deadline=time.monotonic() + self._timeout)
-                return Answer.of(await run.whole())
+                return Answer.of(await self._run(body).whole())
         except ApiError as error:
             if self._engine.failure is not None:
                 raise BulkError(str(self._engine.failure)) from None
             raise (RowError if error.status == 400 else ServerFault)(str(error)) from None
 
-    def _job(self, body: Body) -> Job:
+    def _run(self, body: Body) -> Run:
+        deadline = time.monotonic() + self._timeout
         try:
             if "messages" in body:
-                return ChatJob(ChatBody.model_validate(body), self._template)
+                chat = ChatBody.model_validate(body)
+                return Run(self._engine, chat, partial(chat_job, chat, self._template, ""), deadline)
             body = {"max_tokens": self._engine.max_seq_len, **body}  # in place of the API's 16
-            return CompletionJob(CompletionBody.model_validate(body), self._engine.tokenizer)
+            text = CompletionBody.model_validate(body)
+            return Run(self._engine, text, partial(completion_job, text, self._engine.tokenizer, ""), deadline)
         except ValidationError as error:
             raise from_validation([{**each, "loc": ("body", *each["loc"])} for each in error.errors()], body) from None
 

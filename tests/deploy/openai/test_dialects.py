@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from deploy.openai.bodies import ChatBody
-from deploy.openai.chat import ChatJob
+from deploy.openai.chat import chat_job
 from deploy.openai.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer as EngineTokenizer
 from tests.checkpoints import TINY
@@ -200,8 +200,7 @@ def test_what_each_grammar_allows(markers, name, fields, allowed, barred):
     pretrained.chat_template = TEMPLATES[name]
     tokenizer = EngineTokenizer(pretrained)
     tokenizer.describe_model(len(pretrained), [pretrained.eos_token_id])
-    job = ChatJob(ChatBody.model_validate({"messages": ASK, **fields}), ChatTemplate(tokenizer, 256))
-    job.prepare()
+    job = chat_job(ChatBody.model_validate({"messages": ASK, **fields}), ChatTemplate(tokenizer, 256), "llm")
 
     def accepts(text):
         matcher = LLMatcher(tokenizer.vocabulary(), job.params.grammar, log_level=0)
