@@ -1,17 +1,14 @@
 """Sends one prompt to a running server and prints the answer: `python -m deploy.query --prompt TEXT`."""
 
 import argparse
-import contextlib
+import asyncio
 import json
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from http.client import HTTPException
-from typing import Any
+from collections.abc import Sequence
 
 from deploy.cli.arguments import ArgumentParser, fail, quiet_ctrl_c, utf8, write_out
 from deploy.errors import ServerError
-from deploy.triton_client import GenerateClient, add_client_flags
+from deploy.triton_client import Connect, add_client_flags, read_client_flags
 
 # Each parameter's name as a flag and as one of NeMo's inputs, and its name for the model that streams.
 _PARAMETERS = {
@@ -27,15 +24,14 @@ _PARAMETERS = {
 def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.query") -> None:
     parser = _build_parser(prog)
     flags = parser.parse_args(argv)
+    if flags.stream:
+        flags.model_name = re.sub("_(nemo|stream)$", "", flags.model_name)
     try:
-        server, parameters = GenerateClient.from_flags(flags), _parameters(flags)
+        connect, parameters = read_client_flags(flags), _parameters(flags)
     except ValueError as error:
         parser.error(str(error))
-    prompt = json.dumps([{"role": "user", "content": flags.prompt}]) if flags.chat else flags.prompt
     try:
-        for piece in (_stream if flags.stream else _infer)(server, prompt, flags.chat, parameters):
-            write_out(piece)
-        write_out("\n")
+        asyncio.run(_print_answer(connect, flags, parameters))
     except ServerError as error:
         fail(str(error))
 
@@ -65,47 +61,16 @@ def _parameters(flags: argparse.Namespace) -> dict[str, float]:
     return values
 
 
-def _stream(server: GenerateClient, prompt: str, is_chat: bool, parameters: dict[str, float]) -> Iterator[str]:
-    client = replace(server, model_name=re.sub("_(nemo|stream)$", "", server.model_name))
-    renamed = {_PARAMETERS[name]: value for name, value in parameters.items()}
-    for reply in client.replies(prompt, renamed, stream=True, apply_chat_template=is_chat):
-        yield reply["text_output"]
-
-
-def _infer(server: GenerateClient, prompt: str, is_chat: bool, parameters: dict[str, float]) -> Iterator[str]:
-    """In NeMo's format, which is also all that a stock PyTriton serves."""
-    # Imported here, so that `--help` does not wait for them.
-    import numpy as np
-    from tritonclient import grpc, http, utils
-
-    address = server.address
-    tensors = {"prompts": np.array([[prompt.encode()]], dtype=object), "apply_chat_template": np.array([[is_chat]])}
-    for name, value in parameters.items():
-        tensors[name] = np.array([[value]], dtype=np.float32 if isinstance(value, float) else np.int64)
-    options: dict[str, Any] = {"headers": address.key_headers(server.api_key)}
-    if address.scheme == "grpc":
-        protocol, client_options, options["client_timeout"] = grpc, {}, server.timeout
-    else:
-        protocol, client_options = http, {"network_timeout": server.timeout}
-    inputs = [
-        protocol.InferInput(name, tensor.shape, utils.np_to_triton_dtype(tensor.dtype)).set_data_from_numpy(tensor)
-        for name, tensor in tensors.items()
-    ]
-    try:
-        with (
-            contextlib.redirect_stderr(None),  # gevent, under the HTTP client, reports a Ctrl-C there
-            contextlib.closing(protocol.InferenceServerClient(address.host_and_port, **client_options)) as client,
-        ):
-            reply = client.infer(
-                server.model_name, inputs, outputs=[protocol.InferRequestedOutput("outputs")], **options
-            )
-    except utils.InferenceServerException as error:
-        raise address.refusal(error.message()) from None
-    except TimeoutError:
-        raise ServerError(f"{address}: no answer within {server.timeout:g} s") from None
-    except (OSError, HTTPException) as error:
-        raise address.unreachable(error) from None
-    yield reply.as_numpy("outputs")[0, 0].decode(errors="replace")
+async def _print_answer(connect: Connect, flags: argparse.Namespace, parameters: dict[str, float]) -> None:
+    prompt = json.dumps([{"role": "user", "content": flags.prompt}]) if flags.chat else flags.prompt
+    async with connect() as client:
+        if flags.stream:
+            renamed = {_PARAMETERS[name]: value for name, value in parameters.items()}
+            async for reply in client.generate(prompt, renamed, stream=True, apply_chat_template=flags.chat):
+                write_out(reply["text_output"])
+        else:
+            write_out(await client.infer(prompts=prompt, apply_chat_template=flags.chat, **parameters))
+    write_out("\n")
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.bulk")
     except (BulkError, ServerError) as error:
         problem = str(error)
     except KeyboardInterrupt:
-        problem, status = job.with_advice("interrupted"), 130
+        problem, status = job.with_resume_hint("interrupted"), 130
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
     if job.has_begun or not (problem or flags.dry_run):

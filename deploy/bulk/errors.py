@@ -1,4 +1,4 @@
-"""Three sizes of failure: one attempt, one row, the job."""
+"""The failure of one attempt, of one row, and of the job."""
 
 from enum import Enum, auto
 

@@ -78,18 +78,18 @@ class Job:
         except OSError as error:
             where = f" ({error.filename})" if error.filename else ""
             message = f"cannot write {self._options.output_path}: {error.strerror or error}{where}"
-            raise BulkError(self.with_advice(message)) from error
+            raise BulkError(self.with_resume_hint(message)) from error
         except BulkError as error:
-            raise BulkError(self.with_advice(str(error))) from None
+            raise BulkError(self.with_resume_hint(str(error))) from None
         finally:
             self.summary.seconds = time.monotonic() - started
         if self.summary.failed:
             raise FailedRowsError(self.summary)
         return self.summary
 
-    def with_advice(self, message: str) -> str:
-        advice = "Finished rows are kept: run again with --skip_filled to resume"
-        return f"{message.rstrip('.')}. {advice}" if self.has_begun else message
+    def with_resume_hint(self, message: str) -> str:
+        hint = "Finished rows are kept: run again with --skip_filled to resume"
+        return f"{message.rstrip('.')}. {hint}" if self.has_begun else message
 
     def _fill(self, source: Source, store: Store) -> None:
         plan = Plan(source, store, self._builder, self._options, self._check_stop)

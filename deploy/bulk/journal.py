@@ -30,7 +30,7 @@ class Journal:
         self._file = file
         self._index = index  # on disk, so that memory does not grow with the rows
         self._indexed_bytes = 0
-        self._unannounced: dict[str, Any] | None = None
+        self._unwritten_job: dict[str, Any] | None = None
         self._synced_at = time.monotonic()
 
     @property
@@ -66,12 +66,12 @@ class Journal:
     def begin(self, job: dict[str, Any]) -> None:
         """Cuts off whatever was not indexed, such as a torn last line. The next row will carry `job`."""
         self._file.truncate(self._indexed_bytes)
-        self._unannounced = {"version": FORMAT_VERSION, **job}
+        self._unwritten_job = {"version": FORMAT_VERSION, **job}
 
     def append(self, rows: Sequence[tuple[int, str]]) -> None:
         lines = [f'{text[:-1]}, "{POSITION_KEY}": {position}}}\n' for position, text in rows]
-        if self._unannounced:
-            lines[0] = f'{lines[0][:-2]}, "{JOB_KEY}": {json.dumps(self._unannounced)}}}\n'
+        if self._unwritten_job:
+            lines[0] = f'{lines[0][:-2]}, "{JOB_KEY}": {json.dumps(self._unwritten_job)}}}\n'
         data, size = memoryview(to_bytes("".join(lines))), self.size
         try:
             while data:
@@ -79,7 +79,7 @@ class Journal:
         except OSError:
             self._file.truncate(size)
             raise
-        self._unannounced = None
+        self._unwritten_job = None
         if time.monotonic() - self._synced_at > _SYNC_SECONDS:
             os.fsync(self._file.fileno())
             self._synced_at = time.monotonic()

@@ -74,7 +74,7 @@ class Options:
     max_concurrent_requests: int = _option(512, int, "requests in flight", 1, 1_000_000)
     ramp_rate_per_sec: float = _option(4000.0, float, "how fast the first of those start", 1e-3)
     max_retries: int = _option(3, int, "further attempts after a reset, a timeout, 429 or 5xx", 0, 1000)
-    max_consecutive_errors: int = _option(100, int, "stop when the server fails this many rows on end", 1)
+    max_consecutive_errors: int = _option(100, int, "stop when the server fails this many consecutive rows", 1)
     uvloop: bool = _option(True, bool, "run on uvloop")
     progress: bool = _option(True, bool, "show a progress bar")
 

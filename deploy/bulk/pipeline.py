@@ -93,9 +93,9 @@ class Pipeline:
         if self._options.postprocess and not has_failed(result):
             await self._answered.put((work, result))
         else:
-            await self._record(work, result, work.row.spell(result))
-        if self._retrier.verdict:
-            raise self._retrier.verdict
+            await self._record(work, result, work.row.serialize(result))
+        if self._retrier.fatal_error:
+            raise self._retrier.fatal_error
         self._slots.release()
 
     async def _postprocess(self, function: Callable[[Result], Any]) -> None:
@@ -113,12 +113,12 @@ class Pipeline:
                 changed.setdefault("finish_reason", result["finish_reason"])
                 if has_failed(changed):
                     changed.setdefault("error", f"line {work.row.line}: postprocess set finish_reason to error")
-                text, result = work.row.spell(changed), changed
+                text, result = work.row.serialize(changed), changed
             except (Exception, SystemExit, asyncio.CancelledError) as error:  # the user's function can raise anything
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise
                 result = failed(work.row, RowError(f"postprocess failed: {type(error).__name__}: {error}"), result)
-                text = work.row.spell(result)
+                text = work.row.serialize(result)
             await self._record(work, result, text)
             self._answered.task_done()
 

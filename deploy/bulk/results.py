@@ -4,15 +4,15 @@ import json
 import time
 from typing import Any
 
-from deploy.bulk.answer import Answer
 from deploy.bulk.errors import RowError
+from deploy.bulk.generation import Generation
 from deploy.bulk.options import Options
 from deploy.bulk.rows import Row, has_failed
 
 Result = dict[str, Any]
 
 
-def answered(row: Row, answer: Answer, started: float, options: Options) -> Result:
+def answered(row: Row, answer: Generation, started: float, options: Options) -> Result:
     fields = answer.fields()
     text = fields.pop("generation")
     for phrase in options.stop_phrase:  # some servers leave it in

@@ -4,8 +4,8 @@ import asyncio
 import random
 import uuid
 
-from deploy.bulk.answer import Answer
 from deploy.bulk.errors import BulkError, Cause, ServerFault
+from deploy.bulk.generation import Generation
 from deploy.bulk.options import Options
 from deploy.bulk.plan import Work
 from deploy.bulk.progress import Summary
@@ -24,10 +24,10 @@ class Retrier:
         self._summary = summary
         self._run_id = uuid.uuid4().hex
         self._answers = 0
-        self._faults_on_end = 0
-        self.verdict: BulkError | None = None  # why the job must stop, once the row that showed it is written
+        self._consecutive_faults = 0
+        self.fatal_error: BulkError | None = None  # stops the job, once the row that showed it is written
 
-    async def ask(self, body: Body, work: Work) -> Answer:
+    async def ask(self, body: Body, work: Work) -> Generation:
         """Raises `RowError` for this row alone, or `BulkError` for the job."""
         request_id = f"{self._run_id}-{work.position}"
         attempt = 0
@@ -51,7 +51,7 @@ class Retrier:
             self._summary.retries += 1
             await asyncio.sleep(wait)
 
-    async def _attempt(self, body: Body, request_id: str, is_retry: bool) -> Answer:
+    async def _attempt(self, body: Body, request_id: str, is_retry: bool) -> Generation:
         try:
             async with asyncio.timeout(self._options.timeout):
                 answer = await self._target(body, request_id, is_retry)
@@ -60,12 +60,12 @@ class Retrier:
         if answer.finish_reason in ("error", "abort", "timeout"):
             raise ServerFault(f"the server gave up on the request (finish_reason {answer.finish_reason})")
         self._answers += 1
-        self._faults_on_end = 0
+        self._consecutive_faults = 0
         return answer
 
     def _count(self, fault: ServerFault) -> None:
-        self._faults_on_end += 1
+        self._consecutive_faults += 1
         if fault.cause is Cause.REFUSED and not self._answers:
-            self.verdict = BulkError(f"the server refuses the key, the model or the URL: {fault}")
-        elif self._faults_on_end >= self._options.max_consecutive_errors:
-            self.verdict = BulkError(f"the server failed {self._faults_on_end} rows on end, the last with: {fault}")
+            self.fatal_error = BulkError(f"the server refuses the key, the model or the URL: {fault}")
+        elif (rows := self._consecutive_faults) >= self._options.max_consecutive_errors:
+            self.fatal_error = BulkError(f"the server failed {rows} consecutive rows, the last with: {fault}")

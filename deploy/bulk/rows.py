@@ -28,7 +28,7 @@ _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str
 
 @dataclass(slots=True)
 class Row:
-    """`text` is the object as its author spelled it. A line that could not be read has a `problem` and no fields."""
+    """`text` is the object as the input has it. A line that could not be read has a `problem` and no fields."""
 
     line: int
     fields: dict[str, Any]
@@ -44,7 +44,7 @@ class Row:
             return result[DIGEST_KEY] == self.digest()
         return self.problem is None and all(key in _ANSWER_KEYS or self._is_kept(key, result) for key in self.fields)
 
-    def spell(self, result: dict[str, Any]) -> str:
+    def serialize(self, result: dict[str, Any]) -> str:
         """`result` as JSON. The fields that it shares with this row keep their text, so no number is rounded."""
         kept = {key for key in self.fields if key not in RESERVED_KEYS and self._is_kept(key, result)}
         added = {key: value for key, value in result.items() if key not in kept and key not in RESERVED_KEYS}

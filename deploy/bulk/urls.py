@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from yarl import URL
 
-from deploy.triton_client import TritonAddress
+from deploy.triton_client.address import TritonAddress
 
 
 def parse_base_url(text: str) -> URL:

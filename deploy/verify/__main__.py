@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from deploy.cli.arguments import ArgumentParser, fail, positive_int, quiet_ctrl_c, utf8, write_out
 from deploy.errors import ServerError
-from deploy.triton_client import GenerateClient, add_client_flags
+from deploy.triton_client import add_client_flags, read_client_flags
 from deploy.verify.checks import Checks
 from deploy.verify.reference import Reference
 
@@ -26,12 +26,12 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.verify
     if not flags.tolerance >= 0:
         parser.error(f"--tolerance must be at least 0, got {flags.tolerance}")
     try:
-        client = GenerateClient.from_flags(flags)
+        connect = read_client_flags(flags)
     except ValueError as error:
         parser.error(str(error))
     try:
         # The server first, so that a wrong address shows before a large model loads.
-        checks = Checks(client, flags.prompt or PROMPTS, flags.max_output_len, flags.tolerance)
+        checks = Checks(connect, flags.prompt or PROMPTS, flags.max_output_len, flags.tolerance)
         passed = True
         for verdict in checks.run(_load_reference(flags)):
             write_out(f"{'pass' if verdict.passed else 'FAIL'}  {verdict.name:<23} {verdict.detail}\n")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
-class Judgement(NamedTuple):
+class Scores(NamedTuple):
     prompt_length: int
     log_probs: list[float]  # of each token of the answer
     best_log_probs: list[float]  # of the likeliest token in its place
@@ -34,12 +34,12 @@ class Reference:
             self._model = PeftModel.from_pretrained(self._model, adapter)
         self._model.to(device).eval().requires_grad_(False)
 
-    def judge(self, prompt: str, answer: Sequence[int]) -> Judgement:
+    def score(self, prompt: str, answer: Sequence[int]) -> Scores:
         """Follows the server's own tokens, so that one near tie does not spoil every later comparison."""
         ids = self._tokenizer(prompt, return_tensors="pt").input_ids.to(self._model.device)
         length = ids.shape[1]
         if max(answer) >= self._model.get_input_embeddings().weight.shape[0]:
-            return Judgement(length, [-math.inf] * len(answer), [0.0] * len(answer))
+            return Scores(length, [-math.inf] * len(answer), [0.0] * len(answer))
         whole = ids.new_tensor([[*ids[0].tolist(), *answer[:-1]]])
         log_probs = self._model(whole).logits[0, length - 1 :].float().log_softmax(-1)
-        return Judgement(length, log_probs[range(len(answer)), answer].tolist(), log_probs.amax(-1).tolist())
+        return Scores(length, log_probs[range(len(answer)), answer].tolist(), log_probs.amax(-1).tolist())

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deploy.query import main
-from deploy.triton_client import TritonAddress
+from deploy.triton_client.address import TritonAddress
 from engine import DynamicInferenceEngine
 from tests.deploy.openai.support import serving
 from tests.serving import PROTOCOLS, Ports, serve

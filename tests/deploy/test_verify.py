@@ -52,15 +52,15 @@ def test_other_weights_fail(verify, tmp_path, smollm, other):
 def test_a_stream_that_loses_text_and_a_cancel_that_goes_nowhere_fail(verify, monkeypatch):
     ask = checks.Checks._ask
 
-    def lossy(self, prompt, stream=False):
-        answer = ask(self, prompt, stream)
+    async def lossy(self, client, prompt, stream):
+        answer = await ask(self, client, prompt, stream)
         return dataclasses.replace(answer, text=answer.text[1:]) if stream else answer
 
-    with contextlib.ExitStack() as left_open:
-        monkeypatch.setattr(checks.Checks, "_ask", lossy)
-        monkeypatch.setattr(checks, "closing", lambda call: contextlib.nullcontext(left_open.callback(call.close)))
-        monkeypatch.setattr(checks, "CANCEL_TIMEOUT_S", 0.5)
-        assert verify() == (1, ["streamed equals unary", "cancel frees the slot"])
+    left_open = []
+    monkeypatch.setattr(checks.Checks, "_ask", lossy)
+    monkeypatch.setattr(checks, "aclosing", lambda call: left_open.append(call) or contextlib.nullcontext(call))
+    monkeypatch.setattr(checks, "CANCEL_TIMEOUT_S", 0.5)
+    assert verify() == (1, ["streamed equals unary", "cancel frees the slot"])
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])

@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
 from functools import partial
 
-from deploy.bulk.answer import Answer
 from deploy.bulk.errors import BulkError
+from deploy.bulk.generation import Generation
 from deploy.bulk.options import Options
 from deploy.bulk.requests import Body
 
 # Makes one attempt, given the body, the request's id and whether this is a retry. Cancelling it frees the request.
-Target = Callable[[Body, str, bool], Awaitable[Answer]]
+Target = Callable[[Body, str, bool], Awaitable[Generation]]
 Connect = Callable[[], AbstractAsyncContextManager[Target]]
 
 

@@ -8,8 +8,8 @@ from functools import partial
 
 from pydantic import ValidationError
 
-from deploy.bulk.answer import Answer
 from deploy.bulk.errors import BulkError, RowError, ServerFault
+from deploy.bulk.generation import Generation
 from deploy.bulk.options import Options
 from deploy.bulk.requests import Body
 from deploy.bulk.targets import Target
@@ -29,10 +29,10 @@ class _EngineTarget:
         self._template = ChatTemplate(engine.tokenizer, engine.max_seq_len)
         self._room = asyncio.Semaphore(engine.config.max_queued_requests)
 
-    async def __call__(self, body: Body, request_id: str, is_retry: bool) -> Answer:
+    async def __call__(self, body: Body, request_id: str, is_retry: bool) -> Generation:
         try:
             async with self._room:
-                return Answer.of(await self._run(body).whole())
+                return Generation.of(await self._run(body).whole())
         except ApiError as error:
             if self._engine.failure is not None:
                 raise BulkError(str(self._engine.failure)) from None

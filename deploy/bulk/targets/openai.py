@@ -12,33 +12,44 @@ from dataclasses import dataclass
 import openai
 from yarl import URL
 
-from deploy.bulk.answer import Answer
 from deploy.bulk.errors import BulkError, Cause, ServerFault
+from deploy.bulk.generation import Generation
 from deploy.bulk.options import Options
 from deploy.bulk.requests import Body
-from deploy.bulk.targets import Target, find_api_key
+from deploy.bulk.targets import Target, find_api_key, transports
 from deploy.bulk.targets.reply import failure
-from deploy.bulk.targets.transports import CONNECT_SECONDS, Post, aiohttp_post, httpx_post, request_headers
 from deploy.bulk.urls import parse_base_url
 
 _SPARE_FILES = 64
-_REST_SECONDS = {Cause.TRANSIENT: 1.0, Cause.REFUSED: 10.0, Cause.UNREACHABLE: 10.0}
+_COOLDOWN_SECONDS = {Cause.TRANSIENT: 1.0, Cause.REFUSED: 10.0, Cause.UNREACHABLE: 10.0}
 _encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
 @dataclass
 class _Server:
-    post: Post
+    post: transports.Post
+    headers: dict[str, str]
     chat_url: URL
     text_url: URL
     in_flight: int = 0
     sent: int = 0
-    # A server that fails at once has the fewest in flight, and would draw every request if it were not rested.
-    rests_until: float = 0.0
+    # A server that fails at once has the fewest in flight, and would draw every request without a cooldown.
+    cooldown_end: float = 0.0
     last_fault: Cause | None = None
 
-    def rest(self, cause: Cause) -> None:
-        self.rests_until, self.last_fault = time.monotonic() + _REST_SECONDS[cause], cause
+    async def ask(self, body: Body, request_id: str) -> Generation:
+        url = self.chat_url if "messages" in body else self.text_url
+        try:
+            reply = await self.post(url, _encode(body).encode(), {**self.headers, "X-Request-Id": request_id})
+        except transports.CONNECT_ERRORS as error:
+            cause = getattr(error, "strerror", None) or error
+            raise ServerFault(f"cannot connect to {url.origin()}: {cause}", Cause.UNREACHABLE) from None
+        except transports.TRANSFER_ERRORS as error:
+            raise ServerFault(f"the connection to {url.origin()} broke: {type(error).__name__}: {error}") from None
+        return reply.finish()
+
+    def cool_down(self, cause: Cause) -> None:
+        self.cooldown_end, self.last_fault = time.monotonic() + _COOLDOWN_SECONDS[cause], cause
 
 
 class _Balancer:
@@ -46,30 +57,29 @@ class _Balancer:
         self._servers = servers
         self._model = model
 
-    async def __call__(self, body: Body, request_id: str, is_retry: bool) -> Answer:
+    async def __call__(self, body: Body, request_id: str, is_retry: bool) -> Generation:
         server = self._choose(is_retry)
-        url = server.chat_url if "messages" in body else server.text_url
         server.in_flight += 1
         server.sent += 1
         try:
-            answer = await server.post(url, _encode({"model": self._model, **body}).encode(), request_id)
+            answer = await server.ask({"model": self._model, **body}, request_id)
         except ServerFault as fault:
-            server.rest(fault.cause)
+            server.cool_down(fault.cause)
             if any(other.last_fault is not fault.cause for other in self._servers):
                 fault.cause = Cause.TRANSIENT  # another server may take it
             raise
         except asyncio.CancelledError:  # by the timeout
-            server.rest(Cause.TRANSIENT)
+            server.cool_down(Cause.TRANSIENT)
             raise
         finally:
             server.in_flight -= 1
-        server.rests_until, server.last_fault = 0.0, None
+        server.cooldown_end, server.last_fault = 0.0, None
         return answer
 
     def _choose(self, is_retry: bool) -> _Server:
-        # Only a first attempt is risked on a server that has rested but not yet proved itself.
+        # Only a first attempt is risked on a server whose cooldown is over but which has not answered since.
         now = 0.0 if is_retry else time.monotonic()
-        return min(self._servers, key=lambda server: (max(server.rests_until, now), server.in_flight, server.sent))
+        return min(self._servers, key=lambda server: (max(server.cooldown_end, now), server.in_flight, server.sent))
 
 
 @asynccontextmanager
@@ -78,20 +88,21 @@ async def connect(options: Options, in_flight: int) -> AsyncIterator[Target]:
     _raise_file_limit(in_flight, len(urls))
     key = find_api_key(options, "OPENAI_API_KEY")
     uses_aiohttp = options.transport == "aiohttp"
+    open_transport = transports.aiohttp_post if uses_aiohttp else transports.httpx_post
     async with AsyncExitStack() as stack:
         client = openai.AsyncOpenAI(
             api_key=key or "none",
             max_retries=options.max_retries,
-            timeout=min(options.timeout, CONNECT_SECONDS),
+            timeout=min(options.timeout, transports.CONNECT_SECONDS),
             http_client=openai.DefaultAioHttpClient() if uses_aiohttp else openai.DefaultAsyncHttpxClient(),
         )
         await stack.enter_async_context(client)
-        headers = request_headers(client, has_key=bool(key))
+        headers = transports.request_headers(client, has_key=bool(key))
         servers = []
         for url in urls:
-            post = await stack.enter_async_context((aiohttp_post if uses_aiohttp else httpx_post)(url, headers))
+            post = await stack.enter_async_context(open_transport(url))
             chat_url, text_url = ((url / path).with_query(url.query) for path in ("chat/completions", "completions"))
-            servers.append(_Server(post, chat_url, text_url))
+            servers.append(_Server(post, headers, chat_url, text_url))
         yield _Balancer(servers, options.model or await _only_model(client, urls))
 
 

@@ -7,19 +7,19 @@ import time
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 
-from deploy.bulk.answer import Answer, error_message
 from deploy.bulk.errors import BulkError, Cause, RowError, ServerFault
+from deploy.bulk.generation import Generation, error_message
 
 MAX_REPLY_BYTES = 512 * 2**20
 
 
 class Reply:
-    def __init__(self, url: str, status: int, headers: Mapping[str, str]) -> None:
-        self._url = url
+    def __init__(self, url: object, status: int, headers: Mapping[str, str]) -> None:
+        self._url = str(url).partition("?")[0]  # messages end up in the output, and a query can hold a key
         self._status = status
         self._headers = headers
         self._is_stream = status == 200 and "event-stream" in headers.get("content-type", "")
-        self._answer = Answer()
+        self._answer = Generation()
         self._unread = bytearray()
         self._event: list[bytes] = []
         self._size = 0
@@ -35,7 +35,7 @@ class Reply:
             for line in bytes(lines).split(b"\n"):
                 self._read_line(line.rstrip(b"\r"))
 
-    def finish(self) -> Answer:
+    def finish(self) -> Generation:
         if self._status != 200:
             raise failure(self._url, self._status, self._headers, bytes(self._unread))
         if not self._is_stream:

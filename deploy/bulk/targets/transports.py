@@ -1,26 +1,28 @@
 """Two ways to post a request to an OpenAI-compatible server. Neither pool limits the connections."""
 
 import urllib.request
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Protocol
 
 import aiohttp
 import httpx2
 import openai
 from yarl import URL
 
-from deploy.bulk.answer import Answer
-from deploy.bulk.errors import Cause, ServerFault
 from deploy.bulk.targets.reply import Reply
 
 CONNECT_SECONDS = 30.0
 # Below the 5 s after which common servers close an idle connection, perhaps just as it is reused.
 _KEEP_ALIVE_SECONDS = 4.0
+CONNECT_ERRORS = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+    httpx2.ConnectError,
+    httpx2.ConnectTimeout,
+)
+TRANSFER_ERRORS = (aiohttp.ClientError, httpx2.HTTPError, OSError)
 
-
-class Post(Protocol):
-    async def __call__(self, url: URL, body: bytes, request_id: str) -> Answer: ...
+Post = Callable[[URL, bytes, dict[str, str]], Awaitable[Reply]]  # takes the body and the headers
 
 
 def request_headers(client: openai.AsyncOpenAI, has_key: bool) -> dict[str, str]:
@@ -33,24 +35,18 @@ def request_headers(client: openai.AsyncOpenAI, has_key: bool) -> dict[str, str]
 
 
 @asynccontextmanager
-async def aiohttp_post(base_url: URL, headers: dict[str, str]) -> AsyncIterator[Post]:
+async def aiohttp_post(base_url: URL) -> AsyncIterator[Post]:
     """Beneath the SDK, whose work for a request costs several times what aiohttp's does."""
     # Looked up once: aiohttp's trust_env would do it for each request, on a thread.
     is_direct = urllib.request.proxy_bypass(base_url.host or "")
     proxy = None if is_direct else urllib.request.getproxies().get(base_url.scheme)
 
-    async def post(url: URL, body: bytes, request_id: str) -> Answer:
-        try:
-            own = {**headers, "X-Request-Id": request_id}
-            async with session.post(url, data=body, headers=own, proxy=proxy) as response:
-                reply = Reply(_shown(url), response.status, response.headers)
-                while data := await response.content.readany():
-                    reply.feed(data)
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise _unreachable(url, error) from None
-        except (aiohttp.ClientError, OSError) as error:
-            raise _broken(url, error) from None
-        return reply.finish()
+    async def post(url: URL, body: bytes, headers: dict[str, str]) -> Reply:
+        async with session.post(url, data=body, headers=headers, proxy=proxy) as response:
+            reply = Reply(url, response.status, response.headers)
+            while data := await response.content.readany():
+                reply.feed(data)
+        return reply
 
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
@@ -61,19 +57,13 @@ async def aiohttp_post(base_url: URL, headers: dict[str, str]) -> AsyncIterator[
 
 
 @asynccontextmanager
-async def httpx_post(base_url: URL, headers: dict[str, str]) -> AsyncIterator[Post]:
-    async def post(url: URL, body: bytes, request_id: str) -> Answer:
-        try:
-            own = {**headers, "X-Request-Id": request_id}
-            async with client.stream("POST", str(url), content=body, headers=own) as response:
-                reply = Reply(_shown(url), response.status_code, response.headers)
-                async for data in response.aiter_bytes():
-                    reply.feed(data)
-        except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
-            raise _unreachable(url, error) from None
-        except (httpx2.HTTPError, OSError) as error:
-            raise _broken(url, error) from None
-        return reply.finish()
+async def httpx_post(base_url: URL) -> AsyncIterator[Post]:
+    async def post(url: URL, body: bytes, headers: dict[str, str]) -> Reply:
+        async with client.stream("POST", str(url), content=body, headers=headers) as response:
+            reply = Reply(url, response.status_code, response.headers)
+            async for data in response.aiter_bytes():
+                reply.feed(data)
+        return reply
 
     async with openai.DefaultAsyncHttpxClient(
         limits=httpx2.Limits(
@@ -82,18 +72,3 @@ async def httpx_post(base_url: URL, headers: dict[str, str]) -> AsyncIterator[Po
         timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
     ) as client:
         yield post
-
-
-def _shown(url: URL) -> str:
-    """Messages end up in the output, and a query can hold a key."""
-    return str(url).partition("?")[0]
-
-
-def _unreachable(url: URL, error: Exception) -> ServerFault:
-    return ServerFault(
-        f"cannot connect to {url.origin()}: {getattr(error, 'strerror', None) or error}", Cause.UNREACHABLE
-    )
-
-
-def _broken(url: URL, error: Exception) -> ServerFault:
-    return ServerFault(f"the connection to {url.origin()} broke: {type(error).__name__}: {error}")

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from pydantic import AfterValidator, BaseModel
 
 from deploy.bulk import BulkError, FailedRowsError
-from deploy.bulk.answer import Answer
 from deploy.bulk.errors import RowError
+from deploy.bulk.generation import Generation
 from deploy.bulk.targets import reply as reply_module
 from deploy.bulk.targets.reply import Reply, failure
 from tests.deploy.bulk.support import ScriptedServer, closed_port, events, numbered, refusal, reply
@@ -93,7 +93,7 @@ PARTS = st.recursive(
 @given(PARTS, PARTS)
 def test_any_reply_is_an_answer_or_that_rows_error(choice, usage):
     with contextlib.suppress(RowError):
-        assert isinstance(Answer.of({"choices": [choice], "usage": usage}).fields()["generation"], str)
+        assert isinstance(Generation.of({"choices": [choice], "usage": usage}).fields()["generation"], str)
 
 
 @transports
@@ -198,7 +198,7 @@ def test_a_connection_that_is_never_accepted_times_out(job, monkeypatch, transpo
 
 
 @pytest.mark.parametrize(
-    ("status", "sent", "message"), [(401, 1, "API key"), (404, 1, "the model"), (500, 5, "5 rows")]
+    ("status", "sent", "message"), [(401, 1, "API key"), (404, 1, "the model"), (500, 5, "5 consecutive rows")]
 )
 def test_a_server_that_takes_nothing_stops_the_job_ready_to_resume(job, server, status, sent, message):
     server.script = lambda seen: refusal(status)
@@ -213,7 +213,7 @@ def test_a_server_that_takes_nothing_stops_the_job_ready_to_resume(job, server, 
 def test_rows_that_always_fail_cannot_stop_every_resume(job, server):
     server.script = lambda seen: refusal(500) if seen.prompt < "p4" else None
     options = {"max_concurrent_requests": 1, "max_retries": 0, "max_consecutive_errors": 3, "skip_filled": True}
-    with pytest.raises(BulkError, match="3 rows on end"):
+    with pytest.raises(BulkError, match="3 consecutive rows"):
         job.run(numbered(6), **options)
     with pytest.raises(FailedRowsError, match="4 of 6"):
         job.run(**options)

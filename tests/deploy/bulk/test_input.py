@@ -95,7 +95,7 @@ def test_any_text_gives_rows_or_names_a_line(text):
     try:
         for row in parsing.parse_rows(io.StringIO(text)):
             assert 1 <= row.line <= text.count("\n") + 1
-            assert json.loads(row.spell({**row.fields, "z": 1}))["z"] == 1
+            assert json.loads(row.serialize({**row.fields, "z": 1}))["z"] == 1
     except parsing.DocumentError as error:
         assert str(error).startswith("line ")
 
@@ -104,7 +104,7 @@ def test_any_text_gives_rows_or_names_a_line(text):
 @given(OBJECTS, OBJECTS)
 def test_a_written_row_reads_back_and_is_known_by_its_source(fields, added):
     row, result = Row(1, fields, json.dumps(fields)), {**fields, **added}
-    written = json.loads(to_bytes(row.spell(result)))
+    written = json.loads(to_bytes(row.serialize(result)))
     assert row.is_source_of(written)
     assert not Row(1, {**fields, "another": 1}, "").is_source_of(written)
     written.pop(DIGEST_KEY, None)

@@ -5,7 +5,7 @@ from typing import Any
 from deploy.bulk.errors import RowError, ServerFault
 
 
-class Answer:
+class Generation:
     def __init__(self) -> None:
         self.finish_reason: str | None = None
         self.usage: dict[str, Any] | None = None
@@ -15,7 +15,7 @@ class Answer:
         self._logprobs: dict[str, list[Any]] = {}
 
     @classmethod
-    def of(cls, reply: Any) -> "Answer":
+    def of(cls, reply: Any) -> "Generation":
         answer = cls()
         answer.add(reply)
         return answer
