@@ -1,0 +1,94 @@
+"""A checkpoint's own tokenizer, and whether a tokenizer fits the model's vocabulary."""
+
+import logging
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from engine.errors import ModelLoadError
+from engine.models.files import reading
+from engine.models.megatron.settings import Settings
+from engine.models.megatron.storage import Folder, Span
+
+logger = logging.getLogger(__name__)
+
+MAX_TOKENS_PAST_END = 256
+MAX_SPARE_ROWS = 1024  # of the embedding, beyond the tokenizer's ids and Megatron's own padding
+
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_COMPANIONS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+_NEMO_1_PREFIX = re.compile(r"^[0-9a-f]{32}_")
+
+
+def find_tokenizer(root: Folder) -> tuple[Folder, dict[str, Span]] | None:
+    """Its folder, and its files under the names that transformers expects."""
+    for folder in (root / "tokenizer", root / "context" / "nemo_tokenizer", root / "context", root):
+        files = {}
+        for name in folder.names():
+            usual = "tokenizer.model" if name.endswith(".model") else _NEMO_1_PREFIX.sub("", name)
+            if usual in _VOCABULARIES + _COMPANIONS and (file := folder.file(name)):
+                files[usual] = file
+        if files.keys() & set(_VOCABULARIES):
+            return folder, files
+    return None
+
+
+def load_tokenizer(folder: Folder, files: dict[str, Span]) -> Any:
+    import transformers
+
+    # Copies serve an archive as well as a folder, and leave behind any code that came with the tokenizer.
+    with reading(f"the tokenizer in {folder}"), tempfile.TemporaryDirectory(prefix="tideloop-tokenizer-") as copies:
+        for name, file in files.items():
+            with file.open() as source, Path(copies, name).open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+        if "tokenizer_config.json" in files:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(copies, trust_remote_code=False)
+        elif "tokenizer.json" in files:
+            tokenizer = transformers.TokenizersBackend.from_pretrained(copies)
+        else:  # the files of Megatron's own GPT-2 and SentencePiece tokenizers
+            kind = transformers.GPT2Tokenizer if "vocab.json" in files else transformers.LlamaTokenizer
+            tokenizer = kind.from_pretrained(copies)
+    tokenizer.name_or_path = str(folder)
+    return tokenizer
+
+
+def fit_vocabulary(tokenizer: Any, settings: Settings, rows: int) -> int:
+    """How many of the embedding's rows are tokens. The rest is padding, which must never be generated."""
+    stated = min(settings.vocab_size or rows, rows)
+    if tokenizer is None:
+        return stated
+    ids = set(tokenizer.get_vocab().values())
+    size, past_end = max(ids) + 1, {token for token in ids if token >= rows}
+    padding = settings.make_vocab_size_divisible_by * settings.tensor_model_parallel_size
+    only_special = len(past_end) <= MAX_TOKENS_PAST_END and past_end <= tokenizer.added_tokens_decoder.keys()
+    if not only_special or size < stated - padding - MAX_SPARE_ROWS:
+        raise ModelLoadError(
+            f"the tokenizer {tokenizer.name_or_path} is another model's: "
+            f"it has {size:,} tokens, and this model's vocabulary has {stated:,}"
+        )
+    if past_end:
+        logger.warning(
+            "The tokenizer has %d special tokens past the end of the model's vocabulary, such as %r; "
+            "prompts cannot use them",
+            len(past_end),
+            tokenizer.convert_ids_to_tokens(min(past_end)),
+        )
+    return min(max(size, settings.vocab_size), rows)
+
+
+def require_same_ids(given: Any, own: Any) -> None:
+    """Catches another model's tokenizer of about the right size. Renamed special tokens are fine."""
+    vocabulary, expected = given.get_vocab(), own.get_vocab()
+    if 2 * sum(vocabulary.get(token) == number for token, number in expected.items()) < len(expected):
+        raise ModelLoadError(
+            f"the tokenizer {given.name_or_path} is another model's: "
+            f"most of its ids differ from those of the checkpoint's own, in {own.name_or_path}"
+        )
