@@ -1,5 +1,6 @@
 """Whether a server should be sent new requests."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -13,11 +14,17 @@ class Health:
 
     def __init__(self, engine: "InferenceEngine", stall_timeout: float = STALL_TIMEOUT_S) -> None:
         self.draining = False
+        # Why one of the servers on this engine is down. The others go on serving.
+        self.server_outage: Callable[[], str | None] = lambda: None
         self._engine = engine
         self._stall_timeout = stall_timeout
 
+    def unready_reason(self) -> str | None:
+        """Why a load balancer should send requests elsewhere, or None."""
+        return self.problem() or self.server_outage()
+
     def problem(self) -> str | None:
-        """Why the server is not ready, or None. Never waits, and works from any thread."""
+        """Why new requests are refused, or None. Never waits, and works from any thread."""
         if (failure := self._engine.failure) is not None:
             return str(failure)
         if self.draining:

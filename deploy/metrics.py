@@ -41,7 +41,7 @@ class Metrics:
         """The figures that the engine keeps itself. The registry calls this at each scrape."""
         stats = self._engine.stats()
         for name, meaning, value in (
-            ("ready", "1 while the server takes new requests", self._health.problem() is None),
+            ("ready", "1 while the server takes new requests", self._health.unready_reason() is None),
             ("stalled_seconds", "Time with work to do and no finished step", self._engine.stalled_seconds),
             ("replicas", "Copies of the model that are up", stats.replicas),
             ("requests_running", "Requests in the batch", stats.running),
