@@ -4,6 +4,7 @@ Not `multiprocessing`, which imports the caller's `__main__` again: that breaks 
 """
 
 import contextlib
+import io
 import os
 import pkgutil
 import signal
@@ -28,6 +29,22 @@ EXIT_TIMEOUT = 2.0
 READ_SIZE = 2**16
 
 
+class _BufferedConnection(Connection):
+    """Each read gives up the GIL, which a busy process is slow to give back. So one read takes all that has come."""
+
+    def __init__(self, stream: socket.socket) -> None:
+        super().__init__(os.dup(stream.fileno()))
+        self._reader = io.BufferedReader(io.FileIO(self.fileno(), closefd=False), READ_SIZE)
+
+    def _recv(self, size: int) -> io.BytesIO:
+        return super()._recv(size, self._read_buffered)  # type: ignore[misc]
+
+    def _read_buffered(self, descriptor: int, size: int) -> bytes:
+        if (data := self._reader.read(size)) is None:
+            raise BlockingIOError
+        return data
+
+
 class Child:
     """Calls `entry`, given as "module:function", with the far end of `connection`. It is also a `Link`."""
 
@@ -48,36 +65,23 @@ class Child:
             on_error.pop_all()
         self.pid = self._process.pid
         self.name = f"pid {self.pid}"
-        self.connection = Connection(os.dup(self._socket.fileno()))
+        self.connection = _BufferedConnection(self._socket)
         self._timeout = 0.0
-        self._received = bytearray()
 
     def send(self, message: bytes) -> None:
         self.connection.send_bytes(message)
 
     def receive(self, timeout: float) -> bytes:
-        """Reads ahead, so use either this or `connection` to receive.
-
-        Each read gives up the GIL, which a busy process is slow to give back. So one read takes all that has come.
-        """
         if timeout != self._timeout:  # on the socket, so that it also covers silence in mid-message
             self._timeout = timeout
             interval = struct.pack("ll", *divmod(max(1, int(timeout * 1e6)), 10**6))
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
         try:
-            self._fill(4)
-            start, (size,) = 4, struct.unpack_from("!i", self._received)
-            if size < 0:  # how `Connection` frames 2 GiB or more
-                self._fill(12)
-                start, (size,) = 12, struct.unpack_from("!Q", self._received, 4)
-            self._fill(start + size)
+            return self.connection.recv_bytes()
         except BlockingIOError:
             raise TimeoutError(f"it was silent for {timeout:g} s") from None
         except (EOFError, OSError):
             raise EOFError(self.exit_reason()) from None
-        message = bytes(self._received[start : start + size])
-        del self._received[: start + size]
-        return message
 
     def exit_reason(self) -> str:
         """For use once the connection has ended."""
@@ -89,8 +93,13 @@ class Child:
             return f"it was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"it exited with status {status}"
 
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
     def kill(self) -> None:
-        self._process.kill()
+        if self.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)  # with what it has forked
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -100,12 +109,6 @@ class Child:
         self._process.wait()
         self.connection.close()
         self._socket.close()
-
-    def _fill(self, size: int) -> None:
-        while len(self._received) < size:
-            if not (data := self._socket.recv(READ_SIZE)):
-                raise EOFError
-            self._received += data
 
 
 def portable(error: BaseException) -> Exception:

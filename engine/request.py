@@ -4,7 +4,7 @@ import math
 import secrets
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,10 @@ from engine.errors import EngineError
 from engine.params import SamplingParams
 from engine.result import FinishReason, InferenceRequest, RequestId, Status
 from engine.sampling.grammar import Guide
-from engine.sampling.penalties import Penalties
+from engine.sampling.penalties import Change, LogitEdits, Penalties
 from engine.scheduling.scheduler import TokenSequence
 from engine.text.output import OutputText
+from engine.text.top_log_probs import best_by_text
 
 
 @dataclass
@@ -23,13 +24,13 @@ class LogProbs:
     top_ids: list[dict[int, float]] = field(default_factory=list)
     top_texts: list[dict[str, float]] = field(default_factory=list)
 
-    def record(self, index: int, chosen: float, top_ids: dict[int, float], top_texts: dict[str, float]) -> None:
-        """A write to the context can turn these on late. The tokens before then get NaN and no top."""
-        self.chosen += [*[math.nan] * (index - len(self.chosen)), chosen]
-        if top_ids:
-            skipped = range(index - len(self.top_ids))
-            self.top_ids += [*({} for _ in skipped), top_ids]
-            self.top_texts += [*({} for _ in skipped), top_texts]
+
+class Draft(NamedTuple):
+    """What applied to the sampling of a draft's own position, and what the draft then changed."""
+
+    edits: LogitEdits
+    mask: bytes
+    change: Change | None
 
 
 def _own_copy(prompt: Any) -> Any:
@@ -59,6 +60,7 @@ class Request(TokenSequence):
         self.guide: Guide | None = None
         self.vocab_size = 0
 
+        self.drafts: list[Draft] = []  # during a step, for the last of `token_ids`
         self.pieces: list[str] = []  # the text that each generated token released
         self.token_times: list[float] = []
         self.log_probs = LogProbs()
@@ -86,28 +88,63 @@ class Request(TokenSequence):
         log_probs: list[list[Any]] = [new.chosen, new.top_ids, new.top_texts, old.chosen, old.top_ids, old.top_texts]
         return [*log_probs, self.logits, self.scores, self.prompt_logits]
 
-    def record_token(self, token: int, now: float, *, is_stop_token: bool) -> FinishReason | None:
-        assert self.text is not None
-        count = self.num_generated + 1
+    def add_drafts(self, tokens: list[int]) -> None:
+        """Goes on as if these had been sampled, up to one that the grammar bans or that would end it."""
+        guide, penalties = self.guide, self.penalties
+        for token in tokens:
+            if guide is not None and not guide.allows(token):
+                return
+            edits = LogitEdits()
+            if penalties is not None:
+                penalties.write(self.token_ids, edits)
+            self.token_ids.append(token)
+            change = penalties.observe(self.token_ids) if penalties else None
+            self.drafts.append(Draft(edits, guide.mask if guide else b"", change))
+            if guide is not None and not guide.consume(token):
+                self.take_back_token()
+                return
+
+    def take_back_token(self) -> None:
+        """Undoes the last draft in the penalties and the grammar. `Scheduler.rewind` calls it."""
+        token, (_, mask, change) = self.token_ids.pop(), self.drafts.pop()
+        if self.penalties is not None and change is not None:
+            self.penalties.undo(token, change)
         if self.guide is not None:
-            self.guide.observe(token)
-        is_complete = self.guide is not None and self.guide.complete
+            self.guide.undo(mask, self.token_ids, self.prompt_length)
+
+    def record_token(self, token: int, now: float, is_stop_token: bool) -> FinishReason | None:
+        """Makes a token final. While drafts are left, it is the first of them."""
+        assert self.text is not None
+        count, is_complete = len(self.pieces) + 1, False
+        if self.drafts:
+            del self.drafts[0]
+        else:
+            is_complete = self.guide is not None and not self.guide.observe(token)
+            self.token_ids.append(token)
+            if self.penalties is not None:
+                self.penalties.observe(self.token_ids)
         is_last = is_complete or count == self.max_new_tokens
-        self.token_ids.append(token)
         self.token_times.append(now)
-        if self.penalties is not None:
-            self.penalties.observe(self.token_ids)
         may_stop = count >= self.params.min_tokens
         self.pieces.append(self.text.push(token, may_stop=may_stop, is_last=is_last, is_stop_token=is_stop_token))
         if is_stop_token or is_complete or self.text.stopped:
             return "stop"
         return "length" if is_last else None
 
-    def wants_logits_at(self, position: int) -> bool:
-        params = self.params
-        if params.return_prompt_logits and position < self.prompt_length:
-            return True
-        return (params.return_logits or params.return_scores) and position + 1 >= len(self.token_ids)
+    def record_log_prob(self, prompt_position: int | None, chosen: float, top: dict[int, float]) -> None:
+        """A write to the context can turn these on late. The tokens before then get NaN and no top."""
+        assert self.text is not None
+        into, index = self.log_probs, self.num_generated
+        if prompt_position is not None:
+            into, index = self.prompt_log_probs, prompt_position
+        into.chosen += [*[math.nan] * (index - len(into.chosen)), chosen]
+        if top:
+            texts, skipped = map(self.text.tokenizer.token_text, top), range(index - len(into.top_ids))
+            into.top_ids += [*({} for _ in skipped), top]
+            into.top_texts += [*({} for _ in skipped), best_by_text(zip(texts, top.values(), strict=True))]
+
+    def goes_on(self) -> bool:
+        return self.num_generated + 1 < self.max_new_tokens
 
     def reusable_tokens(self) -> int:
         """The cache holds no logits, so it cannot stand in for positions whose logits are still to be read."""

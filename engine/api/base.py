@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from engine.api.stream import Stream
 from engine.api.submit import checked_id, generate, new_request, submit
 from engine.coerce import as_int
-from engine.concurrency.sync_async import Procedure, run_async, run_blocking, wait_until
+from engine.concurrency.sync_async import Closeable, Procedure, run_async, run_blocking, wait_until
 from engine.config import EngineConfig
 from engine.errors import EngineUnavailableError
 from engine.execution.context import InferenceContext
@@ -31,7 +31,7 @@ Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class InferenceEngine:
+class InferenceEngine(Closeable):
     _scheduler_type: ClassVar[type[Scheduler[Any]]] = Scheduler
 
     def __init__(self, model: LoadedModel | Fleet, config: EngineConfig) -> None:
@@ -95,16 +95,7 @@ class InferenceEngine:
         The work always runs on the engine's own thread and loop, so a loop that is running in the
         caller is never re-entered; it only pauses, as for any blocking call.
         """
-        return run_blocking(
-            generate(
-                self._core,
-                prompts,
-                sampling_params,
-                wait_for_room=wait_for_room,
-                watch_task=False,
-                abort_on_failure=abort_on_failure,
-            )
-        )
+        return run_blocking(generate(self._core, prompts, sampling_params, wait_for_room, abort_on_failure))
 
     async def async_generate(
         self,
@@ -115,22 +106,11 @@ class InferenceEngine:
         abort_on_failure: bool = False,
     ) -> list[InferenceRequest]:
         """With `wait_for_room=False`, a full queue raises `QueueFullError`."""
-        return await run_async(
-            generate(
-                self._core,
-                prompts,
-                sampling_params,
-                wait_for_room=wait_for_room,
-                watch_task=True,
-                abort_on_failure=abort_on_failure,
-            )
-        )
+        procedure = generate(self._core, prompts, sampling_params, wait_for_room, abort_on_failure, watch_task=True)
+        return await run_async(procedure)
 
     def stream(
-        self,
-        prompt: Prompt,
-        sampling_params: SamplingParams | None = None,
-        request_id: RequestId | None = None,
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: RequestId | None = None
     ) -> Stream:
         """Submits at once, or raises `QueueFullError`."""
         self._thread.check_usable()
@@ -194,18 +174,6 @@ class InferenceEngine:
         self._thread.stop()
         if not self._thread.forked:
             await run_async(wait_until(self._thread.changed, lambda: self._thread.exited))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
 
     def _sleep(self, level: int) -> Procedure[None]:
         level = as_int("level", level, CACHE_LEVEL, WEIGHTS_LEVEL)

@@ -1,6 +1,5 @@
 """Static batching: a fixed batch runs to its end before the next one starts."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,21 +7,14 @@ from engine.api.base import Params, Prompt
 from engine.api.step_api import SteppableEngine
 from engine.api.submit import checked_params, new_request, pair_up
 from engine.concurrency.sync_async import run_blocking
-from engine.config import EngineConfig
 from engine.errors import InvalidRequestError
-from engine.execution.loading import LoadedModel
 from engine.params import SamplingParams, with_changes
-from engine.replicas.fleet import Fleet
 from engine.result import InferenceRequest
 from engine.scheduling.scheduler import StaticScheduler
 
 
 class StaticInferenceEngine(SteppableEngine):
     _scheduler_type = StaticScheduler
-
-    def __init__(self, model: LoadedModel | Fleet, config: EngineConfig) -> None:
-        super().__init__(model, config)
-        self._ids = itertools.count()
 
     def generate(
         self,
@@ -42,12 +34,8 @@ class StaticInferenceEngine(SteppableEngine):
             prompts = list(map(_prompt_of, inference_requests))
             sampling_params = [request.sampling_params for request in inference_requests]
         prompts, params = pair_up(prompts, common_inference_params or sampling_params)
-        return super().generate(
-            prompts,
-            [_with_bos(each, add_BOS) for each in params],
-            wait_for_room=wait_for_room,
-            abort_on_failure=abort_on_failure,
-        )
+        params = [_with_bos(each, add_BOS) for each in params]
+        return super().generate(prompts, params, wait_for_room=wait_for_room, abort_on_failure=abort_on_failure)
 
     def add_request(
         self,

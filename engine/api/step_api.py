@@ -1,6 +1,7 @@
 """What the two engines share of Megatron's step API, in which the caller decides when steps run."""
 
 import contextlib
+import itertools
 import time
 from collections import OrderedDict, deque
 from typing import TypedDict
@@ -32,6 +33,7 @@ class SteppableEngine(InferenceEngine):
         super().__init__(model, config)
         self._memory = config.max_queued_requests + config.max_batch_size
         self._added: OrderedDict[RequestId, SteppedChannel] = OrderedDict()
+        self._ids = itertools.count()  # for requests that come without one
         self._unfinished: set[Request] = set()
         self._unreported: deque[InferenceRequest] = deque(maxlen=self._memory)
 
@@ -144,8 +146,7 @@ class SteppableEngine(InferenceEngine):
         return sorted(self._take_unreported(), key=self._arrival)
 
     def _arrival(self, result: InferenceRequest) -> float:
-        channel = self._added.get(result.request_id)
-        return 0.0 if channel is None else channel.request.arrival
+        return channel.request.arrival if (channel := self._added.get(result.request_id)) else 0.0
 
     def _take_unreported(self) -> list[InferenceRequest]:
         taken = []

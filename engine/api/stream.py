@@ -1,15 +1,15 @@
 """One request's outputs, readable from any thread or event loop."""
 
 import threading
-from typing import Self
+from collections.abc import AsyncIterator, Iterator
 
-from engine.concurrency.sync_async import Procedure, run_async, run_blocking
+from engine.concurrency.sync_async import Closeable, Procedure, run_async, run_blocking
 from engine.result import RequestId, StreamOutput
 from engine.runtime.channel import Channel, current_task
 from engine.runtime.core import Core
 
 
-class Stream:
+class Stream(Closeable, Iterator[StreamOutput], AsyncIterator[StreamOutput]):
     """Works with `for` and `async for`. A reader that falls behind gets several tokens in one output.
 
     Dropping it, leaving its `with` block, or cancelling the task that reads it aborts the request.
@@ -32,29 +32,8 @@ class Stream:
         if self._channel.result is None:
             self._core.post_abort(self._channel)
 
-    async def aclose(self) -> None:
-        self.close()
-
     def __del__(self) -> None:
         self.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        self.close()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __aiter__(self) -> Self:
-        return self
 
     def __next__(self) -> StreamOutput:
         try:

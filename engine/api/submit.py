@@ -60,7 +60,7 @@ def pair_up(prompts: Any, params: Any) -> tuple[list[Any], list[Any]]:
 
 
 def generate(
-    core: Core, prompts: Any, params: Any, *, wait_for_room: bool, watch_task: bool, abort_on_failure: bool
+    core: Core, prompts: Any, params: Any, wait_for_room: bool, abort_on_failure: bool, *, watch_task: bool = False
 ) -> Procedure[list[InferenceRequest]]:
     """Leaving this early, by an error, a cancellation or Ctrl-C, aborts whatever it submitted."""
     core.thread.check_usable()
@@ -104,23 +104,19 @@ def generate(
 
 def _feed(core: Core, channels: list[Channel]) -> Procedure[None]:
     """Submits as many as fit, each time there is room."""
-    intake = core.intake
+    intake, thread = core.intake, core.thread
     while channels:
-        first = channels[0]
-        if (yield from wait_until(intake.room_changed, lambda: _may_try(core), first.request.deadline)):
+        deadline = channels[0].request.deadline
+        if (yield from wait_until(intake.room_changed, lambda: intake.room > 0 or bool(thread.failure), deadline)):
             count = max(1, intake.room)
             try:
                 submit(core, channels[:count])
             except QueueFullError:  # another caller took the room
-                if core.thread.failure is None:
+                if thread.failure is None:
                     continue
                 for channel in channels[:count]:
                     channel.finish_now("error", core.thread.failure)
         else:
             count = 1
-            first.finish_now("timeout", timeout_error(first.request))
+            channels[0].finish_now("timeout", timeout_error(channels[0].request))
         channels = channels[count:]
-
-
-def _may_try(core: Core) -> bool:
-    return core.intake.room > 0 or core.thread.failure is not None

@@ -81,10 +81,6 @@ class EngineThread:
         self._thread.start()
 
     @property
-    def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
-
-    @property
     def forked(self) -> bool:
         return os.getpid() != self._pid
 
@@ -99,7 +95,7 @@ class EngineThread:
 
     def check_may_wait(self) -> None:
         self.check_process()
-        if self.is_current:
+        if threading.current_thread() is self._thread:
             raise EngineUnavailableError("waiting for the engine on the engine's own thread would deadlock")
 
     def post(self, function: Callable[..., None], *arguments: Any) -> None:
@@ -113,7 +109,7 @@ class EngineThread:
             try:
                 function(*arguments)
             except BaseException as cause:
-                self._crash(cause)
+                self.crash(cause)
 
     def ask(self, function: Callable[[Reply[T]], None]) -> Procedure[T]:
         """Posts a function that settles the reply, at once or later, and waits for that."""
@@ -145,7 +141,7 @@ class EngineThread:
         if not self.forked and threading.current_thread() not in (self._thread, *self._helpers):
             self._thread.join(EXIT_TIMEOUT)
 
-    def _crash(self, cause: BaseException) -> None:
+    def crash(self, cause: BaseException) -> None:
         logger.error("The engine thread died", exc_info=cause)
         failure = EngineUnavailableError(f"the engine died: {describe(cause)}")
         failure.__cause__ = cause
@@ -158,7 +154,7 @@ class EngineThread:
             if self.failure is None:
                 raise RuntimeError("its event loop was stopped")
         except BaseException as cause:
-            self._crash(cause)
+            self.crash(cause)
         on_exit, self._on_exit = self._on_exit, None
         try:
             assert on_exit is not None

@@ -10,9 +10,10 @@ import contextlib
 import threading
 import time
 from _thread import LockType
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from contextvars import ContextVar
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -146,3 +147,23 @@ async def suspend(wait: Wait) -> None:
         wait.signal.waiters.discard(future)
         if timer is not None:
             timer.cancel()
+
+
+class Closeable(ABC):
+    @abstractmethod
+    def close(self) -> None: ...
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()

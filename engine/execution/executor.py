@@ -1,17 +1,27 @@
 """What the core needs from whoever runs its requests: the model in this process, or replicas."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from engine.concurrency.engine_thread import EngineThread
+from engine.errors import EngineError
 from engine.execution.context import InferenceContext
 from engine.execution.prepare import Preparer
-from engine.execution.step import Outcome
 from engine.request import Request
-from engine.result import EngineStats
+from engine.result import EngineStats, FinishReason
 
 # Sleep levels: what has been freed.
 AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL = range(3)
+
+
+class Outcome(NamedTuple):
+    """What a step did to one request."""
+
+    request: Request
+    tokens: list[int]  # its new ones: none in mid-prompt, and several if drafts were accepted
+    finish_reason: FinishReason | None = None
+    exception: EngineError | None = None
+
 
 Deliver = Callable[[list[Outcome]], None]
 
@@ -22,8 +32,8 @@ class Executor(Protocol):
     preparer: Preparer
     description: str
     context: InferenceContext
-    sleep_level: int
-    outage: str | None  # why it can take no request for now
+    sleep_level: int = AWAKE
+    outage: str | None = None  # why it can take no request for now
 
     def attach(self, thread: EngineThread, deliver: Deliver) -> None:
         """`deliver` gets the outcomes of every step but those that `step` returns."""
@@ -38,10 +48,10 @@ class Executor(Protocol):
         """Whether steps run by themselves. Called after every change."""
 
     def step(self) -> list[Outcome]:
-        """Runs one step, and waits for it."""
+        """Runs one step, which gives each request one token at most, and waits for it."""
 
     def apply_context(self) -> None:
-        """A caller may have written to the context."""
+        """A caller may have written to the context. A local sampler reads it in place."""
 
     def set_sleep_level(self, level: int) -> None:
         """Frees or takes back memory, while it holds no request. If this raises, it can be tried again."""

@@ -1,54 +1,99 @@
-"""Runs requests on the model in this process, and looks after that model's memory."""
+"""Runs requests on the model in this process. `LocalExecutor.step` plans, runs and records one step."""
 
 from typing import Any
 
-from engine.backends.protocol import RemoteBackend
+from engine.backends.protocol import OverlappedBackend, RemoteBackend
 from engine.concurrency.engine_thread import EngineThread
 from engine.config import EngineConfig
-from engine.execution.executor import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL, Deliver
+from engine.execution.context import InferenceContext
+from engine.execution.executor import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL, Deliver, Executor, Outcome
 from engine.execution.loading import LoadedModel
-from engine.execution.step import Runner
+from engine.execution.speculation import Drafter, add_drafts
+from engine.execution.step_inputs import InputBuilder, StepInputs
+from engine.execution.step_outputs import fail, record
 from engine.request import Request
 from engine.result import EngineStats
-from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.scheduler import Plan, Scheduler
 
 
-def _raise(error: Exception) -> None:
-    raise error
-
-
-class LocalExecutor(Runner):
-    """An `Executor`."""
-
-    _thread: EngineThread
-    _deliver: Deliver
-
+class LocalExecutor(Executor):
     def __init__(self, model: LoadedModel, config: EngineConfig, scheduler_type: type[Scheduler[Any]]) -> None:
-        super().__init__(model, scheduler_type(model.pool, config.max_batch_size, model.max_step_tokens))
-        self.preparer = model.preparer
-        self.description = model.backend.description
-        self.sleep_level = AWAKE
-        self.outage: str | None = None
-        self._step_is_wanted = False
-        self._step_is_posted = False
+        self.backend, self.preparer, self.description = model.backend, model.preparer, model.backend.description
+        self.scheduler: Scheduler[Request] = scheduler_type(model.pool, config.max_batch_size, model.max_step_tokens)
+        self.context = InferenceContext(config.max_batch_size)
+        self._builder = InputBuilder(self.context, model.preparer.eos_ids, model.preparer.vocab_size)
+        self._drafter = self.backend if isinstance(self.backend, Drafter) else None
+        self._overlapped = self.backend if isinstance(self.backend, OverlappedBackend) else None
+        self._launched: StepInputs | None = None  # its forward pass is queued, and its sampling is not
+        self._steps = 0
+        self._keeps_stepping = self._step_is_posted = False
 
-    def attach(self, thread: EngineThread, deliver: Deliver) -> None:
-        self._thread, self._deliver = thread, deliver
-        if isinstance(self.backend, RemoteBackend):
-            self.backend.watch(lambda error: thread.post(_raise, error))  # which ends the engine
+    def step(self, drafter: Drafter | None = None) -> list[Outcome]:
+        """An overlapped backend also starts the next step's forward pass, which runs while the host does the rest.
 
-    def add(self, request: Request) -> None:
-        self.scheduler.add(request)
+        Sampling is never started ahead, so penalties and writes to the context apply as they do without overlap.
+        """
+        # Plan: who runs how many tokens, in which blocks, and how each row of logits is sampled.
+        launched, self._launched = self._launched, None
+        if (inputs := launched or self._inputs(self.scheduler.plan(), {}, drafter)) is None:
+            return []
+        self._steps += 1
+        rows, following = self._builder.rows(inputs), None
+        if self._overlapped is not None and drafter is None:
+            following = self._inputs(self.scheduler.plan_ahead(inputs.chunks), inputs.chunks, None)
+
+        # Run: one flat batch goes in, and a token comes out for each row.
+        try:
+            if self._overlapped is None:
+                sampled = self.backend.step(inputs.batch, rows)
+            else:
+                if launched is None:
+                    self._overlapped.launch(None, inputs.forward())
+                self._overlapped.launch(rows, following.forward(after=inputs) if following else None)
+                sampled = self._overlapped.collect()
+        except Exception as cause:
+            return fail(self.scheduler.running, cause)
+        self._launched = following
+
+        # Record: wrong drafts are taken back, tokens become text, and stops are found.
+        return record(inputs, rows, sampled, self.scheduler, self._builder)
+
+    def _inputs(self, plan: Plan[Request], in_flight: dict[Request, int], drafter: Drafter | None) -> StepInputs | None:
+        for request in plan.preempted:
+            self.context.remove(request)
+        for request in plan.admitted:
+            self.context.add(request)
+        if drafter is not None:
+            add_drafts(drafter, self.scheduler, plan.chunks)
+        return self._builder.inputs(plan.chunks, in_flight) if plan.chunks else None
 
     def keep_stepping(self, wanted: bool) -> None:
-        self._step_is_wanted = wanted
+        self._keeps_stepping = wanted
         if wanted and not self._step_is_posted:
             self._step_is_posted = True
             # As a timer that is due, it runs after the inbox and after every deadline that has passed.
             self._thread.loop.call_later(0, self._thread.guard, self._step_if_wanted)
 
-    def apply_context(self) -> None:
-        """The sampler reads it in place."""
+    def _step_if_wanted(self) -> None:
+        self._step_is_posted = False
+        if self._keeps_stepping:
+            self._deliver(self.step(self._drafter))
+
+    def attach(self, thread: EngineThread, deliver: Deliver) -> None:
+        self._thread, self._deliver = thread, deliver
+        if isinstance(self.backend, RemoteBackend):
+            self.backend.watch(lambda error: thread.post(thread.crash, error))
+
+    def add(self, request: Request) -> None:
+        self.scheduler.add(request)
+
+    def remove(self, request: Request, *, tainted: bool) -> None:
+        """Its blocks are free at once, even in flight: the device runs their next user's step after this one."""
+        self.scheduler.remove(request, tainted=tainted)
+        if request.row >= 0:
+            self.context.remove(request)
+        if not self.scheduler.running:
+            self._launched = None
 
     def set_sleep_level(self, level: int) -> None:
         if level < self.sleep_level == WEIGHTS_LEVEL:
@@ -77,7 +122,7 @@ class LocalExecutor(Runner):
             kv_block_bytes=self.backend.block_bytes,
             preemptions=scheduler.preemptions,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
-            steps=self.steps,
+            steps=self._steps,
             backend=self.backend.name,
         )
 
@@ -89,8 +134,3 @@ class LocalExecutor(Runner):
             self.backend.release_weights()
         if not crashed:
             self.forget_prefixes()
-
-    def _step_if_wanted(self) -> None:
-        self._step_is_posted = False
-        if self._step_is_wanted:
-            self._deliver(self.step())

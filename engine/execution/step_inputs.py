@@ -6,36 +6,43 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.backends.protocol import Batch
+from engine.backends.protocol import FROM_HOST, Batch, Forward
 from engine.execution.context import InferenceContext
 from engine.request import Request
 from engine.sampling.draws import uniform_draw
-from engine.sampling.penalties import LogitEdits
+from engine.sampling.penalties import BANNED, LogitEdits
 from engine.sampling.rows import SAMPLE, SamplingRows
-
-Chunks = list[tuple[Request, int]]
 
 
 @dataclass
-class Work:
-    chunks: Chunks
+class StepInputs:
+    chunks: dict[Request, int]
     batch: Batch
     row_starts: list[int]  # chunk i has the sampling rows from row_starts[i] to row_starts[i + 1]
     row_owners: list[Request]
     row_positions: list[int]
+
+    def forward(self, after: "StepInputs | None" = None) -> Forward:
+        """A request that the step before samples a token for goes on from that token."""
+        sources = np.full_like(self.batch.tokens, FROM_HOST)
+        if after is not None:
+            rows = enumerate(zip(after.row_owners, after.row_positions, strict=True))
+            sampled_in = {request: row for row, (request, position) in rows if position + 1 == len(request.token_ids)}
+            sources[self.batch.token_starts[:-1]] = [sampled_in.get(request, FROM_HOST) for request in self.chunks]
+        return Forward(self.batch, sources)
 
 
 def _int32(values: Sequence[int]) -> np.ndarray:
     return np.array(values, np.int32)
 
 
-class WorkBuilder:
+class InputBuilder:
     def __init__(self, context: InferenceContext, eos_ids: tuple[int, ...], vocab_size: int) -> None:
         self._columns: Mapping[str, np.ndarray] = context.columns
         self._eos_ids = eos_ids
         self._vocab_size = vocab_size
 
-    def work(self, chunks: Chunks, in_flight: Mapping[Request, int]) -> Work:
+    def inputs(self, chunks: dict[Request, int], in_flight: Mapping[Request, int]) -> StepInputs:
         """`in_flight` counts the tokens that were launched but are not recorded yet."""
         tokens: list[int] = []
         positions: list[int] = []
@@ -44,7 +51,7 @@ class WorkBuilder:
         logit_rows: list[int] = []
         owners: list[Request] = []
         row_positions: list[int] = []
-        for request, count in chunks:
+        for request, count in chunks.items():
             start = request.computed + in_flight.get(request, 0)
             end, offset = start + count, len(tokens) - start
             tokens += request.token_ids[start:end] or [0]  # a placeholder for the token that is being sampled
@@ -58,27 +65,36 @@ class WorkBuilder:
             block_starts.append(len(blocks))
             row_starts.append(len(logit_rows))
         batch = Batch(*map(_int32, (tokens, positions, token_starts, blocks, block_starts, logit_rows)))
-        return Work(chunks, batch, row_starts, owners, row_positions)
+        return StepInputs(chunks, batch, row_starts, owners, row_positions)
 
-    def rows(self, work: Work) -> SamplingRows:
+    def rows(self, inputs: StepInputs) -> SamplingRows:
         """Reads the requests and the context as they are now, so every earlier step must have been recorded."""
         targets: list[int] = []
         draws: list[float] = []
         edits, edit_starts = LogitEdits(), [0]
-        masks: dict[int, np.ndarray] = {}
+        masks: dict[int, bytes] = {}
         exported: list[int] = []
-        owners = work.row_owners
-        for row, (request, position) in enumerate(zip(owners, work.row_positions, strict=True)):
-            if position + 1 < len(request.token_ids):
+        owners = inputs.row_owners
+        for row, (request, position) in enumerate(zip(owners, inputs.row_positions, strict=True)):
+            following = len(request.token_ids) - position - 1  # known tokens, or drafts
+            if following > len(request.drafts):
                 targets.append(request.token_ids[position + 1])
             elif request.max_new_tokens:
                 targets.append(SAMPLE)
-                self._write_edits(request, edits)
+                if following > 0:
+                    edits.extend(request.drafts[-following].edits)
+                elif request.penalties is not None:
+                    request.penalties.write(request.token_ids, edits)
+                if position + 1 - request.prompt_length < request.params.min_tokens:
+                    edits.add(self.stop_tokens(request), BANNED)
                 if request.guide is not None:
-                    masks[row] = np.frombuffer(request.guide.mask, np.uint8)
+                    masks[row] = request.drafts[-following].mask if following > 0 else request.guide.mask
             else:
                 targets.append(0)  # only the logits of this row are read
-            if request.wants_logits_at(position):
+            params = request.params
+            if (params.return_prompt_logits and position < request.prompt_length) or (
+                (params.return_logits or params.return_scores) and following <= len(request.drafts)
+            ):
                 exported.append(row)
             draws.append(uniform_draw(request.seed, position))
             edit_starts.append(len(edits.tokens))
@@ -100,7 +116,7 @@ class WorkBuilder:
             edit_scales=np.array(edits.scales, np.float32),
             edit_biases=np.array(edits.biases, np.float32),
             masked_rows=_int32(list(masks)),
-            masks=np.array(list(masks.values()), np.uint8),
+            masks=np.array([np.frombuffer(mask, np.uint8) for mask in masks.values()], np.uint8),
             exported_rows=_int32(exported),
         )
 
@@ -114,7 +130,7 @@ class WorkBuilder:
         return (*ids, *request.params.stop_token_ids) if request.params.stop_token_ids else ids
 
     def _positions_with_logits(self, request: Request, start: int, end: int) -> list[int]:
-        """Prompt positions not yet read, if that was asked for, and the one that yields a new token."""
+        """Prompt positions not yet read, if that was asked for, and those that yield a new token."""
         positions: list[int] = []
         if request.scores_prompt and start < request.prompt_length - 1:
             columns, scored = self._columns, len(request.prompt_log_probs.chosen)
@@ -122,14 +138,8 @@ class WorkBuilder:
             if wanted and request.computed <= scored:
                 positions += range(max(scored, start), min(end, request.prompt_length - 1))
         if end >= len(request.token_ids) and request.max_new_tokens:
-            positions.append(end - 1)
+            positions += range(end - 1 - len(request.drafts), end) if request.drafts else (end - 1,)
         if request.params.return_prompt_logits:
             unread = range(max(len(request.prompt_logits), start), min(end, request.prompt_length))
             positions = sorted({*positions, *unread})
         return positions
-
-    def _write_edits(self, request: Request, edits: LogitEdits) -> None:
-        if request.penalties is not None:
-            request.penalties.write(request.token_ids, edits)
-        if request.num_generated < request.params.min_tokens:
-            edits.ban(self.stop_tokens(request))

@@ -9,22 +9,17 @@ from typing import Any
 
 from engine.config import EngineConfig
 from engine.execution.loading import load_preparer
-from engine.replicas.messages import Start
-from engine.replicas.supervisor import Down, Event, Supervisor, Up
-from engine.replicas.transport import Transport
+from engine.replicas.local_transport import LocalTransport
+from engine.replicas.messages import Failed, Start
+from engine.replicas.ray_replicas import RayTransport
+from engine.replicas.supervisor import Event, Supervisor, Transport, Up
 from engine.scheduling.scheduler import Scheduler
 
 POLL_INTERVAL = 0.1
 
 
 def _choose_transport(config: EngineConfig) -> Transport:
-    if config.ray_address is None:
-        from engine.replicas.local_transport import LocalTransport
-
-        return LocalTransport(config)
-    from engine.replicas.ray_replicas import RayTransport
-
-    return RayTransport(config)
+    return LocalTransport(config) if config.ray_address is None else RayTransport(config)
 
 
 def _absolute(source: Any) -> Any:
@@ -36,11 +31,7 @@ class Fleet:
     """Once it is built, every replica has loaded the model."""
 
     def __init__(
-        self,
-        model: Any,
-        config: EngineConfig,
-        scheduler_type: type[Scheduler[Any]],
-        transport: Transport | None = None,
+        self, model: Any, config: EngineConfig, scheduler_type: type[Scheduler[Any]], transport: Transport | None = None
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise ValueError("replicas cannot share a model in memory: call its save_pretrained, and pass that folder")
@@ -90,7 +81,7 @@ class Fleet:
         started: dict[int, Up] = {}
         while len(started) < self.size:
             for index, event in self.take_events(wait=True):
-                if isinstance(event, Down):
+                if isinstance(event, Failed):
                     raise event.error
                 assert isinstance(event, Up)
                 started[index] = event

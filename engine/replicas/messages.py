@@ -34,6 +34,7 @@ class Add(NamedTuple):
     params: dict[str, Any]
     metadata: dict[str, Any]
     resumed: bool
+    cache_salt: bytes
 
     @classmethod
     def of(cls, key: int, request: Request, *, resumed: bool) -> Self:
@@ -51,6 +52,7 @@ class Add(NamedTuple):
             params={**params, "seed": request.seed},
             metadata=dict(request.metadata),
             resumed=resumed,
+            cache_salt=request.cache_salt,
         )
 
 
@@ -92,14 +94,14 @@ class Received(NamedTuple):
 
 
 class Failed(NamedTuple):
-    """The replica's last message."""
+    """The replica's last message, or its supervisor's if it died, hung or could not start."""
 
     error: Exception
 
 
 @dataclass
 class Report:
-    """What one step did. Each request in it has a key, a token and a piece of text; the rest is only for some."""
+    """What one step did. It has a key and a piece of text for each token, so a request's key may repeat."""
 
     stats: EngineStats
     keys: list[int] = field(default_factory=list)

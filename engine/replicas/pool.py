@@ -8,13 +8,12 @@ from collections.abc import Iterable
 from engine.concurrency.engine_thread import EngineThread
 from engine.errors import EngineError, EngineUnavailableError, StepError
 from engine.execution.context import InferenceContext
-from engine.execution.executor import AWAKE, Deliver
-from engine.execution.step import Outcome
+from engine.execution.executor import AWAKE, Deliver, Executor, Outcome
 from engine.replicas.backlog import Backlog
 from engine.replicas.fleet import Fleet
-from engine.replicas.messages import Call, Received, Report
+from engine.replicas.messages import Call, Failed, Received, Report
 from engine.replicas.proxy import ReplicaProxy
-from engine.replicas.supervisor import Down, Up
+from engine.replicas.supervisor import Up
 from engine.request import Request
 from engine.result import EngineStats
 
@@ -27,29 +26,24 @@ _COUNTERS = ("preemptions", "prefix_hit_tokens", "steps")
 _GAUGES = ("used_kv_blocks", "cached_kv_blocks", "total_kv_blocks")
 
 
-class ReplicaPool:
-    """An `Executor`. Its context mirrors the rows of all replicas."""
-
-    _thread: EngineThread
-    _deliver: Deliver
+class ReplicaPool(Executor):
+    """Its context mirrors the rows of all replicas."""
 
     def __init__(self, fleet: Fleet) -> None:
         self.preparer = fleet.preparer
         self.description = fleet.description
         self.context = InferenceContext(fleet.size * fleet.max_batch_size)
-        self.sleep_level = AWAKE
-        self.outage: str | None = None
         self.replicas: dict[int, ReplicaProxy] = {}  # those that are up, by index
         self._fleet = fleet
         self._backlog = Backlog(fleet.max_batch_size)
-        self._outcomes: dict[Request, Outcome] = {}  # the latest of each request, until delivered
+        self._outcomes: dict[Request, Outcome] = {}  # one for each request, until delivered
         self._keeps_stepping = False
         self._collect_is_posted = False
         self._deaths = 0
         self._failed_starts = [0] * fleet.size
-        self._counts_of_the_dead: Counter[str] = Counter()
+        self._earlier_counts: Counter[str] = Counter()
         for index, up in fleet.started.items():
-            self._welcome(index, up)
+            self._add_replica(index, up)
 
     def attach(self, thread: EngineThread, deliver: Deliver) -> None:
         self._thread, self._deliver = thread, deliver
@@ -96,7 +90,7 @@ class ReplicaPool:
         self._call(Call("forget_prefixes"), self.replicas.values())
 
     def stats(self) -> EngineStats:
-        replicas, dead = list(self.replicas.values()), self._counts_of_the_dead
+        replicas, dead = list(self.replicas.values()), self._earlier_counts
         sums = {name: dead[name] + sum(getattr(each.stats, name) for each in replicas) for name in _COUNTERS + _GAUGES}
         own = {"running": len(self.context), "replicas": len(replicas), "replica_deaths": self._deaths}
         return dataclasses.replace(self._fleet.first_stats, **sums, **own)  # type: ignore[arg-type]
@@ -141,15 +135,15 @@ class ReplicaPool:
         for index, event in self._fleet.take_events(wait=wait):
             match event:
                 case Report():
-                    self.replicas[index].absorb(event, self._outcomes)
+                    self.replicas[index].apply_report(event, self._outcomes)
                 case Received(keys):
                     self.replicas[index].in_transit.difference_update(keys)
                 case Up():
-                    self._welcome(index, event)
-                case Down(error):
+                    self._add_replica(index, event)
+                case Failed(error):
                     self._handle_death(index, error)
 
-    def _welcome(self, index: int, up: Up) -> None:
+    def _add_replica(self, index: int, up: Up) -> None:
         level = logging.WARNING if self._deaths else logging.INFO  # whoever saw the death should see the recovery
         logger.log(level, "Replica %d is up (%s)", index, up.name)
         replica = ReplicaProxy(up, self.context)
@@ -163,7 +157,7 @@ class ReplicaPool:
             logger.error("Replica %d could not start: %s", index, error)
             self._failed_starts[index] += 1
         else:
-            self._counts_of_the_dead.update({name: getattr(replica.stats, name) for name in _COUNTERS})
+            self._earlier_counts.update({name: getattr(replica.stats, name) for name in _COUNTERS})
             logger.error("Replica %d (%s) died with %d requests: %s", index, replica.name, replica.load, error)
             self._deaths += 1
             replica.unanswered_calls = 0
@@ -180,4 +174,4 @@ class ReplicaPool:
             self._deliver(self._take_outcomes())
 
     def _fail(self, requests: list[Request], error: EngineError) -> None:
-        self._outcomes.update({request: Outcome(request, "error", error) for request in requests})
+        self._outcomes.update({request: Outcome(request, [], "error", error) for request in requests})

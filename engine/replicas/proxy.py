@@ -2,13 +2,32 @@
 
 import itertools
 import time
+from collections import OrderedDict
 
 from engine.execution.context import InferenceContext
-from engine.execution.step import Outcome
+from engine.execution.executor import Outcome
 from engine.replicas.messages import NO_TOKEN, Add, Call, Command, KeepStepping, Remove, Report, WriteRow
-from engine.replicas.routing import Seen
 from engine.replicas.supervisor import Up
 from engine.request import Request
+
+REMEMBERED_PREFIXES = 16384  # for each replica
+
+
+class RecentPrefixes:
+    """The hashes of a replica's latest requests. It is a guess at its cache, and a wrong one only costs time."""
+
+    def __init__(self) -> None:
+        self._hashes: OrderedDict[int, None] = OrderedDict()
+
+    def add(self, hashes: list[int]) -> None:
+        for each in hashes:
+            self._hashes[each] = None
+            self._hashes.move_to_end(each)
+        while len(self._hashes) > REMEMBERED_PREFIXES:
+            self._hashes.popitem(last=False)
+
+    def strength(self, hashes: list[int]) -> int:
+        return sum(1 << place for place, each in enumerate(hashes) if each in self._hashes)
 
 
 class ReplicaProxy:
@@ -17,9 +36,9 @@ class ReplicaProxy:
     def __init__(self, up: Up, context: InferenceContext) -> None:
         self.name = up.name
         self.stats = up.ready.stats
-        self.seen = Seen()
+        self.prefixes = RecentPrefixes()
         self.keys: dict[Request, int] = {}
-        self.on_trial: Request | None = None  # a suspect of another replica's death, until it has a new token
+        self.retrying: Request | None = None  # one that may have crashed another replica, until it has a new token
         self.in_transit: set[int] = set()  # the keys of resumed requests that it may not have seen
         self.unanswered_calls = 0
         self.call_error: Exception | None = None
@@ -49,8 +68,8 @@ class ReplicaProxy:
         del self._requests[self.keys.pop(request)]
         if request.row >= 0:
             self._context.remove(request)
-        if request is self.on_trial:
-            self.on_trial = None
+        if request is self.retrying:
+            self.retrying = None
 
     def write_rows(self) -> None:
         active = ((key, request) for request, key in self.keys.items() if request.row >= 0)
@@ -69,7 +88,7 @@ class ReplicaProxy:
             self._send(self._commands)
             self._commands = []
 
-    def absorb(self, report: Report, outcomes: dict[Request, Outcome]) -> None:
+    def apply_report(self, report: Report, outcomes: dict[Request, Outcome]) -> None:
         """Copies a step's outputs into the requests. A key that is unknown was removed in the meantime."""
         requests, now = self._requests, time.monotonic()
         if report.stats.preemptions != self.stats.preemptions:
@@ -83,23 +102,26 @@ class ReplicaProxy:
         for key, ends in report.details.items():
             for each, end in zip(requests[key].details, ends, strict=True) if key in requests else ():
                 each += end
-        on_trial = self.on_trial
         for key, token, piece in zip(report.keys, report.tokens, report.pieces, strict=True):
             if (request := requests.get(key)) is None:
                 continue
             if request.row < 0:
                 self._context.add(request)
+            if (outcome := outcomes.get(request)) is None:
+                outcome = outcomes[request] = Outcome(request, [])
             if token != NO_TOKEN:
+                outcome.tokens.append(token)
                 request.token_ids.append(token)
                 request.token_times.append(now)
                 request.pieces.append(piece)
-                if request is on_trial:
-                    self.on_trial = None
-            outcomes[request] = Outcome(request)
+                if request is self.retrying:
+                    self.retrying = None
         for key, (reason, exception) in report.endings.items():
             if (request := requests.get(key)) is not None:
                 self.forget(request)
-                outcomes[request] = Outcome(request, reason, exception)
+                outcomes[request] = Outcome(
+                    request, outcomes[request].tokens if request in outcomes else [], reason, exception
+                )
         if report.answers_call:
             self.unanswered_calls -= 1
             self.call_error = report.call_error

@@ -13,40 +13,63 @@ from multiprocessing.connection import Connection
 
 from engine.child_process import HEARTBEAT, HEARTBEAT_INTERVAL, portable
 from engine.concurrency.engine_thread import EngineThread
-from engine.errors import StepError
+from engine.errors import EngineError, StepError, describe
+from engine.execution.executor import Outcome
 from engine.execution.loading import load_model
 from engine.execution.local_executor import LocalExecutor
-from engine.execution.step import Outcome
-from engine.replicas.messages import (
-    Add,
-    Call,
-    Command,
-    Failed,
-    KeepStepping,
-    Ready,
-    Received,
-    Remove,
-    Report,
-    Start,
-    WriteRow,
-)
-from engine.replicas.replica_request import ReplicaRequest
+from engine.execution.prepare import Preparer
+from engine.params import SamplingParams
+from engine.replicas import messages
+from engine.replicas.messages import NO_TOKEN, Add, Call, Command, Failed, Ready, Received, Report, Start
+from engine.request import Request
 
 STEP_TIMEOUT = 300.0
 
 
 def main(connection: Connection) -> None:
-    serve(connection.recv_bytes, connection.send_bytes)
+    Replica(connection.send_bytes).serve(connection.recv_bytes)
 
 
-def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
-    """Returns when the replica has failed, or `receive` has raised. The process should then exit."""
-    Replica(send).serve(receive)
+class ReplicaRequest(Request):
+    """Rebuilt from what the front knows of it. Its id is the front's key for it."""
+
+    id: int
+
+    def __init__(self, add: Add) -> None:
+        super().__init__(add.key, add.prompt, SamplingParams(**add.params), time.monotonic())
+        self.add, self.cache_salt = add, add.cache_salt
+        self.problem: EngineError | None = None
+        self._reported_details = add.detail_counts
+        self._reported_before = False
+
+    def restore(self, preparer: Preparer) -> None:
+        """Replaying its tokens rebuilds the held-back text, the penalties and the grammar's state."""
+        try:
+            preparer.prepare(self)
+            self.max_new_tokens, self.metadata = self.add.max_new_tokens, self.add.metadata
+            for token in self.add.generated:
+                self.record_token(token, self.arrival, is_stop_token=False)
+            for each, count in zip(self.details, self.add.detail_counts, strict=True):
+                each += [None] * count  # only their number matters here
+        except Exception as error:
+            self.problem = StepError(f"the replica cannot take this request: {describe(error)}")
+
+    def report_to(self, report: Report, tokens: list[int]) -> None:
+        report.keys += [self.id] * (len(tokens) or 1)
+        report.tokens += tokens or [NO_TOKEN]
+        report.pieces += self.pieces[-len(tokens) :] if tokens else [""]
+        if not self._reported_before:
+            self._reported_before = True
+            report.cached_tokens[self.id] = self.cached_tokens or 0
+        details = self.details
+        if any(details):
+            report.details[self.id] = [
+                each[count:] for each, count in zip(details, self._reported_details, strict=True)
+            ]
+            self._reported_details = list(map(len, details))
 
 
 class Replica:
-    _executor: LocalExecutor
-
     def __init__(self, send: Callable[[bytes], None]) -> None:
         self._send_bytes = send
         self._sending = threading.Lock()
@@ -57,6 +80,7 @@ class Replica:
         self._busy_since: float | None = None
 
     def serve(self, receive: Callable[[], bytes]) -> None:
+        """Returns when the replica has failed, or `receive` has raised. The process should then exit."""
         threading.Thread(target=self._listen, args=[receive], name="tideloop-commands", daemon=True).start()
         while not self._ended.wait(HEARTBEAT_INTERVAL):
             if (since := self._busy_since) is not None and time.monotonic() - since > STEP_TIMEOUT:
@@ -74,7 +98,9 @@ class Replica:
                 commands = pickle.loads(receive())
                 if resumed := [each.key for each in commands if type(each) is Add and each.resumed]:
                     self._send(Received(resumed))
-                self._thread.post(self._obey, [self._unpack(each) if type(each) is Add else each for each in commands])
+                self._thread.post(
+                    self._execute, [self._unpack(each) if type(each) is Add else each for each in commands]
+                )
         except BaseException as error:  # which is also how it learns that the front has gone
             self._fail(error)
 
@@ -88,7 +114,7 @@ class Replica:
 
     def _unpack(self, add: Add) -> ReplicaRequest:
         request = ReplicaRequest(add)
-        if not request.params.is_guided:  # a grammar can be slow, so `_obey` hands it to a thread of its own
+        if not request.params.is_guided:  # a grammar can be slow, so `_execute` hands it to a thread of its own
             request.restore(self._executor.preparer)
         return request
 
@@ -98,7 +124,7 @@ class Replica:
             self._thread.post(self._schedule, request)
             self._thread.post(self._report, [])
 
-    def _obey(self, commands: list[Command | ReplicaRequest]) -> None:
+    def _execute(self, commands: list[Command | ReplicaRequest]) -> None:
         for command in commands:
             match command:
                 case ReplicaRequest():
@@ -107,29 +133,29 @@ class Replica:
                         self._thread.compiling.post(partial(self._compile, command))
                     else:
                         self._schedule(command)
-                case Remove(key) if key in self._requests:
+                case messages.Remove(key) if key in self._requests:
                     self._executor.remove(self._requests.pop(key), tainted=False)
-                case WriteRow(key, values) if request := self._requests.get(key):
+                case messages.WriteRow(key, values) if request := self._requests.get(key):
                     request.metadata = values
                     if request.row >= 0:
                         self._executor.context.load(request)
-                case KeepStepping(wanted):
+                case messages.KeepStepping(wanted):
                     self._keeps_stepping = wanted
                 case Call():
-                    self._answer(command)
+                    self._call(command)
         self._report([])
 
     def _schedule(self, request: ReplicaRequest) -> None:
         if request.id not in self._requests:
             return
         if request.problem is not None:
-            self._report([Outcome(request, "error", request.problem)])
+            self._report([Outcome(request, [], "error", request.problem)])
         elif request.add.resumed:
             self._executor.scheduler.resume(request)
         else:
             self._executor.add(request)
 
-    def _answer(self, call: Call) -> None:
+    def _call(self, call: Call) -> None:
         if call.method == "step":  # what that raises is the end of the replica
             self._busy_since = time.monotonic()
             self._report(self._executor.step(), answers_call=True)
@@ -143,17 +169,16 @@ class Replica:
 
     def _report(self, outcomes: list[Outcome], *, answers_call: bool = False) -> None:
         executor = self._executor
-        for request, reason, exception in outcomes:
-            if reason is not None:
-                executor.remove(request, tainted=isinstance(exception, StepError))
         report = Report(executor.stats(), answers_call=answers_call)
-        for request, reason, exception in outcomes:
+        for request, tokens, reason, exception in outcomes:
             assert isinstance(request, ReplicaRequest)
             if request.problem is None:
-                request.report_to(report)
+                request.report_to(report, tokens)
             if reason is not None:
+                executor.remove(self._requests.pop(request.id), tainted=isinstance(exception, StepError))
                 report.endings[request.id] = reason, exception
-                self._requests.pop(request.id, None)
+        if report.endings:
+            report.stats = executor.stats()
         self._send(report)
         is_busy = self._keeps_stepping and executor.scheduler.has_work()
         self._busy_since = time.monotonic() if is_busy else None

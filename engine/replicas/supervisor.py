@@ -6,17 +6,44 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from engine.child_process import HEARTBEAT, SILENCE_TIMEOUT, STARTING_SILENCE_TIMEOUT
+from engine.config import EngineConfig
 from engine.errors import EngineError, ModelLoadError
 from engine.replicas.messages import Command, Failed, Ready, Received, Report, Start
-from engine.replicas.transport import Link, Transport
 
 FIRST_BACKOFF = 0.5
 LONGEST_BACKOFF = 30.0
 STABLE_AFTER = 60.0  # a life this long resets the backoff
 CLOSE_TIMEOUT = 10.0
+
+
+class Link(Protocol):
+    """One life of one replica. One thread sends while another receives."""
+
+    name: str  # where it runs, for messages: "pid 4242"
+
+    def send(self, message: bytes) -> None:
+        """May block, but not past `kill`. Raises if the replica is gone."""
+
+    def receive(self, timeout: float) -> bytes:
+        """Raises `TimeoutError` after that many seconds of silence, and any other error if the replica is gone."""
+
+    def kill(self) -> None:
+        """Ends the replica and what it started, and makes `receive` raise. Any thread may call it, and again."""
+
+    def close(self) -> None:
+        """Frees the link, once it is killed and no thread uses it."""
+
+
+class Transport(Protocol):
+    """Carries bytes, in order, to a process that runs `Replica.serve` and ends with that call or with the front."""
+
+    config: EngineConfig  # what each replica loads its model with
+
+    def start(self, index: int) -> Link:
+        """Starts replica `index`, or its successor, without waiting for it."""
 
 
 class Up(NamedTuple):
@@ -25,22 +52,16 @@ class Up(NamedTuple):
     send: Callable[[list[Command]], None]  # never blocks
 
 
-class Down(NamedTuple):
-    """It died, hung or failed to start. Nothing more comes from that life."""
-
-    error: Exception
-
-
-Event = Up | Received | Report | Down
+Event = Up | Received | Report | Failed
 
 
 class Supervisor:
-    def __init__(self, transport: Transport, index: int, start: Start, tell: Callable[[int, Event], None]) -> None:
+    def __init__(self, transport: Transport, index: int, start: Start, on_event: Callable[[int, Event], None]) -> None:
         self.needed_seq_len = 0  # a successor must hold whatever the engine has promised
         self._transport = transport
         self._index = index
         self._start = pickle.dumps(start)
-        self._tell = tell
+        self._on_event = on_event
         self._link: Link | None = None
         self._up_since: float | None = None
         self._stopping = threading.Event()
@@ -61,16 +82,16 @@ class Supervisor:
             self._up_since = None
             with contextlib.ExitStack() as cleanup:  # after telling, as a dying process can be slow to go
                 try:
-                    self._live(cleanup)
+                    self._run_replica(cleanup)
                 except Exception as error:
-                    self._tell(self._index, Down(error.with_traceback(None)))
+                    self._on_event(self._index, Failed(error.with_traceback(None)))
             if self._up_since is not None and time.monotonic() - self._up_since > STABLE_AFTER:
                 backoff = FIRST_BACKOFF
             if self._stopping.wait(backoff):
                 return
             backoff = min(2 * backoff, LONGEST_BACKOFF)
 
-    def _live(self, cleanup: contextlib.ExitStack) -> None:
+    def _run_replica(self, cleanup: contextlib.ExitStack) -> None:
         """Ends only by raising, or because of `stop`."""
         link = self._link = self._transport.start(self._index)
         cleanup.callback(link.close)
@@ -88,10 +109,12 @@ class Supervisor:
                 raise EngineError(f"contact with the replica was lost: {cause}") from None
             match None if data == HEARTBEAT else pickle.loads(data):
                 case Report() | Received() as event:
-                    self._tell(self._index, event)
+                    self._on_event(self._index, event)
                 case Ready() as ready if ready.max_seq_len >= self.needed_seq_len:
                     self._up_since = time.monotonic()
-                    self._tell(self._index, Up(link.name, ready, lambda commands: outbox.put(pickle.dumps(commands))))
+                    self._on_event(
+                        self._index, Up(link.name, ready, lambda commands: outbox.put(pickle.dumps(commands)))
+                    )
                 case Ready():
                     raise ModelLoadError(f"its KV cache no longer holds {self.needed_seq_len} tokens")
                 case Failed(error):

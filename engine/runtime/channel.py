@@ -55,11 +55,6 @@ class Channel:
         # Held until now, or a cancelled task could vanish unseen. No longer, as it may hold the stream.
         return reader.pop().cancelled()
 
-    @property
-    def is_ending(self) -> bool:
-        """Over as far as its caller knows, though the engine may still be in its last step."""
-        return self.abort_wanted or self.result is not None
-
     def publish(self, wakeups: Wakeups) -> None:
         count = self.request.num_generated
         if self.result is None and count - self.published >= self.request.params.streaming_interval:

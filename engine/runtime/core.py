@@ -8,19 +8,22 @@ from functools import partial
 from engine.concurrency.engine_thread import EngineThread, Reply
 from engine.concurrency.sync_async import Wakeups
 from engine.errors import EngineError, EngineUnavailableError, InvalidRequestError, StepError, describe
-from engine.execution.executor import Executor
+from engine.execution.executor import AWAKE, Executor, Outcome
 from engine.execution.prepare import preparation_cost
-from engine.execution.step import Outcome
 from engine.request import Request
 from engine.result import FinishReason, InferenceRequest
 from engine.runtime.channel import Channel, timeout_error
 from engine.runtime.intake import Intake
-from engine.runtime.sleep import Sleep
 
 logger = logging.getLogger(__name__)
 
 # Preparation that costs more than this many microseconds leaves the engine thread.
 INLINE_PREPARATION = 2000
+
+
+def _reply_to(replies: list[Reply[None]]) -> None:
+    while replies:
+        replies.pop().settle(lambda: None)
 
 
 class Core:
@@ -32,7 +35,6 @@ class Core:
     def __init__(self, executor: Executor, max_queued_requests: int) -> None:
         self.executor = self.runner = executor
         self.intake = Intake(max_queued_requests, executor.context.__len__)
-        self.sleep = Sleep(executor)
         self.thread = EngineThread(self._shut_down)
         self.drivers = 0  # callers of `run_engine`, for whom every request is stepped
         self.observers: list[Callable[[InferenceRequest], None]] = []
@@ -40,6 +42,8 @@ class Core:
         self._scheduled: dict[Request, Channel] = {}
         self._automatic: set[Channel] = set()
         self._held: dict[Channel, None] = {}  # until the engine wakes
+        self._sleep_wanted = AWAKE  # the level asked for; requests accepted before that still finish
+        self._after_sleep: list[Reply[None]] = []
         self._after_preparation: list[Reply[None]] = []
         self._last_step_end = 0.0
         self._last_progress = 0.0
@@ -58,14 +62,14 @@ class Core:
             deadline = channel.request.deadline
             if deadline is not None:
                 channel.timer = self.thread.loop.call_at(deadline, self.thread.guard, self._expire, channel)
-            if self.sleep.wanted and deadline is None:
+            if self._sleep_wanted and deadline is None:
                 problem = "the engine is asleep; call wake_up, or give the request a timeout to wait for it"
                 self._finish(channel, "error", EngineUnavailableError(problem))
-            elif self.sleep.wanted:
+            elif self._sleep_wanted:
                 self._held[channel] = None
-        if not self.sleep.wanted:
+        if not self._sleep_wanted:
             self._prepare(channels)
-        self._settle()
+        self._after_change()
 
     def post_abort(self, *channels: Channel) -> None:
         """From any thread, finalizers included. The ids are free for reuse at once."""
@@ -76,7 +80,7 @@ class Core:
     def abort(self, *channels: Channel) -> None:
         for channel in channels:
             self._finish(channel, "abort")
-        self._settle()
+        self._after_change()
 
     def drive(self, *channels: Channel) -> None:
         """From now on these need no step calls."""
@@ -84,7 +88,7 @@ class Core:
             channel.automatic = True
             if channel.request in self._scheduled:
                 self._automatic.add(channel)
-        self._settle()
+        self._after_change()
 
     def drive_unless_stepped(self, channel: Channel, since: float) -> None:
         """Judged here, between steps, so that one long step is not mistaken for none."""
@@ -93,26 +97,32 @@ class Core:
 
     def add_drivers(self, count: int) -> None:
         self.drivers += count
-        self._settle()
+        self._after_change()
 
     def when_prepared(self, reply: Reply[None]) -> None:
         """Replies once each request that waits for step calls has reached the scheduler."""
         self._after_preparation.append(reply)
-        self._settle()
+        self._after_change()
 
     def step(self) -> None:
         self._deliver(self.executor.step())
 
     def go_to_sleep(self, level: int, reply: Reply[None]) -> None:
-        self.sleep.request(level, reply)
-        self._settle()
+        self._sleep_wanted = max(self._sleep_wanted, level)
+        self._after_sleep.append(reply)
+        self._after_change()
 
     def wake_up(self) -> None:
-        self.sleep.end()
+        """If this raises, the engine sleeps on, and a later call can try again."""
+        try:
+            self.executor.set_sleep_level(AWAKE)
+        finally:
+            self._sleep_wanted = self.executor.sleep_level
+        _reply_to(self._after_sleep)
         self._last_progress = time.monotonic()
         held, self._held = list(self._held), {}
         self._prepare(held)
-        self._settle()
+        self._after_change()
 
     def reset(self) -> None:
         self.abort(*self.intake.all())
@@ -164,25 +174,25 @@ class Core:
                 self.executor.add(request)
                 if channel.automatic:
                     self._automatic.add(channel)
-        self._settle()
+        self._after_change()
 
     def _deliver(self, outcomes: list[Outcome]) -> None:
         self._last_step_end = time.monotonic()
         if outcomes:
             self._last_progress = self._last_step_end
-        for request, reason, exception in outcomes:
+        for request, tokens, reason, exception in outcomes:
             channel = self._scheduled[request]
             if reason is not None:
                 self._finish(channel, reason, exception)
             elif channel.is_abandoned():
                 self._finish(channel, "abort")
-            elif channel.streams:
+            elif tokens and channel.streams:
                 channel.publish(self._wakeups)
-        self._settle()
+        self._after_change()
 
     def _expire(self, channel: Channel) -> None:
         self._finish(channel, "timeout", timeout_error(channel.request))
-        self._settle()
+        self._after_change()
 
     def _finish(self, channel: Channel, reason: FinishReason, exception: EngineError | None = None) -> None:
         if channel not in self.intake:
@@ -206,16 +216,16 @@ class Core:
             except Exception:
                 logger.exception("An observer failed")
 
-    def _settle(self) -> None:
+    def _after_change(self) -> None:
         """Ends every change of state: wakes whoever it concerns, and sees to what comes next."""
         self.intake.room_changed.notify(self._wakeups)
         self._wakeups.send()
         if self._after_preparation and all(channel.automatic for channel in self._preparing):
-            while self._after_preparation:
-                self._after_preparation.pop().settle(lambda: None)
-        if self.sleep.wanted and not self._scheduled and not self._preparing:
-            self.sleep.begin()
-        self.executor.keep_stepping(bool(self._automatic or (self._scheduled and (self.drivers or self.sleep.wanted))))
+            _reply_to(self._after_preparation)
+        if self._sleep_wanted and not self._scheduled and not self._preparing:
+            self.executor.set_sleep_level(self._sleep_wanted)
+            _reply_to(self._after_sleep)
+        self.executor.keep_stepping(bool(self._automatic or (self._scheduled and (self.drivers or self._sleep_wanted))))
 
     def _shut_down(self) -> None:
         """Tells the callers first and trusts no other state, as a crash may have left it half changed."""

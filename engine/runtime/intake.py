@@ -51,7 +51,8 @@ class Intake:
             if len(channels) > self.room:
                 raise QueueFullError(f"the queue is full ({self.capacity} requests); try again later")
             for channel in channels:
-                if (holder := self.get(channel.request.id)) is not None and not holder.is_ending:
+                # One that is over for its caller gives up its id, though it may still be in its last step.
+                if (holder := self.get(channel.request.id)) and holder.result is None and not holder.abort_wanted:
                     raise InvalidRequestError("request_id", f"{channel.request.id!r} is already in use")
             self._channels.update(dict.fromkeys(channels))
             self._by_id.update({channel.request.id: channel for channel in channels})

@@ -37,25 +37,38 @@ class Guide:
         self._matcher = compiled.matcher
         self.mask = compiled.mask[:mask_bytes]  # a bit for each token that may come next
 
-    @property
-    def complete(self) -> bool:
-        return self._matcher.is_stopped()
+    def allows(self, token: int) -> bool:
+        """For a draft, which gets none of the time that the final tokens are short of."""
+        return self._compiled.saved_seconds > MAX_SAVED_SECONDS / 2 and bool(self.mask[token // 8] >> token % 8 & 1)
 
-    def observe(self, token: int) -> None:
+    def observe(self, token: int) -> bool:
+        """Takes in a final token, and returns whether the grammar can go on."""
         compiled = self._compiled
         compiled.saved_seconds = min(MAX_SAVED_SECONDS, compiled.saved_seconds + MAX_SECONDS_PER_TOKEN)
         if compiled.saved_seconds < 0:
             problem = f"is too slow to follow; the limit is {MAX_SECONDS_PER_TOKEN} s for a token, on average"
             raise InvalidRequestError(compiled.field, problem)
-        start = time.thread_time()
-        if self._matcher is compiled.matcher:  # not sooner, as a copy can take megabytes and the queue is long
-            self._matcher = compiled.matcher.deep_copy()
-        self._matcher.consume_token(token)
-        self.mask = self._matcher.compute_bitmask()[: len(self.mask)]
-        compiled.saved_seconds -= time.thread_time() - start
-        if self._matcher.is_error():
+        if not (goes_on := self.consume(token)) and self._matcher.is_error():
             problem = f"cannot be followed further: {_brief(self._matcher.get_error())}"
             raise InvalidRequestError(compiled.field, problem)
+        return goes_on
+
+    def consume(self, token: int) -> bool:
+        """False if that completes the grammar, or breaks it."""
+        start = time.thread_time()
+        if self._matcher is self._compiled.matcher:  # not sooner, as a copy can take megabytes and the queue is long
+            self._matcher = self._matcher.deep_copy()
+        self._matcher.consume_token(token)
+        self.mask = self._matcher.compute_bitmask()[: len(self.mask)]
+        self._compiled.saved_seconds -= time.thread_time() - start
+        return not self._matcher.is_stopped()
+
+    def undo(self, mask: bytes, tokens: list[int], prompt_length: int) -> None:
+        """Goes back one token, to where `mask` applied after `tokens`."""
+        self.mask = mask
+        if not self._matcher.rollback(1):  # it cannot after an error, or with `stop=` or `max_tokens=` in the grammar
+            self._matcher = self._compiled.matcher.deep_copy()
+            self._matcher.consume_tokens(tokens[prompt_length:])
 
 
 class Grammars:

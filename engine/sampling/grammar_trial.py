@@ -1,18 +1,20 @@
 """Tries each new grammar in a helper process before the engine's own process compiles it.
 
 llguidance's compiler cannot be interrupted, and it recurses: a long chain of `$ref`s overflows the stack, which
-ends the whole process. This file is also the helper's program, so it imports nothing of the engine.
+ends the whole process.
 """
 
 import contextlib
-import json
+import os
 import resource
 import signal
-import socket
-import subprocess
-import sys
 import threading
 import weakref
+from multiprocessing.connection import Connection
+
+import psutil
+
+from engine.child_process import Child
 
 MAX_COMPILE_SECONDS = 2  # of CPU time, so that a busy machine refuses no more than an idle one
 MAX_COMPILE_BYTES = 2**27
@@ -29,70 +31,47 @@ class GrammarTrial:
     """The helper starts on first use. It ends when this object is collected, or with this process."""
 
     def __init__(self) -> None:
-        self._helper: _Helper | None = None
+        self._helper: Child | None = None
         self._lock = threading.Lock()
 
     def problem(self, grammar: str) -> str | None:
         """None if it is safe to compile, though it may still be wrong. Raises `OSError` if the helper is at fault."""
         with self._lock:
-            helper, self._helper = self._helper, None
-            if helper is None or helper.process.poll() is not None:
-                helper = _Helper()
-            if helper.survives(grammar):
-                self._helper = helper
-                return None
-            if (status := helper.end()) not in _PROBLEMS:
-                raise ChildProcessError(f"the process that tries grammars ended with status {status}")
-            return _PROBLEMS[status]
+            if self._helper is None or not self._helper.is_alive():
+                self._helper = Child(f"{__name__}:main", {"OPENBLAS_NUM_THREADS": "1"})
+                self._end_helper = weakref.finalize(self, self._helper.close)
+            try:
+                self._helper.send(grammar.encode())
+                if (status := int(self._helper.receive(TIMEOUT_S))) and status not in _PROBLEMS:
+                    raise EOFError(f"it exited with status {status}")
+            except (EOFError, OSError) as error:
+                self._end_helper()
+                raise ChildProcessError(f"the process that tries grammars failed: {error}") from None
+            return _PROBLEMS.get(status)
 
 
-class _Helper:
-    def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._socket.settimeout(TIMEOUT_S)
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-I", __file__, *map(str, sys.path)],
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,  # or Ctrl-C would end it while the server drains
-            )
-        self.end = weakref.finalize(self, _end, self.process, self._socket)
-
-    def survives(self, grammar: str) -> bool:
-        try:
-            self._socket.sendall(json.dumps(grammar).encode() + b"\n")
-            return self._socket.recv(1) == b"."
-        except OSError:
-            return False
-
-
-def _end(process: "subprocess.Popen[bytes]", connection: socket.socket) -> int:
-    process.kill()  # one that is already dying keeps its own status
-    connection.close()
-    return process.wait()
-
-
-def _try_each_line() -> None:
+def main(connection: Connection) -> None:
+    """The helper. It forks for each grammar, which costs far less than starting again after a crash."""
     from llguidance import LLMatcher, LLTokenizer
 
-    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_STACK: STACK_BYTES, resource.RLIMIT_DATA: MAX_COMPILE_BYTES}
-    for kind, limit in limits.items():
+    vocabulary = LLTokenizer("byte")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    memory = getattr(psutil.Process().memory_info(), "data", 0) + MAX_COMPILE_BYTES
+    for kind, limit in {
+        resource.RLIMIT_CORE: 0,
+        resource.RLIMIT_STACK: STACK_BYTES,
+        resource.RLIMIT_DATA: memory,
+    }.items():
         with contextlib.suppress(ValueError):  # it is lower already
             resource.setrlimit(kind, (limit, limit))
-    vocabulary = LLTokenizer("byte")
-    for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_SECONDS)
-        matcher = LLMatcher(vocabulary, grammar := json.loads(line), log_level=0)
-        if matcher.is_error():  # it may name a token that only the model has
-            LLMatcher.validate_grammar(grammar)
-        else:
-            matcher.compute_bitmask()
-        del matcher
-        print(end=".", flush=True)
-
-
-if __name__ == "__main__":
-    sys.path[:] = sys.argv[1:]
-    _try_each_line()
+    while True:
+        grammar = connection.recv_bytes().decode()
+        if (pid := os.fork()) == 0:
+            signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_SECONDS)
+            matcher = LLMatcher(vocabulary, grammar, log_level=0)
+            if matcher.is_error():  # it may name a token that only the model has
+                LLMatcher.validate_grammar(grammar)
+            else:
+                matcher.compute_bitmask()
+            os._exit(0)
+        connection.send_bytes(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))

@@ -1,8 +1,9 @@
 """Decides what runs in each step, in token counts and block ids. No tensors."""
 
+import hashlib
 from array import array
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -13,9 +14,10 @@ from engine.scheduling.request_queue import RequestQueue
 class TokenSequence:
     """The scheduler's view of a request."""
 
-    def __init__(self, token_ids: list[int], priority: int = 0) -> None:
+    def __init__(self, token_ids: list[int], priority: int = 0, cache_salt: bytes = b"") -> None:
         self.token_ids = token_ids
         self.priority = priority
+        self.cache_salt = cache_salt  # names what its keys and values depend on besides the tokens, such as an adapter
         self.computed = 0  # leading tokens whose keys and values are in the cache
         self.cached_tokens: int | None = None  # of those, how many the prefix cache gave at first
         self.blocks = array("i")
@@ -25,13 +27,20 @@ class TokenSequence:
         """How many leading tokens may come from the cache. The last must run, for its logits."""
         return len(self.token_ids) - 1
 
+    def goes_on(self) -> bool:
+        """Whether it wants another token after the one that is being sampled."""
+        return True
+
+    def take_back_token(self) -> None:
+        self.token_ids.pop()
+
 
 S = TypeVar("S", bound=TokenSequence)
 
 
 @dataclass
 class Plan(Generic[S]):
-    chunks: list[tuple[S, int]] = field(default_factory=list)  # each sequence's number of tokens to run
+    chunks: dict[S, int] = field(default_factory=dict)  # each sequence's number of tokens to run
     admitted: list[S] = field(default_factory=list)
     preempted: list[S] = field(default_factory=list)
 
@@ -87,26 +96,38 @@ class Scheduler(Generic[S]):
             self._admit(plan, budget)
         return plan
 
-    def plan_ahead(self, in_flight: Mapping[S, int], goes_on: Callable[[S], bool]) -> Plan[S]:
+    def plan_ahead(self, in_flight: Mapping[S, int]) -> Plan[S]:
         """The step after the one whose chunks are `in_flight`, assuming that no sequence stops early.
 
-        `goes_on` says whether a sequence wants another token after the one that is being sampled. The plan is
-        empty if blocks run out: a sequence in flight cannot be preempted, so that is left to the next `plan`.
+        It is empty if blocks run out: a sequence in flight cannot be preempted, so that is left to the next `plan`.
         """
         plan: Plan[S] = Plan()
         budget = self.max_step_tokens
         for sequence in self.running:
             count = min(len(sequence.token_ids) - sequence.computed - in_flight[sequence], budget)
             if not count:
-                if not goes_on(sequence):
+                if not sequence.goes_on():
                     continue
                 if not self._grow(sequence, extra_tokens=1):
                     return Plan()
                 count = 1
-            plan.chunks.append((sequence, count))
+            plan.chunks[sequence] = count
             budget -= count
         self._admit(plan, budget)
         return plan
+
+    def reserve(self, sequence: S, wanted: int) -> int:
+        """Makes room for up to `wanted` more tokens without preempting anybody, and returns how many."""
+        self._grow(sequence, wanted)
+        return min(wanted, len(sequence.blocks) * self.pool.block_size - len(sequence.token_ids))
+
+    def rewind(self, sequence: S, count: int) -> None:
+        """Takes back the last tokens and their blocks. `advance` has not counted them, so none was published."""
+        for _ in range(count):
+            sequence.take_back_token()
+        needed = -(-len(sequence.token_ids) // self.pool.block_size)
+        self.pool.release(sequence.blocks[needed:])
+        del sequence.blocks[needed:]
 
     def advance(self, sequence: S, count: int) -> None:
         """Records that a chunk ran, and offers the blocks it filled to the prefix cache."""
@@ -133,8 +154,7 @@ class Scheduler(Generic[S]):
 
     @staticmethod
     def _add_chunk(plan: Plan[S], sequence: S, budget: int) -> int:
-        count = min(len(sequence.token_ids) - sequence.computed, budget)
-        plan.chunks.append((sequence, count))
+        count = plan.chunks[sequence] = min(len(sequence.token_ids) - sequence.computed, budget)
         return count
 
     def _start(self, sequence: S) -> bool:
@@ -167,7 +187,8 @@ class Scheduler(Generic[S]):
         keys, size = sequence.block_keys, self.pool.block_size
         if index == len(keys):
             tokens = sequence.token_ids[index * size : (index + 1) * size]
-            keys.append(block_key(keys[-1] if keys else b"", tokens))
+            # The salt's hash is longer than a key, so no salt can stand for a prefix.
+            keys.append(block_key(keys[-1] if keys else hashlib.sha256(sequence.cache_salt).digest(), tokens))
         return keys[index]
 
     def _grow(self, sequence: S, extra_tokens: int = 0) -> bool:

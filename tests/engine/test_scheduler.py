@@ -47,37 +47,46 @@ class SchedulerMachine(RuleBasedStateMachine):
     def forget_cached_prefixes(self):
         self.pool.forget_all()
 
-    @rule(tokens=st.lists(TOKENS, min_size=1, max_size=4))
-    def steps(self, tokens):
+    @rule(tokens=st.lists(TOKENS, min_size=1, max_size=4), drafts=st.lists(TOKENS, max_size=5), kept=st.integers(0, 5))
+    def steps(self, tokens, drafts, kept):
         for token in tokens:
-            self.step(token)
+            self.step(token, drafts, kept)
             self.cache_is_right()
 
-    def step(self, token):
+    def step(self, token, drafts=(), kept=0):
         before = list(self.scheduler.running)
         plan = self.scheduler.plan()
         self.check_plan(plan, before)
         self.started.update(plan.admitted)
-        for sequence, count in plan.chunks:
+        drafted = dict.fromkeys(plan.chunks, 0)
+        for sequence in plan.chunks:
+            if sequence.computed + plan.chunks[sequence] == len(sequence.token_ids):
+                wanted = min(len(drafts), self.final_length[sequence] - len(sequence.token_ids) - 1)
+                drafted[sequence] = self.scheduler.reserve(sequence, wanted)
+                sequence.token_ids += drafts[: drafted[sequence]]
+                plan.chunks[sequence] += drafted[sequence]
+        for sequence, count in plan.chunks.items():
             for position in range(sequence.computed, sequence.computed + count):
                 block = sequence.blocks[position // BLOCK]
                 assert sum(block in other.blocks for other in self.scheduler.running) == 1, "wrote to a shared block"
                 self.slots[block, position % BLOCK] = tuple(sequence.token_ids[: position + 1])
-        for sequence, count in plan.chunks:
-            self.scheduler.advance(sequence, count)
+        for sequence, count in plan.chunks.items():
+            rejected = max(0, drafted[sequence] - kept)
+            self.scheduler.rewind(sequence, rejected)
+            self.scheduler.advance(sequence, count - rejected)
             if sequence.computed == len(sequence.token_ids):
                 sequence.token_ids.append(token)
-        for sequence, _ in plan.chunks:
+        for sequence in plan.chunks:
             if len(sequence.token_ids) == self.final_length[sequence]:
                 self.remove(sequence, tainted=False)
 
     def check_plan(self, plan, before):
         assert bool(plan.chunks) == bool(self.final_length), "stalled"
-        assert [sequence for sequence, _ in plan.chunks] == self.scheduler.running
+        assert list(plan.chunks) == self.scheduler.running
         assert self.scheduler.running == [each for each in before if each not in plan.preempted] + plan.admitted
         assert len(plan.chunks) <= self.scheduler.max_batch_size
-        assert sum(count for _, count in plan.chunks) <= self.scheduler.max_step_tokens
-        assert all(0 < count <= len(each.token_ids) - each.computed for each, count in plan.chunks)
+        assert sum(plan.chunks.values()) <= self.scheduler.max_step_tokens
+        assert all(0 < count <= len(each.token_ids) - each.computed for each, count in plan.chunks.items())
         assert not before or before[0] not in plan.preempted
 
     def remove(self, sequence, tainted):
@@ -123,10 +132,10 @@ TestScheduler.settings = TestStaticScheduler.settings = settings(
 )
 
 
-def run_alone(scheduler, tokens):
-    sequence = TokenSequence(tokens)
+def run_alone(scheduler, tokens, salt=b""):
+    sequence = TokenSequence(tokens, cache_salt=salt)
     scheduler.add(sequence)
-    ((_, count),) = scheduler.plan().chunks
+    (count,) = scheduler.plan().chunks.values()
     scheduler.advance(sequence, count)
     scheduler.remove(sequence)
     return sequence.cached_tokens
@@ -136,6 +145,13 @@ def test_a_hit_needs_the_whole_prefix_and_leaves_a_token_to_run():
     scheduler = Scheduler(BlockPool(20, BLOCK, 20), 1, 99)
     prompts = [[1, 2, 3, 4], [1, 2, 3, 4, 5], [1, 2, 3, 4], [3, 4, 5], [1, 2, 9, 4, 5]]
     assert [run_alone(scheduler, prompt) for prompt in prompts] == [0, 4, 2, 0, 2]
+
+
+def test_prefixes_are_shared_only_under_one_salt():
+    scheduler = Scheduler(BlockPool(20, BLOCK, 20), 1, 99)
+    assert [run_alone(scheduler, [1, 2, 3, 4, 5], salt) for salt in (b"", b"a", b"b", b"a", b"")] == [0, 0, 0, 4, 4]
+    keys = list(scheduler.pool._block_of)
+    assert not any(run_alone(scheduler, [3, 4, 5], salt=key) for key in keys), "a salt stood for a prefix"
 
 
 def test_the_end_of_the_oldest_prefix_is_evicted_first():

@@ -3,7 +3,7 @@
 import queue
 import threading
 
-from engine.replicas.replica import serve
+from engine.replicas.replica import Replica
 
 
 class ThreadLink:
@@ -31,7 +31,7 @@ class ThreadLink:
         self._thread.join()
 
     def _serve(self):
-        serve(lambda: self._take(self._to_replica), self._to_front.put)
+        Replica(self._to_front.put).serve(lambda: self._take(self._to_replica))
         self._to_front.put(None)
 
     def _take(self, messages):

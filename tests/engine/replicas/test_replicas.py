@@ -13,7 +13,7 @@ from engine import EngineUnavailableError, InvalidRequestError, ModelLoadError, 
 from engine.backends.torch.device import DeviceLostError
 from engine.config import EngineConfig
 from engine.errors import EngineError
-from engine.replicas import pool, replica, routing, supervisor
+from engine.replicas import pool, proxy, replica, supervisor
 from engine.replicas.local_transport import core_shares, gpu_shares
 from tests.checkpoints import SMOLLM, load_reference, save_tiny
 from tests.engine.support import PROMPT, ROOT, add, assert_idle, endless, greedy, last, step_to_end
@@ -104,8 +104,8 @@ def test_a_follow_up_finds_its_prefix_on_the_busier_replica(dynamic):
 
 
 def test_only_the_latest_prefixes_are_remembered():
-    seen = routing.Seen()
-    seen.add(list(range(routing.REMEMBERED_MARKS)))
+    seen = proxy.RecentPrefixes()
+    seen.add(list(range(proxy.REMEMBERED_PREFIXES)))
     seen.add([0, -1])
     assert [seen.strength([mark]) for mark in (0, 1, 2, -1)] == [1, 0, 1, 1]
 
@@ -179,8 +179,10 @@ def test_a_request_that_kills_two_replicas_fails_alone(on_poison, build, kind):
     engine = build(kind)
     params = greedy(30, logit_bias={POISON: float("-inf")})
     (expected,) = engine.generate([PROMPT], params)
-    *before, killer, after = engine.generate([PROMPT] * 10 + [[POISON], PROMPT], params)
-    assert isinstance(killer.exception, StepError) and "two replicas" in killer.error and "the bus" in killer.error
+    *before, crashing, after = engine.generate([PROMPT] * 10 + [[POISON], PROMPT], params)
+    assert (
+        isinstance(crashing.exception, StepError) and "two replicas" in crashing.error and "the bus" in crashing.error
+    )
     assert [result.generated_tokens for result in [*before, after]] == [expected.generated_tokens] * 11
     wait_until(lambda: engine.stats().replicas == 2)
     assert engine.stats().replica_deaths == 2
@@ -257,15 +259,15 @@ def test_restarts_back_off(transport, monkeypatch):
 
 
 def test_a_replica_that_restarts_during_sleep_sleeps_too(build, transport, monkeypatch):
-    runners = []
+    executors = []
     attach = replica.LocalExecutor.attach
     monkeypatch.setattr(
-        replica.LocalExecutor, "attach", lambda self, *rest: (runners.append(self), attach(self, *rest))
+        replica.LocalExecutor, "attach", lambda self, *rest: (executors.append(self), attach(self, *rest))
     )
     engine = build()
     engine.sleep(2)
     kill(engine, transport, 0)
-    wait_until(lambda: [runner.sleep_level for runner in runners] == [2, 2, 2])
+    wait_until(lambda: [executor.sleep_level for executor in executors] == [2, 2, 2])
     engine.wake_up()
     assert [result.generated_length for result in engine.generate([PROMPT] * 2, greedy(3))] == [3, 3]
 

@@ -1,4 +1,4 @@
-"""The overlapped step against the plain one. Both run the torch decoder, so every difference is the runner's."""
+"""The overlapped step against the plain one. Both run the torch decoder, so every difference is the executor's."""
 
 import random
 

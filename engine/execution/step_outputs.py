@@ -1,0 +1,88 @@
+"""Writes what a backend sampled into the requests."""
+
+import logging
+import time
+from collections.abc import Iterable
+from itertools import pairwise
+
+import numpy as np
+
+from engine.backends.torch.device import DeviceLostError
+from engine.errors import InvalidRequestError, StepError, describe
+from engine.execution.executor import Outcome
+from engine.execution.speculation import count_rejected
+from engine.execution.step_inputs import InputBuilder, StepInputs
+from engine.request import Request
+from engine.result import FinishReason
+from engine.sampling.reference import scores
+from engine.sampling.rows import FAILED, SAMPLE, Sampled, SamplingRows
+from engine.scheduling.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+
+def record(
+    inputs: StepInputs, rows: SamplingRows, sampled: Sampled, scheduler: Scheduler[Request], builder: InputBuilder
+) -> list[Outcome]:
+    now = time.monotonic()
+    tokens, targets, wants_log_prob = sampled.tokens.tolist(), rows.target.tolist(), rows.wants_log_prob.tolist()
+    exported = dict(zip(rows.exported_rows.tolist(), sampled.logits, strict=True))
+
+    def record_rows(request: Request, first: int, last: int, new: list[int]) -> FinishReason | None:
+        for row in range(first, last):
+            is_new, position = targets[row] == SAMPLE, inputs.row_positions[row]
+            if row in exported:
+                _record_logits(request, exported[row].copy(), position, rows, row)
+            # A write to the context can turn scoring on behind a chunk that was launched without it.
+            is_unscored = not is_new and len(request.prompt_log_probs.chosen) == position < request.prompt_length - 1
+            if wants_log_prob[row] and (is_new or is_unscored):
+                ids, values = sampled.top_tokens[row, : rows.top_n[row]], sampled.top_log_probs[row, : rows.top_n[row]]
+                top = dict(zip(ids.tolist(), values.tolist(), strict=True))
+                request.record_log_prob(None if is_new else position, sampled.log_probs.item(row), top)
+            if is_new:
+                reason = request.record_token(token := tokens[row], now, token in builder.stop_tokens(request))
+                new.append(token)
+                if reason is not None:
+                    return reason
+        return "length" if not request.max_new_tokens and request.computed == request.prompt_length else None
+
+    outcomes = []
+    for (request, count), (first, last) in zip(inputs.chunks.items(), pairwise(inputs.row_starts), strict=True):
+        if request.row < 0:  # it ended while this step was in flight
+            continue
+        if request.drafts:
+            rejected = count_rejected(request, tokens[first:last])
+            scheduler.rewind(request, rejected)
+            count, last = count - rejected, last - rejected
+        if FAILED in tokens[first:last]:
+            error = StepError("no token can be chosen: the logits are not finite, or all are banned")
+            outcomes.append(Outcome(request, [], "error", error))
+            continue
+        scheduler.advance(request, count)
+        new: list[int] = []
+        try:
+            outcomes.append(Outcome(request, new, record_rows(request, first, last, new)))
+        except InvalidRequestError as error:  # a grammar that cannot be followed
+            outcomes.append(Outcome(request, new, "error", error.with_traceback(None)))
+        except Exception as cause:  # a tokenizer that cannot decode a token, say
+            outcomes.append(fail([request], cause)[0]._replace(tokens=new))
+    return outcomes
+
+
+def fail(requests: Iterable[Request], cause: Exception) -> list[Outcome]:
+    if isinstance(cause, DeviceLostError):
+        raise cause  # which ends the engine
+    error = StepError(f"the model failed: {describe(cause)}")
+    outcomes = [Outcome(request, [], "error", error) for request in requests]
+    logger.error("A step failed, and its %d requests with it", len(outcomes), exc_info=cause)
+    return outcomes
+
+
+def _record_logits(request: Request, logits: np.ndarray, position: int, rows: SamplingRows, row: int) -> None:
+    params, is_new = request.params, rows.target[row] == SAMPLE
+    if params.return_prompt_logits and len(request.prompt_logits) == position < request.prompt_length:
+        request.prompt_logits.append(logits)
+    if params.return_logits and is_new:
+        request.logits.append(logits)
+    if params.return_scores and is_new:
+        request.scores.append(scores(logits, rows, row))
