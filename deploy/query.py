@@ -43,7 +43,7 @@ def _build_parser(prog: str) -> ArgumentParser:
     add("--chat", action="store_true", help="send the prompt as a user's message, in the chat template")
     add("-es", "--stream", "--enable_streaming", action="store_true", help="print the answer as it is made")
     add("-mol", "--max_output_len", type=int, default=256, metavar="N", help="most new tokens (default: 256)")
-    add("-tk", "--top_k", type=int, metavar="K", help="sample from the K likeliest tokens; 0 is all")
+    add("-tk", "--top_k", type=int, metavar="K", help="sample from the K likeliest tokens; 0 or -1 is all")
     add("-tpp", "--top_p", type=float, metavar="P", help="sample from the likeliest tokens that sum to P")
     add("-t", "--temperature", type=float, help="sample at this temperature (default: greedy)")
     add("--random_seed", type=int, metavar="SEED", help="makes sampling repeatable")
@@ -58,6 +58,8 @@ def _parameters(flags: argparse.Namespace) -> dict[str, float]:
             raise ValueError(f"--{name} must be a number that fits in 64 bits, got {value}")
     # Under a top_k of 1, neither of these flags would have any effect.
     values.setdefault("top_k", 0 if values.keys() & {"temperature", "top_p"} else 1)
+    if values["top_k"] == -1:  # as vLLM turns it off; NeMo's format has only 0
+        values["top_k"] = 0
     return values
 
 

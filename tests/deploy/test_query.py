@@ -87,6 +87,31 @@ def test_a_chat_and_a_temperature_alone_take_effect(served, urls, printed, proto
 
 
 @every_way
+def test_a_top_k_of_minus_one_is_every_token(served, urls, printed, error_line, protocol, mode):
+    expected = run(served[0], PROMPT, 40, top_k=0, seed=3).generated_text + "\n"
+    assert printed(urls[protocol], "--top_k", "-1", "--random_seed=3", *mode) == expected
+    assert "top_k" in error_line(urls[protocol], "--top_k", "-2", *mode)
+
+
+def test_the_client_leaves_gevent_out_and_asyncio_working(served, urls):
+    program = f"""
+import asyncio, sys
+from deploy.triton_client import TritonAddress, connect
+
+async def ask(url):
+    async with connect(TritonAddress.parse(url), "llm", {KEY!r}, {TIMEOUT_S}) as client:
+        whole = await client.infer(prompts="a", max_output_len=4)
+        replies = client.generate("a", {{"max_tokens": 4, "temperature": 0}}, stream=True)
+        assert "".join([reply["text_output"] async for reply in replies]) == whole
+        return whole
+
+print(ascii([asyncio.run(ask(url)) for url in sys.argv[1:]]), "gevent" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", program, *urls.values()], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == (f"{[run(served[0], 'a', 4).generated_text] * 2!a} False\n", "")
+
+
+@every_way
 def test_the_servers_refusal_is_one_line(urls, error_line, protocol, mode):
     assert "top_p" in error_line(urls[protocol], "--top_p=2", *mode)
     assert "unknown model" in error_line(urls[protocol], "--model_name=other", *mode)
