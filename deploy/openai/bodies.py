@@ -160,6 +160,10 @@ class GenerationBody(Body):
         return bias
 
     @property
+    def num_prompts(self) -> int:
+        return 1
+
+    @property
     def field_names(self) -> dict[str, str]:
         return _NAMES | {"top_n_logprobs": "logprobs"}
 
@@ -184,6 +188,15 @@ class CompletionBody(GenerationBody):
         if isinstance(prompt, list) and len(prompt) > MAX_CHOICES and isinstance(prompt[0], str | list):
             raise ValueError(f"has {len(prompt)} prompts; the limit is {MAX_CHOICES}")
         return prompt
+
+    @property
+    def prompts(self) -> list[Any]:
+        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if is_batch else [self.prompt]
+
+    @property
+    def num_prompts(self) -> int:
+        return len(self.prompts)
 
 
 class Conversation(Body):

@@ -9,8 +9,9 @@ from deploy.openai.dialect import THINK_CLOSE, Thinking
 from deploy.openai.errors import invalid
 from deploy.openai.grammars import answer_grammar
 from deploy.openai.job import Job, sampling_params
+from deploy.openai.log_probs import LogProbFormat, new_positions
 from deploy.openai.parser import AnswerParser, Parsed
-from deploy.openai.reply import LOWEST_LOG_PROB, Choice, ChoicesReply, Json, token_label
+from deploy.openai.reply import Choice, ChoicesReply, Json
 from deploy.openai.template import ChatTemplate
 from engine import InferenceRequest, StreamOutput
 from engine.text.tokenizer import Tokenizer
@@ -32,7 +33,8 @@ def chat_job(body: ChatBody, template: ChatTemplate, model: str) -> Job:
     )
     names = {tool.function.name for tool in tools}
     parsers = [AnswerParser(thinking, template.dialect, names) for _ in range(body.n)]
-    choices = [_ChatChoice(body, template.tokenizer, parser) for parser in parsers]
+    log_probs = LogProbFormat(template.tokenizer)
+    choices = [_ChatChoice(body, template.tokenizer, parser, log_probs) for parser in parsers]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     return Job([tuple(tokens)], params, ChoicesReply(body, choices, "chatcmpl", kind, model))
 
@@ -50,7 +52,8 @@ def _callable_tools(body: ChatBody) -> list[Tool]:
 
 
 class _ChatChoice(Choice):
-    def __init__(self, body: ChatBody, tokenizer: Tokenizer, parser: AnswerParser) -> None:
+    def __init__(self, body: ChatBody, tokenizer: Tokenizer, parser: AnswerParser, log_probs: LogProbFormat) -> None:
+        self._log_probs = log_probs
         self._body = body
         self._tokenizer = tokenizer
         self._parser = parser
@@ -76,23 +79,12 @@ class _ChatChoice(Choice):
         return bisect_left(list(accumulate(map(len, pieces))), end + len(THINK_CLOSE)) + 1
 
     def _rest(self, output: StreamOutput) -> Json:
+        entries = self._log_probs.entries(new_positions(output))
         reason: str | None = output.result.finish_reason if output.result else None
         return {
-            "logprobs": {"content": self._log_probs(output), "refusal": None} if self._body.logprobs else None,
+            "logprobs": {"content": entries, "refusal": None} if self._body.logprobs else None,
             "finish_reason": "tool_calls" if reason == "stop" and self._parser.made_whole_calls else reason,
         }
-
-    def _log_probs(self, output: StreamOutput) -> list[Json]:
-        tops = output.top_n_ids or [{}] * len(output.tokens)
-        return [
-            {**self._entry(token, log_prob), "top_logprobs": [self._entry(*other) for other in top.items()]}
-            for token, log_prob, top in zip(output.tokens, output.log_probs, tops, strict=True)
-            if self._tokenizer.has_text(token)
-        ]
-
-    def _entry(self, token: int, log_prob: float) -> Json:
-        data = self._tokenizer.token_bytes(token)
-        return {"token": token_label(data), "logprob": max(LOWEST_LOG_PROB, log_prob), "bytes": list(data)}
 
 
 def _message_fields(parsed: Parsed) -> Json:

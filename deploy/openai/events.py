@@ -1,10 +1,8 @@
 """A streamed reply, as server-sent events."""
 
 from fastapi import Response
-from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from deploy.openai.reply import Json
 from deploy.openai.run import Run
 
 _HEADERS = [
@@ -12,11 +10,6 @@ _HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
-
-
-def event(data: Json) -> bytes:
-    # In ASCII, as some clients also split lines at U+2028 and its kin.
-    return b"data: %b\n\n" % to_json(data, ensure_ascii=True)
 
 
 class EventStream(Response):
@@ -29,12 +22,12 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
 
-        async def deliver(chunk: Json) -> None:
+        async def deliver(events: bytes) -> None:
             nonlocal started
             if not started:
                 started = True
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            await send({"type": "http.response.body", "body": event(chunk), "more_body": True})
+            await send({"type": "http.response.body", "body": events, "more_body": True})
 
         await self._run.stream(deliver)
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await send({"type": "http.response.body", "body": b""})

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deploy.openai.errors import ApiError, from_engine
-from deploy.openai.events import event
+from deploy.openai.reply import event
 from engine import EngineError
 
 logger = logging.getLogger(__name__)

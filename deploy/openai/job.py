@@ -14,7 +14,7 @@ ALL_AT_ONCE = INT32_MAX
 
 
 class Job(NamedTuple):
-    prompts: Sequence[str | tuple[int, ...]]  # tuples, which the engine need not copy for each of `n` answers
+    prompts: Sequence[tuple[int, ...]]  # tuples, which the engine need not copy for each of `n` answers
     params: SamplingParams
     reply: Reply
 

@@ -2,22 +2,30 @@
 
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
+
+from pydantic_core import to_json
 
 from deploy.openai.bodies import GenerationBody
 from engine import InferenceRequest, StreamOutput
 
 Json = dict[str, Any]
-Outputs = Mapping[int, StreamOutput]
+Outputs = dict[int, StreamOutput]
 
-# JSON has no infinity, and this is what OpenAI sends in its place.
-LOWEST_LOG_PROB = -9999.0
+
+def event(data: Json) -> bytes:
+    # In ASCII, as some clients also split lines at U+2028 and its kin.
+    return b"data: %b\n\n" % to_json(data, ensure_ascii=True)
 
 
 class Reply(Protocol):
-    def chunks(self, outputs: Outputs) -> Iterator[Json]:
-        """For a streamed reply: what these new outputs add to it."""
+    def prompt_tokens_shown(self, outputs: Outputs) -> int:
+        """How much of the prompts would be rendered with these outputs, which tells how long that will take."""
+        return 0
+
+    def events(self, outputs: Outputs) -> Iterator[bytes]:
+        """For a streamed reply: the server-sent events that these new outputs add to it."""
 
     def whole(self, outputs: Outputs) -> Json:
         """For a plain reply, from outputs that hold everything."""
@@ -26,6 +34,8 @@ class Reply(Protocol):
 class Choice(Protocol):
     """Renders one answer as an entry of `choices`, less its index."""
 
+    prompt_tokens_to_show = 0
+
     def render(self, output: StreamOutput) -> Json | None:
         """None if a stream has nothing to send yet."""
 
@@ -33,7 +43,7 @@ class Choice(Protocol):
         return 0
 
 
-class ChoicesReply:
+class ChoicesReply(Reply):
     """The reply of both completion routes."""
 
     def __init__(self, body: GenerationBody, choices: Sequence[Choice], id_prefix: str, kind: str, model: str) -> None:
@@ -43,12 +53,17 @@ class ChoicesReply:
         reply_id = f"{id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
 
-    def chunks(self, outputs: Outputs) -> Iterator[Json]:
+    def prompt_tokens_shown(self, outputs: Outputs) -> int:
+        return sum(self._choices[index].prompt_tokens_to_show for index in outputs)
+
+    def events(self, outputs: Outputs) -> Iterator[bytes]:
         with_usage = self._body.stream_options.include_usage
         for choice in self._render(outputs):
-            yield {**self._head, "choices": [choice], **({"usage": None} if with_usage else {})}
-        if with_usage and len(self._results) == len(self._choices):
-            yield {**self._head, "choices": [], "usage": self._usage()}
+            yield event({**self._head, "choices": [choice], **({"usage": None} if with_usage else {})})
+        if len(self._results) == len(self._choices):
+            if with_usage:
+                yield event({**self._head, "choices": [], "usage": self._usage()})
+            yield b"data: [DONE]\n\n"
 
     def whole(self, outputs: Outputs) -> Json:
         return {**self._head, "choices": list(self._render(outputs)), "usage": self._usage()}
@@ -73,11 +88,3 @@ class ChoicesReply:
             "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in per_prompt)},
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
-
-
-def token_label(data: bytes) -> str:
-    """OpenAI's name for a token. One that is only part of a character is spelled in bytes."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NoReturn
 
@@ -27,6 +28,9 @@ from deploy.openai.template import ChatTemplate
 from engine import InferenceEngine
 
 MAX_DETOKENIZED = 2**17
+# Large prompts and replies have threads of their own, so that no small request waits behind them.
+LARGE_BODY_BYTES = 2**17
+LARGE_WORK_THREADS = 2
 
 
 class Routes:
@@ -47,6 +51,7 @@ class Routes:
         self._health = health
         self._metrics = metrics
         self._triton_problem = triton_problem or (lambda: "no Triton server runs beside this API")
+        self._large_work = ThreadPoolExecutor(LARGE_WORK_THREADS, "tideloop-openai-large")
         self._created = int(time.time())
 
     def app(self) -> FastAPI:
@@ -78,7 +83,7 @@ class Routes:
         return await self._reply(body, partial(chat_job, body, self._template, self._known(body.model)), request)
 
     async def completions(self, body: CompletionBody, request: Request) -> Response:
-        return await self._reply(body, partial(completion_job, body, self._tokenizer, self._known(body.model)), request)
+        return await self._reply(body, partial(completion_job, body, self._engine, self._known(body.model)), request)
 
     async def models(self) -> Json:
         return {"object": "list", "data": [await self.model(name) for name in self._names]}
@@ -130,8 +135,12 @@ class Routes:
 
     async def _reply(self, body: GenerationBody, make_job: Callable[[], Job], request: Request) -> Response:
         _refuse_if(self._health.problem())
-        run = Run(self._engine, body, make_job, deadline=request.state.arrival + self._request_timeout)
-        return EventStream(run) if body.stream else Response(to_json(await run.whole()), media_type="application/json")
+        deadline = request.state.arrival + self._request_timeout
+        run = Run(self._engine, body, make_job, deadline, await self._threads_for(request), self._large_work)
+        return EventStream(run) if body.stream else Response(await run.whole(to_json), media_type="application/json")
+
+    async def _threads_for(self, request: Request) -> Executor | None:
+        return self._large_work if len(await request.body()) > LARGE_BODY_BYTES else None
 
     def _known(self, name: str | None) -> str:
         if name is not None and name not in self._names:

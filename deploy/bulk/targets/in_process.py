@@ -46,7 +46,7 @@ class _EngineTarget:
                 return Run(self._engine, chat, partial(chat_job, chat, self._template, ""), deadline)
             body = {"max_tokens": self._engine.max_seq_len, **body}  # in place of the API's 16
             text = CompletionBody.model_validate(body)
-            return Run(self._engine, text, partial(completion_job, text, self._engine.tokenizer, ""), deadline)
+            return Run(self._engine, text, partial(completion_job, text, self._engine, ""), deadline)
         except ValidationError as error:
             raise from_validation([{**each, "loc": ("body", *each["loc"])} for each in error.errors()], body) from None
 
