@@ -123,7 +123,7 @@ class Routes:
         return {name: getattr(self._tokenizer.pretrained, name, None) for name in names}
 
     async def health(self) -> Json:
-        _refuse_if(self._health.problem())
+        _refuse_if(self._health.unready_reason())
         return {"status": "ok"}
 
     async def triton_health(self) -> Json:

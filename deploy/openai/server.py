@@ -1,7 +1,6 @@
 """Runs the API on a thread of its own."""
 
 import asyncio
-import resource
 import socket
 import threading
 from collections.abc import Callable, Sequence
@@ -11,8 +10,9 @@ import uvicorn
 
 from deploy.errors import ServerError
 from deploy.health import Health
+from deploy.http_server import BACKLOG, GRACE_S, BoundedServer, bounded_config
 from deploy.metrics import Metrics
-from deploy.openai.connection import connection_type
+from deploy.openai.errors import ApiError
 from deploy.openai.gate import Exchange, Gate
 from deploy.openai.routes import Routes
 from deploy.settings import LOOPBACK, check_api_key
@@ -21,12 +21,6 @@ from engine.coerce import as_float
 from engine.errors import describe
 from engine.params import MAX_TIMEOUT
 
-OPEN_FILES = 65536
-BACKLOG = 8192
-# Longer than clients keep an idle connection, so that none sends a request into one that is closing.
-KEEP_ALIVE_S = 120
-# How long a reply has to reach its client, after the request's deadline or the server's stop.
-GRACE_S = 2.0
 # Two, so that one long prompt holds up no other. More would only take the GIL from the engine.
 PREPARING_THREADS = 2
 
@@ -62,20 +56,7 @@ class OpenAIServer:
         )
         self.app = routes.app()
         self.app.add_middleware(Gate, api_key=api_key, exchanges=self._exchanges)
-        config = uvicorn.Config(
-            self.app,
-            loop="uvloop",
-            http=connection_type(request_timeout + GRACE_S),
-            ws="none",
-            lifespan="off",
-            backlog=BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE_S,
-            proxy_headers=False,
-            server_header=False,
-            access_log=False,
-            log_config=None,
-            log_level="warning",
-        )
+        config = bounded_config(self.app, request_timeout, lambda status, message: ApiError(status, message).body)
         self._uvicorn = _Uvicorn(config, self._exchanges)
         self._thread: threading.Thread | None = None
 
@@ -88,7 +69,6 @@ class OpenAIServer:
         if self._thread is not None:
             raise ServerError("this OpenAI server was started before; make a new one")
         self._engine.tokenizer.vocabulary()  # built later, it would hold up every request
-        _raise_open_file_limit()
         family = socket.AF_INET6 if ":" in self.address else socket.AF_INET
         try:
             listener = socket.create_server((self.address, self.port), family=family, backlog=BACKLOG)
@@ -117,7 +97,7 @@ class OpenAIServer:
             self._uvicorn.settled.set()
 
 
-class _Uvicorn(uvicorn.Server):
+class _Uvicorn(BoundedServer):
     def __init__(self, config: uvicorn.Config, exchanges: set[Exchange]) -> None:
         super().__init__(config)
         self.settled = threading.Event()  # it is listening, or never will be
@@ -131,17 +111,4 @@ class _Uvicorn(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for exchange in self._exchanges:
             exchange.interrupt()
-        asyncio.get_running_loop().call_later(GRACE_S, self._drop_connections)
         await super().shutdown(sockets)
-
-    def _drop_connections(self) -> None:
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-
-
-def _raise_open_file_limit() -> None:
-    """Each connection is a file, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

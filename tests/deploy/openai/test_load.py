@@ -134,7 +134,7 @@ def test_stalled_clients_are_dropped_at_the_deadline(engine):
 
 
 def test_an_idle_connection_is_closed(engine, monkeypatch):
-    monkeypatch.setattr("deploy.openai.server.KEEP_ALIVE_S", 1)
+    monkeypatch.setattr("deploy.http_server.KEEP_ALIVE_S", 1)
     with serving(engine) as api, api.connect() as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nHost: test\r\n\r\n")
         reply = read_to_the_end(connection)
