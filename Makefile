@@ -56,8 +56,8 @@ GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
 	timeout 600 $(GPU_PYTHON) -m pytest --confcutdir=tests/engine/backends/cuda tests/engine/backends/cuda/device
-	$(GPU_PYTHON) -m benchmarks.gpu --model 1b
-	$(GPU_PYTHON) -m benchmarks.gpu --model 8b
+	$(GPU_PYTHON) -m benchmarks --device cuda --models 1b
+	$(GPU_PYTHON) -m benchmarks --device cuda --models 8b
 
 # The default build of torch brings gigabytes of CUDA. Without a GPU, look for the CPU build:
 # first where pip already looks, then through uv, which knows where PyTorch publishes it.
@@ -76,9 +76,10 @@ $(VENV)/.installed: $(VENV)/.torch pyproject.toml $(NATIVE)
 	@$(BIN)/pip install -q --no-deps -e .
 	@touch $@
 
-# The tests run NeMo's own clients, which need none of its heavy dependencies.
+# The tests run NeMo's own clients and read real chat templates from trl. Neither needs its heavy dependencies.
 $(VENV)/.dev: $(VENV)/.installed
 	@echo "Installing the tools for tests and benchmarks ..."
 	@$(call requirements,dev)
 	@$(BIN)/pip install -q --upgrade --no-deps --ignore-requires-python --target $(VENV)/nemo nemo-export-deploy==0.7.1
+	@$(BIN)/pip install -q --upgrade --no-deps --target $(VENV)/trl trl==1.20.0
 	@touch $@

@@ -1,94 +1,113 @@
 """Measures this machine's limits, then tideloop and each installed peer side by side."""
 
 import argparse
+import importlib
+import math
 import signal
 import sys
 import time
 from dataclasses import replace
 from functools import reduce
+from importlib.util import find_spec
 from pathlib import Path
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from benchmarks.comparison import Comparison
-from benchmarks.engines import ENGINES, OURS, TRANSFORMERS, Engine
+from benchmarks.harness.comparison import Comparison
+from benchmarks.harness.engines import ENGINES, OURS, TRANSFORMERS, Engine, engines_on
+from benchmarks.harness.results import Results
 from benchmarks.machine import describe_hardware, measure_limits
-from benchmarks.models import ALL_MODELS, MODELS
-from benchmarks.plot import save_plot
+from benchmarks.models import HUB_MODELS, MODELS, RANDOM_MODELS, open_model
 from benchmarks.report import render_report
-from benchmarks.results import Results
 from benchmarks.workloads import WORKLOADS
-from deploy.cli.arguments import positive_int
+from deploy.cli.arguments import positive_int, positive_seconds
 
 QUICK_SHORTENED_BY = 8
+QUICK_DEFAULTS = {"models": ["135m"], "workloads": ["single", "batch", "mixed"], "engines": [OURS, TRANSFORMERS]}
+GPU_DEFAULTS = {"models": ["1b"], "sequential": True, "seconds": 560, "timeout": 560}
 
 
-def chosen_engine(text: str) -> Engine:
-    name, _, only = text.partition(":")
-    if name not in ENGINES:
-        raise argparse.ArgumentTypeError(f"must be among {', '.join(ENGINES)}")
-    engine = ENGINES[name]
-    workloads = tuple(only.split(",")) if only else tuple(engine.workloads)
-    if not set(workloads) <= set(engine.workloads):
-        raise argparse.ArgumentTypeError(f"{name} runs only {', '.join(engine.workloads)}")
-    return replace(engine, workloads=workloads)
-
-
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(argv: list[str] | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    installed = [engine for engine in ENGINES.values() if engine.is_installed]
     add = parser.add_argument
     add("--quick", action="store_true", help="under a minute: short requests, one round, beside transformers")
-    add("--models", nargs="+", choices=ALL_MODELS, default=MODELS)
+    add("--device", choices=("cpu", "cuda"), default="cpu", help=f"cuda has the defaults {GPU_DEFAULTS}")
+    add("--models", nargs="+", choices=[*HUB_MODELS, *RANDOM_MODELS], default=MODELS)
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    engines_help = f"among {', '.join(ENGINES)}; NAME:single,batch limits one's workloads (default: all installed)"
-    add("--engines", nargs="+", type=chosen_engine, default=installed, help=engines_help)
+    add("--engines", nargs="+", help=f"of {', '.join(ENGINES)}; NAME:single,batch limits one (default: all installed)")
     add("--rounds", type=positive_int, default=3)
+    add("--sequential", action="store_true", help="load one engine at a time, so that it has all the memory")
     add("--timeout", type=positive_int, help="seconds for one round (default: scaled to the workload)")
+    add("--seconds", type=positive_seconds, default=math.inf, help="engines still running after this are stopped")
     add("--output", type=Path, default=Path("bench-results"), help="folder for JSON, Markdown, plot and logs")
     add("--report", nargs="+", type=Path, metavar="JSON", help="only report on these runs; later files win")
-    if parser.parse_args().quick:
-        workloads = ["single", "batch", "mixed"]
-        engines = [ENGINES[OURS], ENGINES[TRANSFORMERS]]
-        parser.set_defaults(models=["135m"], workloads=workloads, engines=engines, rounds=1)
+    if parser.parse_args(argv).quick:
+        parser.set_defaults(**QUICK_DEFAULTS, rounds=1)
+    if parser.parse_args(argv).device == "cuda":
+        parser.set_defaults(**GPU_DEFAULTS)
     return parser
 
 
-def measure(arguments: argparse.Namespace, path: Path) -> int:
-    engines = list({engine.name: engine for engine in arguments.engines}.values())
+def choose_engines(texts: list[str] | None, device: str) -> list[Engine]:
+    offered, chosen = engines_on(device), {}
+    for text in texts or [name for name, engine in offered.items() if engine.is_installed]:
+        name, _, only = text.partition(":")
+        if not (engine := offered.get(name)):
+            raise ValueError(f"--engines on {device} must be among {', '.join(offered)}")
+        if not engine.is_installed:
+            raise ValueError(f"{name} is not installed; run `python -m benchmarks.install_peers`")
+        chosen[name] = replace(engine, workloads=tuple(only.split(","))) if only else engine
+        if not set(chosen[name].workloads) <= set(engine.workloads):
+            raise ValueError(f"{name} runs only {', '.join(engine.workloads)}")
+    if device == "cuda" and not importlib.import_module("torch").cuda.is_available():
+        raise ValueError("torch sees no GPU")
+    return list(chosen.values())
+
+
+def measure(arguments: argparse.Namespace, engines: list[Engine], path: Path) -> int:
+    deadline, device = time.monotonic() + arguments.seconds, arguments.device
     workloads = [name for name in WORKLOADS if name in arguments.workloads]
-    results = Results(describe_hardware(), measure_limits(), QUICK_SHORTENED_BY if arguments.quick else 1)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    shortened_by = QUICK_SHORTENED_BY if arguments.quick else 1
+    results = Results(describe_hardware(device), measure_limits(device), shortened_by, device=device)
     try:
         for model in dict.fromkeys(arguments.models):
-            Comparison(model, results, path, arguments.timeout).run(engines, workloads, arguments.rounds)
+            with open_model(model, device) as folder:
+                comparison = Comparison(model, folder, results, path, arguments.timeout, deadline)
+                for group in [[engine] for engine in engines] if arguments.sequential else [engines]:
+                    comparison.run(group, workloads, arguments.rounds)
             # A ceiling measured at a busy moment would flatter every engine.
-            results.limits = results.limits.best_with(measure_limits())
+            results.limits = results.limits.best_with(measure_limits(device))
     except KeyboardInterrupt:
         return 130
     finally:
         results.save(path)
         publish(results, path)
-    return int(any(series.failure and ENGINES[series.engine].is_ours for series in results.series))
+    dropped = {series.engine for series in results.series if series.failure}
+    return int(any(ENGINES[name].is_ours or (device, name) == ("cuda", TRANSFORMERS) for name in dropped))
 
 
 def publish(results: Results, path: Path) -> None:
     report = render_report(results)
     path.with_suffix(".md").write_text(report)
-    save_plot(results, path.with_suffix(".png"))
+    if find_spec("matplotlib"):  # a GPU machine may have only what the engine needs
+        from benchmarks.report.plot import save_plot
+
+        save_plot(results, path.with_suffix(".png"))
     print(report)
     print(f"Saved as {path.with_suffix('')}.*", file=sys.stderr)
 
 
-def main() -> int:
-    parser = build_parser()
-    arguments = parser.parse_args()
-    if missing := [engine.name for engine in arguments.engines if not engine.is_installed]:
-        parser.error(f"{missing[0]} is not installed; run `python -m benchmarks.install_peers`")
+def main(argv: list[str] | None = None) -> int:
+    parser = build_parser(argv)
+    arguments = parser.parse_args(argv)
+    try:
+        engines = choose_engines(arguments.engines, arguments.device)
+    except ValueError as error:
+        parser.error(str(error))
     arguments.output.mkdir(parents=True, exist_ok=True)
     if not arguments.report:
         disable_progress_bars()
-        return measure(arguments, arguments.output / time.strftime("run-%Y%m%d-%H%M%S.json"))
+        return measure(arguments, engines, arguments.output / time.strftime("run-%Y%m%d-%H%M%S.json"))
     try:
         results = reduce(Results.updated_with, map(Results.load, arguments.report))
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -98,4 +117,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(main())

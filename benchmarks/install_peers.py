@@ -9,9 +9,9 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-from benchmarks.engines import ENGINES
+from benchmarks.harness.engines import ENGINES
 from benchmarks.machine import usable_cores
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, model_folder
 from benchmarks.peers import PRIVATE_ENVIRONMENT, peer_program, peers_folder, ready_marker
 
 
@@ -61,7 +61,7 @@ def install(peer: str, models: list[str]) -> None:
     for model in models:
         for engine in ENGINES.values():
             if engine.peer == peer:
-                engine.model_files(model)
+                engine.model_files(model, model_folder(model))
 
 
 def main() -> int:

@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable
 
 import numpy as np
 
+from benchmarks.harness.worker_handle import check_completions
 from benchmarks.machine import describe_hardware
 from benchmarks.models import MODELS, model_folder, word_token_ids
 from benchmarks.report import table
 from benchmarks.runners.base import Completion
 from benchmarks.runners.tideloop_runner import load_engine, sampling_params
-from benchmarks.worker_handle import check_completions
 from benchmarks.workloads import WORKLOADS, Lengths, Request, Workload
 from engine import DynamicInferenceEngine
 

@@ -12,7 +12,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from benchmarks.bulk.stub import REPOSITORY, expected_answer, start_stub
+from benchmarks.bulk.stub import REPOSITORY, expected_answer, read_stats, start_stub
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ def check_rows(output: Path, rows: int) -> None:
 
 def measure(client: str, rows: int, in_flight: int, fault_rate: float = 0.0, timeout: float = 3600.0) -> Run:
     """`client` is bulk or plain. The figures are of its whole process."""
-    with tempfile.TemporaryDirectory() as folder, start_stub(in_flight, fault_rate) as stub:
+    with tempfile.TemporaryDirectory() as folder, start_stub(in_flight, fault_rate) as url:
         source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         with source.open("w") as file:
             file.writelines(json.dumps(input_row(position)) + "\n" for position in range(rows))
         arguments = {
-            "plain": ["benchmarks.bulk.plain_client", str(source), str(output), stub.url, str(in_flight)],
+            "plain": ["benchmarks.bulk.plain_client", str(source), str(output), url, str(in_flight)],
             "bulk": [
-                *("deploy.bulk", f"--input_file={source}", f"--output_file={output}", f"--base_url={stub.url}"),
+                *("deploy.bulk", f"--input_file={source}", f"--output_file={output}", f"--base_url={url}"),
                 *("--model=stub", f"--max_concurrent_requests={in_flight}", f"--timeout={timeout}", "--no-progress"),
             ],
         }[client]
@@ -59,4 +59,4 @@ def measure(client: str, rows: int, in_flight: int, fault_rate: float = 0.0, tim
         if status:
             raise AssertionError(f"the {client} client ended with status {os.waitstatus_to_exitcode(status)}")
         check_rows(output, rows)
-        return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, stub.stats())
+        return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, read_stats(url))

@@ -1,9 +1,9 @@
 """A stand-in for an OpenAI server that costs far less than any client. It answers with the prompt, reversed.
 
+Its arguments are HOLD, the requests that must be in flight before it answers, and FAULT_RATE, the share that fail.
 It prints its port, and serves until its standard input closes. `GET /stats` says what it saw.
 """
 
-import argparse
 import asyncio
 import contextlib
 import json
@@ -13,18 +13,18 @@ import socket
 import struct
 import subprocess
 import sys
-import urllib.request
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import httptools
+import httpx2
 import uvloop
 
 REPOSITORY = Path(__file__).parents[2]
 FAULTS = ("reset", "429", "500", "stall")
+_QUIET_SECONDS = 0.25  # without a request, after which the held replies go out
 _MOST_FAULTS_PER_REQUEST = 2  # fewer than a client's attempts, so every row can succeed
 
 
@@ -33,8 +33,9 @@ def expected_answer(prompt: str) -> str:
 
 
 class Stub:
-    def __init__(self, flags: argparse.Namespace) -> None:
-        self.flags = flags
+    def __init__(self, hold: int, fault_rate: float) -> None:
+        self._hold = hold
+        self._fault_rate = fault_rate
         self.stats: Counter[str] = Counter()
         self.in_flight: set[Connection] = set()
         self._faults_so_far: Counter[bytes] = Counter()
@@ -46,14 +47,14 @@ class Stub:
         self.stats["requests"] += 1
         self.in_flight.add(connection)
         self.stats["peak_in_flight"] = max(self.stats["peak_in_flight"], len(self.in_flight))
-        if self._random.random() < self.flags.fault_rate and self._faults_so_far[request_id] < _MOST_FAULTS_PER_REQUEST:
+        if self._random.random() < self._fault_rate and self._faults_so_far[request_id] < _MOST_FAULTS_PER_REQUEST:
             self._faults_so_far[request_id] += 1
             self._fail(connection, self._random.choice(FAULTS))
             return
         self._held.append((connection, _completion(json.loads(body))))
         # Rows that wait to be retried keep their slots in the client, and waiting for each would idle both sides.
-        absent_share = 5 * self.flags.fault_rate if self.stats["peak_in_flight"] >= self.flags.hold else 0
-        if len(self.in_flight) >= self.flags.hold * (1 - absent_share):
+        absent_share = 5 * self._fault_rate if self.stats["peak_in_flight"] >= self._hold else 0
+        if len(self.in_flight) >= self._hold * (1 - absent_share):
             self._release(len(self._held) // 10 + 1)
         elif self._timer is None:
             self._release_when_quiet(-1)
@@ -65,7 +66,7 @@ class Stub:
             self._release(len(self._held))
         else:
             loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(self.flags.patience, self._release_when_quiet, self.stats["requests"])
+            self._timer = loop.call_later(_QUIET_SECONDS, self._release_when_quiet, self.stats["requests"])
 
     def _release(self, count: int) -> None:
         """Mostly the oldest, in a shuffled order, so that the client has to put the rows back in theirs."""
@@ -141,42 +142,26 @@ def _http(status: int, content: Any, headers: str = "") -> bytes:
     return (head + body).encode()
 
 
-@dataclass(frozen=True)
-class RunningStub:
-    url: str
-
-    def stats(self) -> Counter[str]:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            f"{self.url}/stats", timeout=60
-        ) as reply:
-            return Counter(json.load(reply))
+def read_stats(url: str) -> Counter[str]:
+    return Counter(httpx2.get(f"{url}/stats", timeout=60, trust_env=False).json())
 
 
 @contextlib.contextmanager
-def start_stub(hold: int = 1, fault_rate: float = 0.0, patience: float = 0.25) -> Iterator[RunningStub]:
-    flags = [f"--hold={hold}", f"--fault_rate={fault_rate}", f"--patience={patience}"]
-    command = [sys.executable, "-m", "benchmarks.bulk.stub", *flags]
+def start_stub(hold: int, fault_rate: float) -> Iterator[str]:
+    """Gives its URL."""
+    command = [sys.executable, "-m", "benchmarks.bulk.stub", str(hold), str(fault_rate)]
     with subprocess.Popen(command, cwd=REPOSITORY, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout is not None
-        yield RunningStub(f"http://127.0.0.1:{int(process.stdout.readline())}")
+        yield f"http://127.0.0.1:{int(process.stdout.readline())}"
 
 
-async def _serve(flags: argparse.Namespace) -> None:
-    stub = Stub(flags)
+async def _serve(stub: Stub) -> None:
     server = await asyncio.get_running_loop().create_server(lambda: Connection(stub), "127.0.0.1", 0, backlog=65535)
     print(server.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hold", type=int, default=1, help="answer only once this many requests are in flight")
-    parser.add_argument("--patience", type=float, default=0.25, help="or after this many seconds without a request")
-    parser.add_argument("--fault_rate", type=float, default=0.0, help=f"share of requests that get one of {FAULTS}")
+if __name__ == "__main__":
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    uvloop.run(_serve(parser.parse_args()))
-
-
-if __name__ == "__main__":
-    main()
+    uvloop.run(_serve(Stub(int(sys.argv[1]), float(sys.argv[2]))))

@@ -18,7 +18,7 @@ class Completion:
 
 
 class Runner(ABC):
-    """Built from a model folder and a weight format, and ready to generate once built."""
+    """Built from a model folder, a weight format and a device, and ready to generate once built."""
 
     description: str  # version and configuration, for the report
     peak_kv_bytes = 0  # held by live requests during the last `generate`, if the engine tells

@@ -17,17 +17,18 @@ MODEL_NAME = "llm"
 class Launcher:
     """Ready for requests once built."""
 
-    def __init__(self, folder: Path | str, weight_format: str) -> None:
-        http_port, self.grpc_port, metrics_port, openai_port = _free_ports(4)
+    def __init__(self, folder: Path | str, weight_format: str, device: str) -> None:
+        http_port, grpc_port, metrics_port, openai_port = _free_ports(4)
+        self.triton_ports = {"http": http_port, "grpc": grpc_port}
         self.openai_url = f"http://{LOOPBACK}:{openai_port}/v1"
         flags = {
             "hf_model_id_path": folder,
             "torch_dtype": weight_format,
-            "device": "cpu",
+            "device": device,
             "max_batch_size": MAX_CONCURRENT_REQUESTS,
             "triton_model_name": MODEL_NAME,
             "triton_port": http_port,
-            "grpc_port": self.grpc_port,
+            "grpc_port": grpc_port,
             "metrics_port": metrics_port,
             "server_port": openai_port,
         }

@@ -24,7 +24,7 @@ class _Sequence:
 
 
 class LlamaCppRunner(Runner):
-    def __init__(self, folder: Path, weight_format: str) -> None:
+    def __init__(self, folder: Path, weight_format: str, device: str) -> None:
         llama.llama_backend_init()
         params = llama.llama_model_default_params()
         self._model = llama.llama_model_load_from_file(bytes(folder / "model.gguf"), params)

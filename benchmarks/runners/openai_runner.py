@@ -16,8 +16,8 @@ from benchmarks.workloads import Request
 class OpenAIRunner(Runner):
     """Reads the events itself: the `openai` package spends more on a chunk than the server does."""
 
-    def __init__(self, folder: Path, weight_format: str) -> None:
-        self._launcher = Launcher(folder, weight_format)
+    def __init__(self, folder: Path, weight_format: str, device: str) -> None:
+        self._launcher = Launcher(folder, weight_format, device)
         self.description = f"deploy.serve_triton, {weight_format}, streamed completions, aiohttp on the same cores"
 
     def generate(self, requests: list[Request], sampled: bool) -> list[Completion]:

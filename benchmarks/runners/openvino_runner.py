@@ -19,12 +19,12 @@ TOKENS_PER_STEP = 256  # the default; larger steps were no faster
 
 
 class OpenVinoRunner(Runner):
-    def __init__(self, folder: Path, weight_format: str) -> None:
+    def __init__(self, folder: Path, weight_format: str, device: str) -> None:
         scheduler = genai.SchedulerConfig()
         scheduler.max_num_seqs = MAX_CONCURRENT_REQUESTS
         scheduler.max_num_batched_tokens = TOKENS_PER_STEP
         scheduler.cache_size = 1  # GB; a cache that grows on demand is copied each time it does
-        self._pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU")
+        self._pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, device.upper())
         self._request_ids = itertools.count()
         self.description = f"OpenVINO GenAI {genai.__version__.split('-')[0]}, {weight_format}, continuous batching"
 

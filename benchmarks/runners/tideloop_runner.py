@@ -24,19 +24,21 @@ def sampling_params(output_length: int, sampled: bool = False) -> SamplingParams
     )
 
 
-def load_engine(folder: Path, weight_format: str = "bfloat16") -> DynamicInferenceEngine:
+def load_engine(folder: Path, weight_format: str = "bfloat16", device: str = "cpu") -> DynamicInferenceEngine:
     return DynamicInferenceEngine.from_pretrained(
         str(folder),
-        device="cpu",
-        dtype="bfloat16" if has_bf16_arithmetic() else "auto",  # a model that transformers runs then gets float32
+        device=device,
+        backend="cuda" if device == "cuda" else "auto",  # by name, so that a fallback is never measured
+        # Without bf16 arithmetic, a model that transformers runs gets float32.
+        dtype="bfloat16" if device == "cuda" or has_bf16_arithmetic() else "auto",
         max_batch_size=MAX_CONCURRENT_REQUESTS,
         quantization="int8" if weight_format == "int8" else None,
     )
 
 
 class TideloopRunner(Runner):
-    def __init__(self, folder: Path, weight_format: str) -> None:
-        self._engine = load_engine(folder, weight_format)
+    def __init__(self, folder: Path, weight_format: str, device: str) -> None:
+        self._engine = load_engine(folder, weight_format, device)
         self.description = self._engine.description
 
     def generate(self, requests: list[Request], sampled: bool) -> list[Completion]:

@@ -25,9 +25,10 @@ class _StepClock(transformers.generation.BaseStreamer):
 
 
 class TransformersRunner(Runner):
-    def __init__(self, folder: Path, weight_format: str) -> None:
+    def __init__(self, folder: Path, weight_format: str, device: str) -> None:
         torch.set_num_threads(usable_cores())
         self._folder = folder
+        self._device = device
         self._batch_dtype = weight_format
         # Without bf16 arithmetic, batches are fastest in fp32, but one request gains more by reading less.
         self._single_dtype = "float16" if weight_format == "float32" else weight_format
@@ -46,20 +47,16 @@ class TransformersRunner(Runner):
     def _load(self, dtype: str) -> None:
         self._dtype: str = dtype
         self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(self._folder, dtype=dtype)
-        self._model.generation_config.eos_token_id = None
+        self._model.to(self._device).generation_config.eos_token_id = None
 
     def generate(self, requests: list[Request], sampled: bool) -> list[Completion]:
-        return generate_padded(self._model, requests, sampled)
-
-
-def generate_padded(model: Any, requests: list[Request], sampled: bool) -> list[Completion]:
-    # A batch runs until its longest request ends, so requests of similar length go together.
-    order = sorted(range(len(requests)), key=lambda index: requests[index].output_length)
-    completions: dict[int, Completion] = {}
-    for start in range(0, len(order), MAX_CONCURRENT_REQUESTS):
-        batch = order[start : start + MAX_CONCURRENT_REQUESTS]
-        completions.update(zip(batch, _run_batch(model, [requests[i] for i in batch], sampled), strict=True))
-    return [completions[index] for index in range(len(requests))]
+        # A batch runs until its longest request ends, so requests of similar length go together.
+        order = sorted(range(len(requests)), key=lambda index: requests[index].output_length)
+        done: dict[int, Completion] = {}
+        for start in range(0, len(order), MAX_CONCURRENT_REQUESTS):
+            batch = order[start : start + MAX_CONCURRENT_REQUESTS]
+            done.update(zip(batch, _run_batch(self._model, [requests[i] for i in batch], sampled), strict=True))
+        return [done[index] for index in range(len(requests))]
 
 
 @torch.inference_mode()

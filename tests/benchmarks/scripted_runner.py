@@ -9,7 +9,7 @@ from benchmarks.workloads import Request
 
 
 class ScriptedRunner(Runner):
-    def __init__(self, folder: Path, weight_format: str) -> None:
+    def __init__(self, folder: Path, weight_format: str, device: str) -> None:
         self._behavior = weight_format
         print("noise on stdout must not reach the harness", flush=True)
         if weight_format == "fails to load":

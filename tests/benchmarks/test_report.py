@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.harness.results import Measurement, Results, Series
 from benchmarks.machine import MachineLimits
-from benchmarks.models import ModelShape
-from benchmarks.plot import save_plot
+from benchmarks.models.shape import ModelShape
 from benchmarks.report import render_report
-from benchmarks.results import Measurement, Results, Series
+from benchmarks.report.plot import save_plot
+from benchmarks.report.targets import Verdict, judge
 from benchmarks.runners.base import Completion
-from benchmarks.targets import Verdict, judge
 
 SMOL_135M = ModelShape(layers=30, hidden=576, intermediate=1536, heads=9, kv_heads=3, vocabulary=49152)
 
@@ -87,3 +87,19 @@ def test_the_report_and_plot_can_be_rebuilt_from_json(tmp_path: Path) -> None:
     assert "| vllm | - | **Dropped** after loading: no answer in 600 s |" in report
     save_plot(loaded, tmp_path / "run.png")
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_gpu_is_judged_by_medians_and_by_its_bandwidth() -> None:
+    speeds = {("single", "tideloop"): [100, 900, 200], ("mixed", "tideloop"): [90], ("mixed", "transformers"): [20]}
+    series = [Series("135m", *key, "first", rounds=list(map(Measurement, rounds))) for key, rounds in speeds.items()]
+    series.append(Series("135m", "single", "transformers", "first", failure="single, round 1: no answer in 0 s"))
+    limits = MachineLimits(500 * SMOL_135M.weight_bytes(16), 0, 0)
+    results = Results("a test GPU", limits, shapes={"135m": SMOL_135M}, series=series, device="cuda")
+    report = " ".join(render_report(results).split())
+    assert "| single | tideloop | 200.0 | 100.0 to 900.0 |" in report
+    assert "| mixed | tideloop | 90.0 | 90.0 to 90.0 |" in report
+    assert "| transformers | - | **Dropped** after single" in report
+    assert judge(results, "135m") == [
+        Verdict("mixed ÷ transformers", "3.0x", "4.50x", "met"),
+        Verdict("single, of the memory bandwidth", "60%", "40%", "missed"),
+    ]

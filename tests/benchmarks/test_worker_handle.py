@@ -5,8 +5,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.engines import Engine
-from benchmarks.worker_handle import EngineFailure, WorkerHandle
+from benchmarks.harness.engines import Engine
+from benchmarks.harness.worker_handle import EngineFailure, WorkerHandle
 from benchmarks.workloads import Request
 
 REQUESTS = [Request([1, 2, 3], 5), Request([4], 7)]

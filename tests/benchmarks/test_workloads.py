@@ -1,8 +1,9 @@
 import pytest
 
-from benchmarks.limits import limit_tokens_per_second
+from benchmarks.harness.limits import limit_tokens_per_second
 from benchmarks.machine import MachineLimits
-from benchmarks.models import LLAMA_1B, ModelShape
+from benchmarks.models import LLAMA_1B, RANDOM_MODELS
+from benchmarks.models.shape import ModelShape
 from benchmarks.workloads import WORKLOADS
 
 SMOL_135M = ModelShape(layers=30, hidden=576, intermediate=1536, heads=9, kv_heads=3, vocabulary=49152)
@@ -47,3 +48,8 @@ def test_attention_counts_toward_the_limit_of_long_prompts() -> None:
     seconds = 2.32e12 / 190e9 + 63 * 461e6 / 33e9
     limit = limit_tokens_per_second(WORKLOADS["long"], SMOL_135M, ZEN_3, bits=16)
     assert limit == pytest.approx(256 / seconds, rel=0.01)
+
+
+def test_a_step_reads_the_8b_shapes_head_but_not_its_embedding_table() -> None:
+    shape = RANDOM_MODELS["8b"]
+    assert shape.weight_bytes(16) == 2 * (8_030_261_248 - 128256 * 4096 - 65 * 4096)

@@ -13,7 +13,10 @@ CORES_VARIABLE = "TIDELOOP_BENCH_CORES"
 
 @dataclass(frozen=True)
 class MachineLimits:
-    """Vector units and memory on all usable cores. Matrix units (AMX, SME) are not measured."""
+    """Vector units and memory on all usable cores. Matrix units (AMX, SME) are not measured.
+
+    A GPU has only its rated bandwidth, and 0 for the rest.
+    """
 
     bytes_per_second: float
     float_ops_per_second: float  # the faster of fp32 and bf16
@@ -23,8 +26,12 @@ class MachineLimits:
         return MachineLimits(*map(max, astuple(self), astuple(other)))
 
 
-def measure_limits() -> MachineLimits:
-    source = Path(__file__).with_name("machine_limits.cpp")
+def measure_limits(device: str) -> MachineLimits:
+    if device == "cuda":
+        from triton.testing import get_dram_gbps
+
+        return MachineLimits(get_dram_gbps() * 1e9, 0, 0)
+    source = Path(__file__).with_name("limits.cpp")
     flags = ["-std=c++20", "-O2", "-march=native", "-ffp-contract=fast", "-pthread"]
     with tempfile.TemporaryDirectory() as scratch:
         program = Path(scratch) / source.stem
@@ -45,7 +52,11 @@ def has_bf16_arithmetic() -> bool:
     return "avx512_bf16" in _cpu_info().get("flags", "").split()
 
 
-def describe_hardware() -> str:
+def describe_hardware(device: str = "cpu") -> str:
+    if device == "cuda":
+        import torch
+
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     info = _cpu_info()
     name = info.get("model name", platform.machine())
     # Virtual machines often hide the product name; family and model still identify the core.

@@ -2,15 +2,15 @@
 
 import json
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.limits import limit_tokens_per_second
+from benchmarks.harness.limits import limit_tokens_per_second
 from benchmarks.machine import MachineLimits
-from benchmarks.models import ModelShape
+from benchmarks.models.shape import ModelShape
 from benchmarks.runners.base import Completion
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -80,6 +80,7 @@ class Results:
     shortened_by: int = 1
     shapes: dict[str, ModelShape] = field(default_factory=dict)
     series: list[Series] = field(default_factory=list)
+    device: str = "cpu"
 
     def workload(self, name: str) -> Workload:
         return WORKLOADS[name].shortened(self.shortened_by)
@@ -98,7 +99,7 @@ class Results:
         series = {(s.model, s.workload, s.engine): s for s in self.series}
         series |= {(s.model, s.workload, s.engine): s for s in later.series if s.rounds or s.failure}
         limits = self.limits.best_with(later.limits)
-        return Results(self.hardware, limits, self.shortened_by, self.shapes | later.shapes, [*series.values()])
+        return replace(self, limits=limits, shapes=self.shapes | later.shapes, series=[*series.values()])
 
     def save(self, path: Path) -> None:
         unfinished = path.with_suffix(".partial")
@@ -108,10 +109,7 @@ class Results:
     @classmethod
     def load(cls, path: Path) -> "Results":
         saved = json.loads(path.read_text())
-        return cls(
-            hardware=saved["hardware"],
-            limits=MachineLimits(**saved["limits"]),
-            shortened_by=saved["shortened_by"],
-            shapes={model: ModelShape(**shape) for model, shape in saved["shapes"].items()},
-            series=[Series(**s | {"rounds": [Measurement(**m) for m in s["rounds"]]}) for s in saved["series"]],
-        )
+        saved["limits"] = MachineLimits(**saved["limits"])
+        saved["shapes"] = {model: ModelShape(**shape) for model, shape in saved["shapes"].items()}
+        saved["series"] = [Series(**s | {"rounds": [Measurement(**m) for m in s["rounds"]]}) for s in saved["series"]]
+        return cls(**saved)

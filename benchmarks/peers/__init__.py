@@ -1,4 +1,7 @@
-"""Where the peers live, and the environment that keeps them quiet and on loopback."""
+"""Where the peers live, and the environment that keeps them quiet and on loopback.
+
+Each `to_*` module writes a checkpoint in a peer's format, given `SOURCE DESTINATION FORMAT`.
+"""
 
 import os
 from ctypes.util import find_library
@@ -6,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.machine import CORES_VARIABLE, usable_cores
 
-CHECKOUT = Path(__file__).resolve().parent.parent
+CHECKOUT = Path(__file__).resolve().parents[2]
 
 PRIVATE_ENVIRONMENT = {
     "DO_NOT_TRACK": "1",

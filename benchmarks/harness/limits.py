@@ -1,7 +1,9 @@
 """From the machine's limits to a workload's limit in generated tokens per second."""
 
+import math
+
 from benchmarks.machine import MachineLimits
-from benchmarks.models import ModelShape
+from benchmarks.models.shape import ModelShape
 from benchmarks.workloads import MAX_CONCURRENT_REQUESTS, Workload
 
 
@@ -18,12 +20,13 @@ def limit_tokens_per_second(workload: Workload, shape: ModelShape, machine: Mach
     With 8-bit weights the matrix products run at the int8 rate. Decode steps that ride along with a
     prefill share its reads, so a scheduler could in principle exceed this figure slightly.
     """
-    matrix_rate = machine.int8_ops_per_second if bits == 8 else machine.float_ops_per_second
+    float_rate = machine.float_ops_per_second or math.inf
+    matrix_rate = machine.int8_ops_per_second if bits == 8 else float_rate
 
     def arithmetic_seconds(tokens_in: int, tokens_out: int, attended: int) -> float:
         products = 2 * (tokens_in * shape.body_weights + tokens_out * shape.head_weights)
         attention = 4 * shape.hidden * shape.layers * attended
-        return products / matrix_rate + attention / machine.float_ops_per_second
+        return products / matrix_rate + attention / float_rate
 
     lengths = workload.lengths
     prefill_attended = sum(prompt * (prompt + 1) // 2 for prompt, _ in lengths)

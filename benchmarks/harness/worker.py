@@ -1,4 +1,4 @@
-"""The process that one engine lives in: `RUNNER FOLDER WEIGHT_FORMAT`, then a line of JSON per job."""
+"""The process that one engine lives in: `RUNNER FOLDER WEIGHT_FORMAT DEVICE`, then a line of JSON per job."""
 
 import json
 import os
@@ -28,11 +28,11 @@ def run_job(runner: Runner, requests: list[Request], sampled: bool) -> dict[str,
     }
 
 
-def main(runner_name: str, folder: str, weight_format: str) -> None:
+def main(runner_name: str, folder: str, weight_format: str, device: str) -> None:
     # Engines print, also from C++, so replies get a private copy of stdout and the rest goes to the log.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    with closing(pkgutil.resolve_name(runner_name)(Path(folder), weight_format)) as runner:
+    with closing(pkgutil.resolve_name(runner_name)(Path(folder), weight_format, device)) as runner:
         print(json.dumps({"description": runner.description}), file=replies)
         for line in sys.stdin:
             job = json.loads(line)

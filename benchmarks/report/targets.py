@@ -4,30 +4,32 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from benchmarks.engines import (
-    ENGINES,
-    LLAMACPP_Q8,
-    OURS,
-    OURS_INT8,
-    OURS_THROUGH_OPENAI,
-    OURS_THROUGH_TRITON,
-    TRANSFORMERS,
-)
-from benchmarks.results import Results, Series
+from benchmarks.harness import engines
+from benchmarks.harness.engines import ENGINES, LLAMACPP_Q8, OURS, OURS_INT8, TRANSFORMERS, VLLM
+from benchmarks.harness.results import Results, Series
 
 # The ratios are set for the smallest model; on the larger ones a lead is enough.
 REFERENCE_MODEL = "135m"
 OVER_BEST_PEER = {"single": 1.3, "batch": 1.5, "mixed": 1.6, "long": 1.2}
 OVER_TRANSFORMERS = {"single": 2.0, "batch": 1.2, "mixed": 2.0}
-GPT2_OVER_TRANSFORMERS = 1.5
+GPT2_MIXED_OVER = {TRANSFORMERS: 1.5}  # not a model of our own decoder, so this tests only the scheduler
+GPU_MIXED_OVER = {TRANSFORMERS: 3.0, VLLM: 1.2}
+GPU_SHARE_OF_BANDWIDTH = 0.6
 INT8_OVER_Q8 = 1.7
 # A lead over every peer at this share of the limit also meets a target that is set against a peer.
 SUFFICIENT_SHARE_OF_LIMIT = 0.7
 SAMPLED_OVER_BATCH = 0.9
 SERVED_OVER_IN_PROCESS = 0.85
+FRONT_ENDS = {
+    engines.OURS_THROUGH_TRITON: "Triton's gRPC",
+    engines.OURS_THROUGH_TRITON_HTTP: "Triton's HTTP",
+    engines.OURS_THROUGH_OPENAI: "the OpenAI API",
+}
 LAUNCH_SECONDS = 20
 MEMORY_PER_WEIGHT_BYTE = 1.2
 MEMORY_ALLOWANCE_BYTES = 800e6
+
+Status = Literal["met", "met at the limit", "missed"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Verdict:
     name: str
     needed: str
     measured: str
-    status: Literal["met", "met at the limit", "missed"]
+    status: Status
 
 
 def best_peer(measured: dict[str, Series], bits: int) -> Series | None:
@@ -45,11 +47,26 @@ def best_peer(measured: dict[str, Series], bits: int) -> Series | None:
 
 def judge(results: Results, model: str) -> list[Verdict]:
     """One verdict for each target whose two sides were both measured."""
-    if model == "gpt2":  # not a model of our own decoder, so only the scheduler is on trial
-        ours, peer = map(results.measured(model, "mixed").get, (OURS, TRANSFORMERS))
-        return [_ratio("mixed ÷ transformers", ours, peer, GPT2_OVER_TRANSFORMERS)] if ours and peer else []
+    if results.device == "cuda":
+        return [*_on_mixed(results, model, GPU_MIXED_OVER), *_share_of_bandwidth(results, model)]
+    if model == "gpt2":
+        return list(_on_mixed(results, model, GPT2_MIXED_OVER))
     verdicts = [*_against_peers(results, model), *_against_ourselves(results, model)]
     return [verdict for verdict in verdicts if verdict] + list(_footprint(results, model))
+
+
+def _on_mixed(results: Results, model: str, needed: dict[str, float]) -> Iterator[Verdict]:
+    mixed = results.measured(model, "mixed")
+    for peer, ratio in needed.items():
+        if OURS in mixed and peer in mixed:
+            yield _ratio(f"mixed ÷ {peer}", mixed[OURS], mixed[peer], ratio)
+
+
+def _share_of_bandwidth(results: Results, model: str) -> Iterator[Verdict]:
+    if ours := results.measured(model, "single").get(OURS):
+        share = ours.speed * results.shapes[model].weight_bytes(16) / results.limits.bytes_per_second
+        status: Status = "met" if share >= GPU_SHARE_OF_BANDWIDTH else "missed"
+        yield Verdict("single, of the memory bandwidth", f"{GPU_SHARE_OF_BANDWIDTH:.0%}", f"{share:.0%}", status)
 
 
 def _against_peers(results: Results, model: str) -> Iterator[Verdict | None]:
@@ -82,7 +99,7 @@ def _against_ourselves(results: Results, model: str) -> Iterator[Verdict | None]
     sampled, batch, mixed = (results.measured(model, name) for name in ("sampled", "batch", "mixed"))
     if OURS in sampled and OURS in batch:
         yield _ratio("sampled ÷ batch", sampled[OURS], batch[OURS], SAMPLED_OVER_BATCH)
-    for engine, front_end in ((OURS_THROUGH_TRITON, "Triton"), (OURS_THROUGH_OPENAI, "the OpenAI API")):
+    for engine, front_end in FRONT_ENDS.items():
         if engine in mixed and OURS in mixed:
             yield _ratio(f"mixed through {front_end} ÷ in process", mixed[engine], mixed[OURS], SERVED_OVER_IN_PROCESS)
 
@@ -106,7 +123,7 @@ def _footprint(results: Results, model: str) -> Iterator[Verdict]:
         allowed = MEMORY_PER_WEIGHT_BYTE * weight_bytes + kv_bytes + MEMORY_ALLOWANCE_BYTES
         used = max(measurement.peak_memory_bytes for series in own for measurement in series.rounds)
         yield _at_most(f"memory, {engine}", used / 1e6, allowed / 1e6, "MB")
-        if engine == OURS_THROUGH_TRITON and own[0].load_seconds:
+        if engine == engines.OURS_THROUGH_TRITON and own[0].load_seconds:
             yield _at_most("launch to ready", own[0].load_seconds, LAUNCH_SECONDS, "s")
 
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines import Engine
+from benchmarks.harness.engines import Engine
+from benchmarks.harness.process_tree import ProcessTree
+from benchmarks.harness.results import Measurement
 from benchmarks.peers import worker_environment
-from benchmarks.process_tree import ProcessTree
-from benchmarks.results import Measurement
 from benchmarks.runners.base import Completion
 from benchmarks.workloads import Request
 
@@ -29,10 +29,11 @@ class WorkerHandle:
     def __init__(self, engine: Engine, folder: Path, log: Path, load_timeout: float) -> None:
         self._log = log
         self._idle = False
+        settings = (engine.weight_format, engine.device)
         start = time.monotonic()
         with log.open("w") as log_file:
             self._process = subprocess.Popen(
-                [engine.python, "-m", "benchmarks.worker", engine.runner, folder, engine.weight_format],
+                [engine.python, "-m", "benchmarks.harness.worker", engine.runner, folder, *settings],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log_file,
@@ -76,8 +77,8 @@ class WorkerHandle:
             raise EngineFailure(f"no answer in {timeout:.0f} s")
         line = self._process.stdout.readline()
         if not line.endswith(b"\n"):
-            last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise EngineFailure(f"the worker died (see {self._log.name}): {last_words[:200]}")
+            last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise EngineFailure(f"the worker died (see {self._log.name}): {last_line[:200]}")
         self._tree.send(signal.SIGSTOP)
         self._idle = True
         return json.loads(line)

@@ -5,8 +5,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.engines import ENGINES
-from benchmarks.results import Results
+from benchmarks.harness.engines import ENGINES
+from benchmarks.harness.results import Results
 from benchmarks.workloads import WORKLOADS
 
 OUR_COLOR, PEER_COLOR = "#0b7285", "#adb5bd"

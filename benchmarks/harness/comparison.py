@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-from benchmarks.engines import Engine
-from benchmarks.models import ModelShape, model_folder, word_token_ids
-from benchmarks.results import Results, Series
-from benchmarks.worker_handle import EngineFailure, WorkerHandle
+from benchmarks.harness.engines import Engine
+from benchmarks.harness.results import Measurement, Results, Series
+from benchmarks.harness.worker_handle import EngineFailure, WorkerHandle
+from benchmarks.models import word_token_ids
+from benchmarks.models.shape import ModelShape
 from benchmarks.workloads import Workload
 
 LOAD_TIMEOUT_SECONDS = 600  # vLLM compiles the model
@@ -15,14 +17,20 @@ SLOWEST_SHARE_OF_LIMIT = 0.05
 
 
 class Comparison:
-    """Adds to `results` and saves them to `path` at every step, so an interrupted run loses nothing."""
+    """Adds to `results` and saves them to `path` at every step, so an interrupted run loses nothing.
 
-    def __init__(self, model: str, results: Results, path: Path, timeout: float | None = None) -> None:
+    `timeout` is for one round. `deadline`, a `time.monotonic()`, is for the whole run.
+    """
+
+    def __init__(
+        self, model: str, folder: Path, results: Results, path: Path, timeout: float | None, deadline: float
+    ) -> None:
         self._model = model
+        self._folder = folder
         self._results = results
         self._path = path
         self._timeout = timeout
-        folder = model_folder(model)
+        self._deadline = deadline
         results.shapes[model] = ModelShape.of(folder)
         self._token_ids = word_token_ids(folder)
         self._workers: dict[str, WorkerHandle] = {}
@@ -40,8 +48,8 @@ class Comparison:
                     for name in reversed(names) if round_index % 2 else names:
                         self._measure(name, self._results.workload(workload), round_index)
         finally:
-            for worker in self._workers.values():
-                worker.close()
+            while self._workers:
+                self._workers.popitem()[1].close()
 
     def _start(self, engine: Engine, workloads: list[str]) -> None:
         series = {name: Series(self._model, name, engine.name, run=self._path.stem) for name in workloads}
@@ -50,7 +58,8 @@ class Comparison:
         log = self._path.with_suffix("") / f"{self._model}-{engine.name}.log"
         log.parent.mkdir(parents=True, exist_ok=True)
         try:
-            worker = WorkerHandle(engine, engine.model_files(self._model), log, LOAD_TIMEOUT_SECONDS)
+            files = engine.model_files(self._model, self._folder)
+            worker = WorkerHandle(engine, files, log, self._until_deadline(LOAD_TIMEOUT_SECONDS))
         except (EngineFailure, subprocess.CalledProcessError) as error:
             self._drop(engine.name, f"loading: {error}")
             return
@@ -63,17 +72,25 @@ class Comparison:
         worker = self._workers[engine]
         best_seconds = workload.generated_tokens / self._results.limit(self._model, workload.name, bits=16)
         timeout = self._timeout or 60 + best_seconds / SLOWEST_SHARE_OF_LIMIT
+
+        def run(load: Workload, name: str) -> Measurement:
+            return worker.run(load.requests(self._token_ids, name), load.sampled, self._until_deadline(timeout))
+
         try:
             if round_index == 0:
-                for index, warm_up in enumerate(workload.warm_ups()):
-                    worker.run(warm_up.requests(self._token_ids, f"warm-up {index}"), workload.sampled, timeout)
-            measurement = worker.run(workload.requests(self._token_ids, str(round_index)), workload.sampled, timeout)
+                # A GPU's kernels are compiled and captured for each shape, and a whole round there is short.
+                for index, warm_up in enumerate([workload] if self._results.device == "cuda" else workload.warm_ups()):
+                    run(warm_up, f"warm-up {index}")
+            measurement = run(workload, str(round_index))
         except EngineFailure as error:
             self._workers.pop(engine).close()
             self._drop(engine, f"{workload.name}, round {round_index + 1}: {error}")
             return
         self._series[engine][workload.name].rounds.append(measurement)
         self._record(engine, f"{workload.name}, round {round_index + 1}: {measurement.tokens_per_second:.1f} tokens/s")
+
+    def _until_deadline(self, seconds: float) -> float:
+        return max(0, min(seconds, self._deadline - time.monotonic()))
 
     def _drop(self, engine: str, reason: str) -> None:
         for entry in self._series[engine].values():
@@ -82,4 +99,4 @@ class Comparison:
 
     def _record(self, engine: str, event: str) -> None:
         self._results.save(self._path)
-        print(f"{self._model:5} {engine:16} {event}", file=sys.stderr)
+        print(f"{self._model:5} {engine:20} {event}", file=sys.stderr)

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 
-from benchmarks.engines import ENGINES
-from benchmarks.results import Results, Series
-from benchmarks.targets import best_peer, judge
+from benchmarks.harness.engines import ENGINES
+from benchmarks.harness.results import Results, Series
+from benchmarks.report.targets import best_peer, judge
 from benchmarks.workloads import WORKLOADS
 
 ABSENT = "-"
@@ -27,11 +27,15 @@ SPEED_COLUMNS = (
 
 def render_report(results: Results) -> str:
     limits = results.limits
+    bandwidth = f"{limits.bytes_per_second / 1e9:.1f} GB/s"
+    arithmetic = (
+        f"{limits.float_ops_per_second / 1e9:.0f} GFLOP/s, {limits.int8_ops_per_second / 1e9:.0f} GOP/s in int8"
+    )
     parts = [
         "# Benchmark",
-        f"{results.hardware}. Measured limits: {limits.bytes_per_second / 1e9:.1f} GB/s, "
-        f"{limits.float_ops_per_second / 1e9:.0f} GFLOP/s, "
-        f"{limits.int8_ops_per_second / 1e9:.0f} GOP/s in int8.",
+        f"{results.hardware}. Measured limits: {bandwidth}, {arithmetic}."
+        if results.device == "cpu"
+        else f"{results.hardware}. The limits count only memory, at its rated {bandwidth}.",
         "Figures are medians over the rounds. Tokens/s counts generated tokens, with prefill in the time. "
         "The time to the first token includes queueing. Each engine is set against the peers and the limit "
         "of its own weight width.",

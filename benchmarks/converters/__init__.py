@@ -1,1 +1,0 @@
-"""Programs that write a checkpoint in a peer's format: `SOURCE DESTINATION FORMAT`."""

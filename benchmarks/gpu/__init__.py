@@ -1,1 +1,0 @@
-"""The GPU benchmark, on random weights. It needs no network, PyTriton or compiled extension."""
