@@ -1,5 +1,7 @@
 """Decodes one token at a time, in whole characters, at a constant cost per token."""
 
+from collections.abc import Callable, Sequence
+
 from engine.text.tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"
@@ -10,15 +12,15 @@ _MAX_CHARACTER_TOKENS = 4
 class Detokenizer:
     """A token's text depends on those before it, so each is decoded after a few of them."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], is_shown: Callable[[int], bool]) -> None:
         self._decode = tokenizer.decode
-        self._has_text = tokenizer.has_text
+        self._is_shown = is_shown
         self._pending: list[int] = []
-        continues_text = any(map(self._has_text, prompt))
+        continues_text = any(map(tokenizer.has_text, prompt))
         self._context, self._context_text = (tokenizer.plain_word, tokenizer.plain_text) if continues_text else ([], "")
 
     def push(self, token: int) -> str:
-        if not self._has_text(token):
+        if not self._is_shown(token):
             return ""
         self._pending.append(token)
         text = self._pending_text()

@@ -1,16 +1,28 @@
 """A request's generated text. Streams and results are both made of these pieces, so they agree."""
 
+from collections.abc import Callable
+
 from engine.params import SamplingParams
 from engine.text.detokenizer import Detokenizer
 from engine.text.stop_strings import StopStrings
 from engine.text.tokenizer import Tokenizer
 
 
+def shown_in_text(tokenizer: Tokenizer, params: SamplingParams) -> Callable[[int], bool]:
+    """Says of a token whether it shows in this request's text."""
+    if not params.skip_special_tokens:
+        return lambda token: token < tokenizer.size
+    if visible := params.visible_token_ids:
+        return lambda token: tokenizer.has_text(token) or token in visible
+    return tokenizer.has_text
+
+
 class OutputText:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
         self.tokenizer = tokenizer
         self.stopped = False
-        self._detokenizer = Detokenizer(tokenizer, prompt)
+        self._is_shown = shown_in_text(tokenizer, params)
+        self._detokenizer = Detokenizer(tokenizer, prompt, self._is_shown)
         self._keep_stop = params.detokenize_stop_sequence
         self._stops = StopStrings(params.stop_words, self._keep_stop) if params.stop_words else None
 
@@ -25,5 +37,7 @@ class OutputText:
         if self._stops is None:
             return text
         text = self._stops.push(text, may_stop)
+        if not (is_stop_token or self._stops.found or self._is_shown(token)):
+            text += self._stops.push_hidden(self.tokenizer.token_text(token), may_stop)
         self.stopped = self._stops.found
-        return text + self._stops.held if is_last or is_stop_token else text
+        return text + self._stops.flush() if is_last or is_stop_token else text

@@ -10,6 +10,7 @@ class StopStrings:
         self._keep_stop = keep_stop
         self.held = ""
         self.found = False
+        self._hidden: set[int] = set()  # positions in `held`
 
     def push(self, text: str, may_stop: bool = True) -> str:
         """Returns the text that is now safe to show."""
@@ -19,10 +20,28 @@ class StopStrings:
         if match is not None:
             end, start = match
             self.found, self.held = True, ""
-            return text[: end if self._keep_stop else start]
+            return self._without_hidden(text[:start]) + (text[start:end] if self._keep_stop else "")
         safe = next((i for i in range(len(text)) if self._could_start_stop(text[i:])), len(text))
         self.held = text[safe:]
-        return text[:safe]
+        return self._without_hidden(text[:safe])
+
+    def push_hidden(self, special_token: str, may_stop: bool = True) -> str:
+        """A special token counts if a stop string spells it out, but shows only as part of a stop that is kept."""
+        if not any(special_token in stop for stop in self._stops):
+            return ""
+        self._hidden.update(range(len(self.held), len(self.held) + len(special_token)))
+        return self.push(special_token, may_stop)
+
+    def flush(self) -> str:
+        """What was held back, once no more text will come."""
+        text, self.held = self.held, ""
+        return self._without_hidden(text)
+
+    def _without_hidden(self, released: str) -> str:
+        if not self._hidden:
+            return released
+        hidden, self._hidden = self._hidden, {at - len(released) for at in self._hidden if at >= len(released)}
+        return "".join(character for at, character in enumerate(released) if at not in hidden)
 
     def _first_match(self, text: str, already_searched: int) -> tuple[int, int] | None:
         """The end and start of the match that ends first, so the split into tokens cannot matter."""

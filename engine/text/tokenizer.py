@@ -73,6 +73,10 @@ class Tokenizer:
             self._token_texts[token] = self.decode([*self.plain_word, token]).removeprefix(self.plain_text)
         return self._token_texts[token]
 
+    def drops_leading_space(self, token: int) -> bool:
+        """Whether the token's space only marks the start of a word, and so is no part of a text that it starts."""
+        return self.token_text(token).startswith(" ") and self.decode([token]) != self.token_text(token)
+
     def token_bytes(self, token: int) -> bytes:
         """Unlike a token's text, these can be part of a character."""
         if token < self.size and "\ufffd" in self.token_text(token) and (vocabulary := self.vocabulary()) is not None:

@@ -8,6 +8,7 @@ from tokenizers import decoders, models, normalizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from engine import InvalidRequestError, SamplingParams
+from engine.text.offsets import DecodedOffsets, offsets_in
 from engine.text.output import OutputText
 from engine.text.stop_strings import StopStrings
 from engine.text.tokenizer import Tokenizer
@@ -110,6 +111,47 @@ def test_stop_strings_match_text_not_tokens(tokenizer, answer, stops):
     tokens = tokenizer.encode(answer, add_special_tokens=False)
     pieces = pieces_of(tokenizer, [tokenizer.pretrained.bos_token_id], tokens, stop_words=stops)
     assert "".join(pieces) == cut_at_stop(answer, stops, keep_stop=False)
+
+
+def test_a_special_token_can_be_a_stop_string_or_part_of_one(tokenizer):
+    mark, special = tokenizer.pretrained.bos_token, tokenizer.pretrained.bos_token_id
+    a, b = (tokenizer.encode(text, add_special_tokens=False)[-1:] for text in ("a.", "ab b"))
+    before, after = tokenizer.token_text(*a), tokenizer.token_text(*b)
+
+    def text(*stops, tokens=(*a, special, *b, *a), **options):
+        return "".join(pieces_of(tokenizer, a, tokens, stop_words=stops, **options))
+
+    assert text(mark) == text(mark + after) == before
+    assert text(before + mark) == ""
+    assert text(mark, detokenize_stop_sequence=True) == before + mark
+    assert text(mark + "x") == text(mark[:2]) == before + after + before
+    assert text(mark + "x", tokens=[*a, special]) == before
+    assert text(mark + "x", after, tokens=[special, special, *a, *b]) == before
+
+
+def test_special_tokens_show_when_asked_for(tokenizer):
+    bos, eos = tokenizer.pretrained.bos_token_id, tokenizer.pretrained.eos_token_id
+    the = tokenizer.encode("a the")[-1]
+
+    def text(**options):
+        return "".join(pieces_of(tokenizer, [the], [bos, the, eos, tokenizer.size + 3], **options))
+
+    assert text() == " the"
+    assert text(skip_special_tokens=False) == f"{tokenizer.pretrained.bos_token} the{tokenizer.pretrained.eos_token}"
+    assert text(visible_token_ids=[eos]) == f" the{tokenizer.pretrained.eos_token}"
+
+
+@given(text=TEXTS.filter(lambda text: "\ufffd" not in text), special=st.booleans())
+@example(text="a the", special=True)
+def test_each_token_is_found_at_its_offset(tokenizer, text, special):
+    text += (tokenizer.pretrained.eos_token + "a") * special
+    tokens = tokenizer.encode(text)
+    decoded = list(map(DecodedOffsets(tokenizer, (), lambda token: True).push, tokens))
+    for whole, offsets in ((text, offsets_in(tokenizer, text, tokens, True)), (tokenizer.decode(tokens), decoded)):
+        assert offsets == sorted(offsets, key=lambda offset: offset.start) and offsets[0].start == 0
+        for token, (start, lacks_space) in zip(tokens, offsets, strict=True):
+            own = tokenizer.token_text(token)[lacks_space:]
+            assert whole.startswith(own, start) or "\ufffd" in own or token == tokenizer.pretrained.bos_token_id
 
 
 def test_chat_templates_give_the_tokenizers_own_ids(tokenizer):
