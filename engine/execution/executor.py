@@ -52,6 +52,7 @@ class Executor(Protocol):
 
     def apply_context(self) -> None:
         """A caller may have written to the context. A local sampler reads it in place."""
+        return
 
     def set_sleep_level(self, level: int) -> None:
         """Frees or takes back memory, while it holds no request. If this raises, it can be tried again."""
