@@ -13,7 +13,7 @@ from benchmarks.machine import describe_hardware
 from benchmarks.models import MODELS, model_folder, word_token_ids
 from benchmarks.report import table
 from benchmarks.runners.base import Completion
-from benchmarks.runners.tideloop_runner import load_engine, sampling_params
+from benchmarks.runners.tideloop_runner import load_engine, read_streams, sampling_params
 from benchmarks.workloads import WORKLOADS, Lengths, Request, Workload
 from engine import DynamicInferenceEngine
 
@@ -24,22 +24,14 @@ SUFFIX_TOKENS = 32
 PREFIX_ROUNDS = 5
 PREFIX_SPEEDUP_TARGET = 5
 
-# Runs requests to their end and returns how many tokens each got.
-Caller = Callable[[DynamicInferenceEngine, list[Request]], Awaitable[list[int]]]
+# Runs requests to their end and returns the tokens of each.
+Caller = Callable[[DynamicInferenceEngine, list[Request]], Awaitable[list[list[int]]]]
 
 
-async def through_async_generate(engine: DynamicInferenceEngine, requests: list[Request]) -> list[int]:
+async def through_async_generate(engine: DynamicInferenceEngine, requests: list[Request]) -> list[list[int]]:
     params = [sampling_params(request.output_length) for request in requests]
     results = await engine.async_generate([request.prompt for request in requests], params)
-    return [len(result.generated_tokens) for result in results]
-
-
-async def through_streams(engine: DynamicInferenceEngine, requests: list[Request]) -> list[int]:
-    async def count_tokens(request: Request) -> int:
-        stream = engine.stream(request.prompt, sampling_params(request.output_length))
-        return sum([len(output.tokens) async for output in stream])
-
-    return await asyncio.gather(*map(count_tokens, requests))
+    return [result.generated_tokens for result in results]
 
 
 async def tick_lateness(caller: Caller, engine: DynamicInferenceEngine, requests: list[Request]) -> list[float]:
@@ -50,7 +42,7 @@ async def tick_lateness(caller: Caller, engine: DynamicInferenceEngine, requests
         due = time.monotonic() + TICK_SECONDS
         await asyncio.sleep(TICK_SECONDS)
         lateness.append((time.monotonic() - due) * 1000)
-    check_completions(requests, [Completion(length) for length in work.result()], sampled=False)
+    check_completions(requests, [Completion(len(tokens)) for tokens in work.result()], sampled=False)
     return lateness
 
 
@@ -78,7 +70,7 @@ def main() -> None:
     with load_engine(folder) as engine:
         print(f"{describe_hardware()}; {engine.description}\n")
         asyncio.run(through_async_generate(engine, mixed.shortened(16).requests(token_ids, "warm-up")))
-        for name, caller in {"async_generate": through_async_generate, "streams": through_streams}.items():
+        for name, caller in {"async_generate": through_async_generate, "streams": read_streams}.items():
             lateness = asyncio.run(tick_lateness(caller, engine, mixed.requests(token_ids, name)))
             p50, p99, worst = np.percentile(lateness, [50, 99, 100])
             measured = f"p99 {p99:.1f} ms (p50 {p50:.1f}, worst {worst:.1f}, {len(lateness)} ticks)"

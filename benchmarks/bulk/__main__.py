@@ -29,11 +29,9 @@ class Table:
         if run.cpu_seconds < 1.25 * self._start_up[client]:
             sys.exit(f"error: {rows:,} rows are too few to tell the {client} client's work from its start-up")
         rate = rows / (run.cpu_seconds - self._start_up[client])
-        cells = [
-            f"{rows:,} | {run.seen['peak_in_flight']:,} | {sum(run.seen[fault] for fault in FAULTS):,}",
-            f"{run.seconds:.1f} | {run.cpu_seconds:.1f} | {rate:,.0f} | {run.peak_bytes / 2**20:.0f}",
-        ]
-        print(f"| {client} | {' | '.join(cells)} |", flush=True)
+        load = f"{rows:,} | {run.seen['peak_in_flight']:,} | {sum(run.seen[fault] for fault in FAULTS):,}"
+        cost = f"{run.seconds:.1f} | {run.cpu_seconds:.1f} | {rate:,.0f} | {run.peak_bytes / 2**20:.0f}"
+        print(f"| {client} | {load} | {cost} |", flush=True)
         return run, rate
 
 

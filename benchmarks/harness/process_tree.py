@@ -1,5 +1,6 @@
 """A process that we started, with all its descendants: pausing, memory and clean-up."""
 
+import re
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -30,9 +31,9 @@ class ProcessTree:
         """
         total = 0
         for process in self._members():
-            with suppress(OSError, KeyError):  # it has just ended
-                status = _sizes(process.pid, "status")
-                total += _sizes(process.pid, "smaps_rollup")["Pss"] + status["VmHWM"] - status["VmRSS"]
+            with suppress(OSError, KeyError, psutil.NoSuchProcess):  # it has just ended
+                kib = dict(re.findall(r"(Vm\w+):\s+(\d+) kB", Path(f"/proc/{process.pid}/status").read_text()))
+                total += process.memory_full_info().pss + 1024 * (int(kib["VmHWM"]) - int(kib["VmRSS"]))
         return total
 
     def _members(self) -> set[psutil.Process]:
@@ -41,8 +42,3 @@ class ProcessTree:
                 self._known.update(process.children(recursive=True))
         self._known = {process for process in self._known if process.is_running()}
         return self._known
-
-
-def _sizes(pid: int, file_name: str) -> dict[str, int]:
-    rows = (line.split() for line in Path(f"/proc/{pid}/{file_name}").read_text().splitlines())
-    return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows if row[-1] == "kB"}

@@ -28,12 +28,10 @@ SPEED_COLUMNS = (
 def render_report(results: Results) -> str:
     limits = results.limits
     bandwidth = f"{limits.bytes_per_second / 1e9:.1f} GB/s"
-    arithmetic = (
-        f"{limits.float_ops_per_second / 1e9:.0f} GFLOP/s, {limits.int8_ops_per_second / 1e9:.0f} GOP/s in int8"
-    )
+    rates = f"{limits.float_ops_per_second / 1e9:.0f} GFLOP/s, {limits.int8_ops_per_second / 1e9:.0f} GOP/s in int8"
     parts = [
         "# Benchmark",
-        f"{results.hardware}. Measured limits: {bandwidth}, {arithmetic}."
+        f"{results.hardware}. Measured limits: {bandwidth}, {rates}."
         if results.device == "cpu"
         else f"{results.hardware}. The limits count only memory, at its rated {bandwidth}.",
         "Figures are medians over the rounds. Tokens/s counts generated tokens, with prefill in the time. "

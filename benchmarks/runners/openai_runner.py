@@ -3,6 +3,7 @@
 import asyncio
 import time
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import uvloop
@@ -43,18 +44,13 @@ class OpenAIRunner(Runner):
         }
         completion = Completion()
         async with session.post(f"{self._launcher.openai_url}/completions", json=body) as response:
-            unfinished = b""
-            while data := await response.content.readany():
-                *events, unfinished = (unfinished + data).split(b"\n\n")
-                for event in events:
-                    _record(event, completion)
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    _record(from_json(line.removeprefix(b"data: ")), completion)
         return completion
 
 
-def _record(event: bytes, completion: Completion) -> None:
-    if not event.startswith(b"data: {"):
-        return
-    chunk = from_json(event.removeprefix(b"data: "))
+def _record(chunk: dict[str, Any], completion: Completion) -> None:
     if "error" in chunk:
         raise RuntimeError(f"a request failed: {chunk['error']['message']}")
     if chunk["choices"]:

@@ -1,5 +1,6 @@
 """Our engine, in process, through its public API."""
 
+import asyncio
 import threading
 from pathlib import Path
 
@@ -34,6 +35,14 @@ def load_engine(folder: Path, weight_format: str = "bfloat16", device: str = "cp
         max_batch_size=MAX_CONCURRENT_REQUESTS,
         quantization="int8" if weight_format == "int8" else None,
     )
+
+
+async def read_streams(engine: DynamicInferenceEngine, requests: list[Request]) -> list[list[int]]:
+    async def read(request: Request) -> list[int]:
+        stream = engine.stream(request.prompt, sampling_params(request.output_length))
+        return [token async for output in stream for token in output.tokens]
+
+    return await asyncio.gather(*map(read, requests))
 
 
 class TideloopRunner(Runner):

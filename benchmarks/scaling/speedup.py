@@ -9,8 +9,9 @@ from pathlib import Path
 
 from benchmarks.models import word_token_ids
 from benchmarks.report import table
-from benchmarks.workloads import Lengths, Workload
-from engine import DynamicInferenceEngine, SamplingParams, Stream
+from benchmarks.runners.tideloop_runner import read_streams, sampling_params
+from benchmarks.workloads import Lengths, Request, Workload
+from engine import DynamicInferenceEngine
 
 TARGET = 1.7
 REQUESTS = 64
@@ -20,19 +21,9 @@ QUICK_LENGTHS = Lengths(2, 2)
 ONE, REPLICAS = "One core", "Two one-core replicas"
 
 
-async def _read(stream: Stream) -> list[int]:
-    return [token async for output in stream for token in output.tokens]
-
-
-def _streamed(engine: DynamicInferenceEngine, prompts: list[list[int]], params: SamplingParams) -> list[list[int]]:
-    async def read_all() -> list[list[int]]:
-        return await asyncio.gather(*[_read(engine.stream(prompt, params)) for prompt in prompts])
-
-    return asyncio.run(read_all())
-
-
-def _halved(engines: list[DynamicInferenceEngine], prompts: list[list[int]], params: SamplingParams) -> list[list[int]]:
+def _halved(engines: list[DynamicInferenceEngine], requests: list[Request]) -> list[list[int]]:
     """With no front and no streams, so this is as much as the machine's second core can give."""
+    prompts, params = [request.prompt for request in requests], sampling_params(requests[0].output_length)
     halves = [prompts[: len(prompts) // 2], prompts[len(prompts) // 2 :]]
     with ThreadPoolExecutor() as threads:
         results = threads.map(lambda engine, half: engine.generate(half, params), engines, halves)
@@ -43,23 +34,22 @@ def measure_speedup(folder: Path, *, quick: bool) -> float:
     """The one replica is an engine in this process: it pays nothing for a front, so it is the harder baseline."""
     lengths = QUICK_LENGTHS if quick else LENGTHS
     workload, token_ids = Workload("scaling", (lengths,) * REQUESTS), word_token_ids(folder)
-    params = SamplingParams(top_k=1, termination_id=-1, num_tokens_to_generate=lengths.output)
     load = partial(DynamicInferenceEngine.from_pretrained, folder, device="cpu", num_threads=1, max_batch_size=REQUESTS)
     with load() as one, load() as another, load(data_parallel_size=2) as two:
         ways = {
-            ONE: partial(_streamed, one),
-            REPLICAS: partial(_streamed, two),
-            "Two separate engines, unstreamed": partial(_halved, [one, another]),
+            ONE: lambda requests: asyncio.run(read_streams(one, requests)),
+            REPLICAS: lambda requests: asyncio.run(read_streams(two, requests)),
+            "Two separate engines, unstreamed": lambda requests: _halved([one, another], requests),
         }
         rates: dict[str, list[float]] = {name: [] for name in ways}
         for run in ways.values():
-            run([token_ids[:4]] * 2, params)  # warms up
+            run([Request(token_ids[:4], lengths.output)] * 2)  # warms up
         for round_number in range(1 if quick else ROUNDS):
-            prompts = [request.prompt for request in workload.requests(token_ids, str(round_number))]
+            requests = workload.requests(token_ids, str(round_number))
             answers = []
             for name, run in ways.items():  # in turn, so that all meet the same noise
                 start = time.perf_counter()
-                answers.append(run(prompts, params))
+                answers.append(run(requests))
                 rates[name].append(sum(map(len, answers[-1])) / (time.perf_counter() - start))
             if answers.count(answers[0]) < len(ways) or any(len(tokens) != lengths.output for tokens in answers[0]):
                 raise RuntimeError("the engines did not give the same, whole answers")

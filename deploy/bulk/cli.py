@@ -9,23 +9,22 @@ import pkgutil
 import runpy
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, fields
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, get_args
 
 from deploy.bulk.errors import BulkError
 from deploy.bulk.job import Job
-from deploy.bulk.options import Options
+from deploy.bulk.options import CHOICES, Options
 from deploy.bulk.source import open_source
 from deploy.cli.arguments import ArgumentParser, fail, quiet_ctrl_c, write_out
 from deploy.cli.engine_flags import add_engine_flags, load_engine
 from deploy.errors import ServerError
 
-_FLAGS = [option for option in fields(Options) if option.metadata]
+_FLAGS = [option for option in fields(Options) if get_args(option.type)]
 # The option that opens each section of --help.
 _SECTIONS = {
     "input_file": "files",
@@ -35,6 +34,9 @@ _SECTIONS = {
     "generation_key": "output rows",
     "max_concurrent_requests": "pace",
 }
+# NeMo-Skills has these under `inference.`, too.
+_INFERENCE = "tokens_to_generate temperature top_k top_p min_p repetition_penalty random_seed top_logprobs timeout"
+_METAVARS = {int: "N", float: "X", os.PathLike[str]: "FILE"}
 # With Python's 700, the collector keeps walking the objects of thousands of requests in flight.
 _ALLOCATIONS_PER_COLLECTION = 50_000
 
@@ -75,41 +77,30 @@ def build_parser(prog: str) -> ArgumentParser:
     for option in _FLAGS:
         if option.name in _SECTIONS:
             section = parser.add_argument_group(_SECTIONS[option.name])
-        names = [f"--{option.name}", *([f"--inference.{option.name}"] if "inference" in option.metadata else [])]
+        names = [f"--{option.name}", *([f"--inference.{option.name}"] if option.name in _INFERENCE.split() else [])]
         section.add_argument(*names, **_argument(option))
     add_engine_flags(parser, model_required=False)
     return parser
 
 
 def _argument(option: Field[Any]) -> dict[str, Any]:
-    kind, default, meaning = option.metadata["kind"], option.default, option.metadata["help"]
-    if kind is bool:
-        return {
-            "action": argparse.BooleanOptionalAction if default else "store_true",
-            "default": default,
-            "help": meaning,
-        }
-    if kind is list:
-        return {
-            "action": "extend",
-            "nargs": "+",
-            "default": [],
-            "metavar": option.name.split("_")[-1].upper(),
-            "help": meaning,
-        }
-    readers: dict[str, Callable[[str], Any]] = {
-        "extra_body": _json,
-        "response_format": _response_format,
-        "postprocess": _imported,
-    }
-    choices = option.metadata.get("choices")
+    (declared, _, meaning), name, default = get_args(option.type), option.name, option.default
+    shared = {"help": meaning, "default": default}
+    if declared is bool:
+        return {**shared, "action": argparse.BooleanOptionalAction if default else "store_true"}
+    if default == ():
+        return {**shared, "action": "extend", "nargs": "+", "default": [], "metavar": name.split("_")[-1].upper()}
+    if default not in (None, MISSING):
+        shared["help"] = f"{meaning} (default: {default})"
+    if name in CHOICES:
+        return {**shared, "choices": CHOICES[name]}
+    kind, *_ = get_args(declared) or [declared]  # of `int | None`, `int`
+    readers = {"extra_body": _json, "response_format": _response_format, "postprocess": _imported}
     return {
-        "type": readers.get(option.name, kind),
+        **shared,
+        "type": readers.get(name, kind if kind in (int, float) else str),
         "required": default is MISSING,
-        "default": None if default is MISSING else default,
-        "choices": choices,
-        "metavar": None if choices else {int: "N", float: "X", Path: "FILE", Mapping: "JSON"}.get(kind, "TEXT"),
-        "help": meaning if default in (None, MISSING) else f"{meaning} (default: {default})",
+        "metavar": "JSON" if name == "extra_body" else _METAVARS.get(kind, "TEXT"),
     }
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from deploy.bulk.errors import RowError, ServerFault
+from engine.text.top_log_probs import best_by_text
 
 
 class Generation:
@@ -84,19 +85,12 @@ class Generation:
         if entries := logprobs.get("content"):
             tokens = [entry["token"] for entry in entries]
             values = [entry["logprob"] for entry in entries]
-            tops = [top_logprobs(entry.get("top_logprobs") or []) for entry in entries]
+            alternatives = (entry.get("top_logprobs") or [] for entry in entries)
+            tops = [best_by_text((each["token"], each["logprob"]) for each in row) for row in alternatives]
         else:
             tokens, values, tops = (logprobs.get(name) or [] for name in ("tokens", "token_logprobs", "top_logprobs"))
         for name, more in (("logprobs", values), ("tokens", tokens), ("top_logprobs", tops)):
             self._logprobs.setdefault(name, []).extend(more)
-
-
-def top_logprobs(best_first: list[dict[str, Any]], text_key: str = "token") -> dict[str, float]:
-    """Where two tokens have one text, the likelier is kept."""
-    top: dict[str, float] = {}
-    for entry in best_first:
-        top.setdefault(entry[text_key], entry["logprob"])
-    return top
 
 
 def error_message(reply: Any) -> str:

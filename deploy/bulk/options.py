@@ -1,88 +1,103 @@
 """A job's options. Each field is a keyword of `run` and, with its help, a flag of the command."""
 
-# ruff: noqa: RUF009 (_option returns a dataclasses.field)
-
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from deploy.bulk.rows import RESERVED_KEYS
 from deploy.bulk.urls import parse_base_url, parse_triton_url
+from engine.coerce import FLOAT32_MAX, as_bool, check_fields, integer, number, one_of
 
-FilePath = str | os.PathLike[str]
+FilePath = os.PathLike[str] | str
+CHOICES = {
+    "transport": ("aiohttp", "httpx"),
+    "prompt_format": ("ns", "openai"),
+    "endpoint_type": ("auto", "chat", "text"),
+}
 
 
-def _option(default: Any, kind: type, help: str, low: float = -math.inf, high: float = math.inf, **more: Any) -> Any:
-    return field(default=default, metadata={"kind": kind, "help": help, "low": low, "high": high, **more})
+def _instance(kind: Any, description: str, name: str, value: Any) -> Any:
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} must be {description}, got {value!r}")
+    return value
 
 
-def _inference(default: Any, kind: type, help: str, low: float, high: float = math.inf) -> Any:
-    return _option(default, kind, help, low, high, inference=True)
+def _texts(name: str, value: Any) -> tuple[str, ...]:
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) and item for item in items):
+        raise ValueError(f"{name} must be a non-empty string or a list of them, got {value!r}")
+    return tuple(items)
+
+
+def _choice(name: str, value: Any) -> str:
+    return one_of(*CHOICES[name])(name, value)
+
+
+_text = partial(_instance, str, "text")
+_path = partial(_instance, str | os.PathLike, "a path")
+_mapping = partial(_instance, Mapping, "a mapping")
+_function = partial(_instance, Callable, "a function")
+_at_least = partial(integer, high=2**63 - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    input_file: FilePath = _option(MISSING, Path, "JSONL or a JSON array, plain or gzip; - is standard input")
-    output_file: FilePath = _option(MISSING, Path, "JSONL, one row per input row")
-    skip_filled: bool = _option(False, bool, "resume: keep finished rows, and run the missing and failed ones")
-    overwrite: bool = _option(False, bool, "delete earlier results")
-    dry_run: bool = _option(False, bool, "print the first request; send and write nothing")
-    max_samples: int = _option(-1, int, "run only this many rows; -1 is all", -1)
-    num_chunks: int | None = _option(None, int, "split the input into this many contiguous slices", 1)
-    chunk_id: int | None = _option(None, int, "the slice to run, from 0", 0)
+    input_file: Annotated[FilePath, _path, "JSONL or a JSON array, plain or gzip; - is standard input"]
+    output_file: Annotated[FilePath, _path, "JSONL, one row per input row"]
+    skip_filled: Annotated[bool, as_bool, "resume: keep finished rows, and run the missing and failed ones"] = False
+    overwrite: Annotated[bool, as_bool, "delete earlier results"] = False
+    dry_run: Annotated[bool, as_bool, "print the first request; send and write nothing"] = False
+    max_samples: Annotated[int, _at_least(-1), "run only this many rows; -1 is all"] = -1
+    num_chunks: Annotated[int | None, _at_least(1), "split the input into this many contiguous slices"] = None
+    chunk_id: Annotated[int | None, _at_least(0), "the slice to run, from 0"] = None
 
-    base_url: str | Sequence[str] = _option((), list, "OpenAI-compatible servers; several are balanced")
-    triton_url: str | None = _option(None, str, "HOST:PORT of a tideloop Triton server's gRPC")
+    base_url: Annotated[str | Sequence[str], _texts, "OpenAI-compatible servers; several are balanced"] = ()
+    triton_url: Annotated[str | None, _text, "HOST:PORT of a tideloop Triton server's gRPC"] = None
     engine: Any = None  # an engine, or a function that loads one if there are rows to run
-    model: str | None = _option(None, str, "default: the server's only model; llm on Triton")
-    api_key: str | None = _option(None, str, "default: $TIDELOOP_API_KEY; for --base_url, then $OPENAI_API_KEY")
-    transport: str = _option("aiohttp", str, "the HTTP client", choices=("aiohttp", "httpx"))
-    stream: bool = _option(False, bool, "stream the answers, which keeps a proxy from closing idle connections")
+    model: Annotated[str | None, _text, "default: the server's only model; llm on Triton"] = None
+    api_key: Annotated[str | None, _text, "default: $TIDELOOP_API_KEY; for --base_url, then $OPENAI_API_KEY"] = None
+    transport: Annotated[str, _choice, "the HTTP client"] = "aiohttp"
+    stream: Annotated[bool, as_bool, "stream the answers, which keeps a proxy from closing idle connections"] = False
 
-    prompt_config: FilePath | None = _option(None, Path, "a YAML file with a user and perhaps a system template")
-    prompt_template: str | None = _option(None, str, "a user template, such as 'Translate: {text}'")
-    prompt_format: str | None = _option(None, str, "insist on a template (ns) or on none", choices=("ns", "openai"))
-    system_message: str | None = _option(None, str, "replaces or adds each row's system message")
-    endpoint_type: str = _option(
-        "auto", str, "auto continues a prompt as text, and sends the rest as chat", choices=("auto", "chat", "text")
-    )
+    prompt_config: Annotated[FilePath | None, _path, "a YAML file with a user and perhaps a system template"] = None
+    prompt_template: Annotated[str | None, _text, "a user template, such as 'Translate: {text}'"] = None
+    prompt_format: Annotated[str | None, _choice, "require a template (ns) or forbid one (openai)"] = None
+    system_message: Annotated[str | None, _text, "replaces or adds each row's system message"] = None
+    endpoint_type: Annotated[str, _choice, "auto continues a prompt as text, and sends the rest as chat"] = "auto"
 
-    tokens_to_generate: int | None = _inference(None, int, "the most new tokens for a row", 1)
-    temperature: float = _inference(0.0, float, "0 is greedy", 0)
-    top_k: int = _inference(-1, int, "-1 and 0 are off", -1)
-    top_p: float = _inference(0.95, float, "1 is off", 0, 1)
-    min_p: float = _inference(0.0, float, "0 is off", 0, 1)
-    repetition_penalty: float = _inference(1.0, float, "1 is off", 1e-6)
-    random_seed: int = _inference(0, int, "the seed of every request", -(2**63), 2**63 - 1)
-    top_logprobs: int | None = _inference(None, int, "write log-probs, with this many alternatives", 0)
-    timeout: float = _inference(14400.0, float, "seconds for one attempt, from when it is sent", 1e-3, 1e7)
-    stop_phrase: str | Sequence[str] = _option((), list, "ends an answer, and is left out of it")
-    response_format: Any = _option(None, object, "a JSON schema, its file, or a Pydantic model as MODULE:CLASS")
-    prompt_cache_key: str | None = _option(None, str, "sent with each request; a template, such as '{document_id}'")
-    extra_body: Mapping[str, Any] | None = _option(None, Mapping, "JSON of more request fields; null removes one")
+    tokens_to_generate: Annotated[int | None, _at_least(1), "the most new tokens for a row"] = None
+    temperature: Annotated[float, number(0, FLOAT32_MAX), "0 is greedy"] = 0.0
+    top_k: Annotated[int, _at_least(-1), "-1 and 0 are off"] = -1
+    top_p: Annotated[float, number(0, 1), "1 is off"] = 0.95
+    min_p: Annotated[float, number(0, 1), "0 is off"] = 0.0
+    repetition_penalty: Annotated[float, number(1e-6, FLOAT32_MAX), "1 is off"] = 1.0
+    random_seed: Annotated[int, _at_least(-(2**63)), "the seed of every request"] = 0
+    top_logprobs: Annotated[int | None, _at_least(0), "write log-probs, with this many alternatives"] = None
+    timeout: Annotated[float, number(1e-3, 1e7), "seconds for one attempt, from when it is sent"] = 14400.0
+    stop_phrase: Annotated[str | Sequence[str], _texts, "ends an answer, and is left out of it"] = ()
+    response_format: Annotated[Any, None, "a JSON schema, its file, or a Pydantic model as MODULE:CLASS"] = None
+    prompt_cache_key: Annotated[str | None, _text, "sent with each request; a template, such as '{document_id}'"] = None
+    extra_body: Annotated[Mapping[str, Any] | None, _mapping, "JSON of more request fields; null removes one"] = None
 
-    generation_key: str = _option("generation", str, "the output field for the answer")
-    add_generation_stats: bool = _option(True, bool, "write token counts and times")
-    postprocess: Callable[[dict[str, Any]], Any] | None = _option(
-        None, object, "MODULE:FUNCTION or FILE.py:FUNCTION, called with each answered row"
-    )
-    postprocess_workers: int = _option(16, int, "rows in post-processing at once", 1, 4096)
+    generation_key: Annotated[str, _text, "the output field for the answer"] = "generation"
+    add_generation_stats: Annotated[bool, as_bool, "write token counts and times"] = True
+    postprocess: Annotated[
+        Callable[[dict[str, Any]], Any] | None, _function, "MODULE:FUNCTION or FILE.py:FUNCTION, for each answered row"
+    ] = None
+    postprocess_workers: Annotated[int, integer(1, 4096), "rows in post-processing at once"] = 16
 
-    max_concurrent_requests: int = _option(512, int, "requests in flight", 1, 1_000_000)
-    ramp_rate_per_sec: float = _option(4000.0, float, "how fast the first of those start", 1e-3)
-    max_retries: int = _option(3, int, "further attempts after a reset, a timeout, 429 or 5xx", 0, 1000)
-    max_consecutive_errors: int = _option(100, int, "stop when the server fails this many consecutive rows", 1)
-    uvloop: bool = _option(True, bool, "run on uvloop")
-    progress: bool = _option(True, bool, "show a progress bar")
+    max_concurrent_requests: Annotated[int, integer(1, 1_000_000), "requests in flight"] = 512
+    ramp_rate_per_sec: Annotated[float, number(1e-3, FLOAT32_MAX), "how fast the first of those start"] = 4000.0
+    max_retries: Annotated[int, integer(0, 1000), "further attempts after a reset, a timeout, 429 or 5xx"] = 3
+    max_consecutive_errors: Annotated[int, _at_least(1), "stop when the server fails this many consecutive rows"] = 100
+    uvloop: Annotated[bool, as_bool, "run on uvloop"] = True
+    progress: Annotated[bool, as_bool, "show a progress bar"] = True
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            value = getattr(self, option.name)
-            if option.metadata and value is not option.default:
-                object.__setattr__(self, option.name, _checked(option.name, value, option.metadata))
+        check_fields(self, Options)
         for is_wrong, problem in self._conflicts():
             if is_wrong:
                 raise ValueError(problem)
@@ -113,7 +128,6 @@ class Options:
             (self.prompt_format == "ns" and not templates, "prompt_format ns needs prompt_config or prompt_template"),
             (self.prompt_format == "openai" and templates > 0, "prompt_format openai takes no template"),
             (self.endpoint_type == "text" and bool(self.system_message), "endpoint_type text has no system_message"),
-            (self.postprocess is not None and not callable(self.postprocess), "postprocess must be a function"),
             (
                 self.generation_key in {"", "error", "finish_reason", *RESERVED_KEYS},
                 f"generation_key cannot be {self.generation_key!r}",
@@ -125,22 +139,3 @@ class Options:
                 f"engine must be an engine, or a function that loads one, got {self.engine!r}",
             ),
         ]
-
-
-def _checked(name: str, value: Any, rule: Mapping[str, Any]) -> Any:
-    kind, low, high = rule["kind"], rule["low"], rule["high"]
-    if kind is list:
-        items = [value] if isinstance(value, str) else value
-        if not isinstance(items, list | tuple) or not all(isinstance(item, str) and item for item in items):
-            raise ValueError(f"{name} must be a non-empty string or a list of them, got {value!r}")
-        return tuple(items)
-    accepted: Any = {float: int | float, Path: str | os.PathLike}.get(kind, kind)
-    is_number = kind in (int, float)
-    if not isinstance(value, accepted) or (is_number and isinstance(value, bool)):
-        raise ValueError(f"{name} must be of type {kind.__name__}, got {value!r}")
-    if is_number and not (low <= value <= high and value != math.inf):
-        span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {span}, got {value!r}")
-    if "choices" in rule and value not in rule["choices"]:
-        raise ValueError(f"{name} must be one of {', '.join(rule['choices'])}, got {value!r}")
-    return value

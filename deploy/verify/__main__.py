@@ -43,14 +43,7 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.verify
 
 def _load_reference(flags: argparse.Namespace) -> Reference:
     try:
-        return Reference(
-            flags.hf_model_id_path,
-            adapter=flags.hf_peft_model_id_path,
-            tokenizer=flags.tokenizer_id_path,
-            dtype=flags.torch_dtype,
-            device=flags.device,
-            trust_remote_code=flags.trust_remote_code,
-        )
+        return Reference(flags)
     except Exception as error:  # transformers has no error type of its own
         raise ServerError(f"transformers cannot load {flags.hf_model_id_path}: {error}") from error
 

@@ -1,5 +1,6 @@
 """The model in plain transformers. It shares no code with the engine, so their faults cannot cancel."""
 
+import argparse
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,27 +13,18 @@ class Scores(NamedTuple):
 
 
 class Reference:
-    def __init__(
-        self,
-        model: str,
-        *,
-        adapter: str | None,
-        tokenizer: str | None,
-        dtype: str,
-        device: str,
-        trust_remote_code: bool,
-    ) -> None:
+    def __init__(self, flags: argparse.Namespace) -> None:
         import transformers
 
         transformers.logging.disable_progress_bar()
-        trust = {"trust_remote_code": trust_remote_code}
-        self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(tokenizer or model, **trust)
-        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **trust)
-        if adapter is not None:
+        model, trust = flags.hf_model_id_path, {"trust_remote_code": flags.trust_remote_code}
+        self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(flags.tokenizer_id_path or model, **trust)
+        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=flags.torch_dtype, **trust)
+        if flags.hf_peft_model_id_path is not None:
             from peft import PeftModel
 
-            self._model = PeftModel.from_pretrained(self._model, adapter)
-        self._model.to(device).eval().requires_grad_(False)
+            self._model = PeftModel.from_pretrained(self._model, flags.hf_peft_model_id_path)
+        self._model.to(flags.device).eval().requires_grad_(False)
 
     def score(self, prompt: str, answer: Sequence[int]) -> Scores:
         """Follows the server's own tokens, so that one near tie does not spoil every later comparison."""

@@ -6,13 +6,14 @@ from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
 from deploy.bulk.errors import BulkError, Cause, RowError, ServerFault
-from deploy.bulk.generation import Generation, top_logprobs
+from deploy.bulk.generation import Generation
 from deploy.bulk.options import Options
 from deploy.bulk.requests import Body
 from deploy.bulk.targets import Target, find_api_key
 from deploy.bulk.urls import parse_triton_url
 from deploy.triton_client.client import CallError, Values
 from deploy.triton_client.over_grpc import GrpcClient
+from engine.text.top_log_probs import best_by_text
 
 _READY_SECONDS = 30.0
 _SWITCHES = ("exclude_input_in_output", "return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
@@ -60,7 +61,7 @@ def _as_openai_reply(reply: Values) -> Body:
         choice["logprobs"] = {
             "tokens": [row[0]["decoded_token"] for row in positions],
             "token_logprobs": [row[0]["logprob"] for row in positions],
-            "top_logprobs": [top_logprobs(row, "decoded_token") for row in ranked],
+            "top_logprobs": [best_by_text((each["decoded_token"], each["logprob"]) for each in row) for row in ranked],
         }
     read, written = reply["num_input_tokens"], reply["num_output_tokens"]
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

@@ -196,7 +196,7 @@ def test_standard_input_sigterm_and_what_is_imported(job, server, on_sigint):
     program = f"""
 import signal, sys
 signal.signal(signal.SIGINT, signal.{on_sigint})
-sys.modules.update(dict.fromkeys(["torch", "pytriton", "tritonclient", "engine"]))  # importing one now fails
+sys.modules.update(dict.fromkeys(["torch", "pytriton", "tritonclient", "transformers", "engine.api"]))  # unimportable
 from deploy.bulk import main
 assert "openai" not in sys.modules and "aiohttp" not in sys.modules, "--help would wait for these"
 main()
