@@ -25,6 +25,7 @@ class _FrozenBias(Mapping[int, float]):
 
     def __init__(self, bias: dict[int, float]) -> None:
         self._bias = bias
+        self._hash = hash(frozenset(bias.items()))
 
     def __getitem__(self, token: int) -> float:
         return self._bias[token]
@@ -36,7 +37,7 @@ class _FrozenBias(Mapping[int, float]):
         return len(self._bias)
 
     def __hash__(self) -> int:
-        return hash(frozenset(self._bias.items()))
+        return self._hash
 
     def __repr__(self) -> str:
         return repr(self._bias)
@@ -58,6 +59,8 @@ _token_ids = partial(_items, check=integer(0), limit=MAX_TOKEN_LIST)
 
 
 def _bias(name: str, bias: Any) -> _FrozenBias:
+    if isinstance(bias, _FrozenBias):
+        return bias
     if not isinstance(bias, Mapping):
         raise InvalidRequestError(name, f"must map token ids to numbers, got {type(bias).__name__}")
     tokens = _token_ids(name, list(bias))

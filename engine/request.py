@@ -11,7 +11,7 @@ import numpy as np
 from engine.errors import EngineError
 from engine.params import SamplingParams
 from engine.result import FinishReason, InferenceRequest, RequestId, Status
-from engine.sampling.grammar import Guide
+from engine.sampling.grammar import Compilation, Guide
 from engine.sampling.penalties import Change, LogitEdits, Penalties
 from engine.scheduling.scheduler import TokenSequence
 from engine.text.output import OutputText
@@ -51,6 +51,7 @@ class Request(TokenSequence):
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
         self.row = -1  # in the context, while active
         self.metadata: dict[str, Any] = {}  # where its row differs from `params`
+        self.grammar: Compilation | None = None  # set before its prompt is prepared
 
         # Known once the prompt is prepared.
         self.prompt_length = 0
@@ -58,6 +59,7 @@ class Request(TokenSequence):
         self.text: OutputText | None = None
         self.penalties: Penalties | None = None
         self.guide: Guide | None = None
+        self.stop_token_ids: frozenset[int] = frozenset()
         self.vocab_size = 0
 
         self.drafts: list[Draft] = []  # during a step, for the last of `token_ids`

@@ -68,10 +68,11 @@ class EngineThread:
         self._on_exit: Callable[[], None] | None = on_exit
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="tideloop-engine", daemon=True)
-        # Two, so that no plain prompt waits for a slow schema.
+        # Apart, so that no plain prompt waits for a schema, and no ordinary schema for a slow one.
         self.tokenizing = WorkerThread("tideloop-tokenizer", self.guard)
-        self.compiling = WorkerThread("tideloop-grammar", self.guard)
-        self._helpers = (self.tokenizing, self.compiling)
+        self.quick_compiling = WorkerThread("tideloop-grammar", self.guard)
+        self.slow_compiling = WorkerThread("tideloop-slow-grammar", self.guard)
+        self._helpers = (self.tokenizing, self.quick_compiling, self.slow_compiling)
 
     def start(self) -> None:
         # A daemon thread that is inside native code when the interpreter ends would crash it.

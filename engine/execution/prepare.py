@@ -1,23 +1,25 @@
 """Turns a submitted prompt into tokens, and checks the request against the model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from engine.coerce import as_text
+from engine.concurrency.engine_thread import EngineThread
 from engine.errors import InvalidRequestError, PromptTooLongError
 from engine.params import MAX_LOGIT_BYTES, SamplingParams
 from engine.request import Request
 from engine.sampling.grammar import Grammars
-from engine.sampling.penalties import Penalties
+from engine.sampling.penalties import FixedEdits, Penalties
 from engine.text.output import OutputText
 from engine.text.tokenizer import Tokenizer
 
 # Lets a huge text be refused before it is tokenized. Prose has about four characters per token.
 MAX_CHARACTERS_PER_TOKEN = 32
+CACHED_TOKEN_LISTS = 16  # requests whose biases, bad words and stop tokens are kept for their other samples
 
 
 def preparation_cost(request: Request) -> int:
@@ -26,7 +28,26 @@ def preparation_cost(request: Request) -> int:
     params = request.params
     by_id = not isinstance(request.prompt, str) and not Penalties.needed(params)
     extras = 100 * len(params.bad_words or ()) + len(params.logit_bias or ()) + len(params.stop_words or ())
-    return 20 + (size // 16 if by_id else size) + extras
+    return 20 + (size // 16 if by_id else size) + extras + len(params.stop_token_ids or ()) // 8
+
+
+def _check_ids(name: str, ids: Any, vocab_size: int) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        raise InvalidRequestError(name, f"has a token id outside 0 to {vocab_size - 1}")
+
+
+def _read_token_lists(
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    logit_bias: Mapping[int, float] | None,
+    bad_words: Sequence[str] | None,
+    stop_token_ids: Sequence[int] | None,
+) -> tuple[FixedEdits, frozenset[int]]:
+    _check_ids("stop_token_ids", stop_token_ids, vocab_size)
+    _check_ids("logit_bias", logit_bias, vocab_size)
+    # A tokenizer can have tokens that the model lacks, and so can never choose.
+    spellings = [ids for word in bad_words or () for ids in tokenizer.spellings(word) if ids[-1] < vocab_size]
+    return FixedEdits(logit_bias or {}, spellings), frozenset(stop_token_ids or ())
 
 
 @dataclass(frozen=True)
@@ -44,31 +65,58 @@ class Preparer:
     def _grammars(self) -> Grammars:
         return Grammars(self.tokenizer, self.vocab_size)
 
+    @cached_property
+    def _token_lists(self) -> Callable[..., tuple[FixedEdits, frozenset[int]]]:
+        return lru_cache(CACHED_TOKEN_LISTS)(partial(_read_token_lists, self.tokenizer, self.vocab_size))
+
+    def load_grammar(
+        self, request: Request, thread: EngineThread, is_wanted: Callable[[], bool], then: Callable[[], None]
+    ) -> bool:
+        """True if the request can be prepared now. If not, a worker compiles its grammar and calls `then`."""
+        if not request.params.is_guided:
+            return True
+        grammars = self._grammars
+
+        def attempt(quick: bool) -> None:
+            if is_wanted():
+                request.grammar = grammars.compile(request.params, quick=quick)
+                if request.grammar is None:
+                    thread.slow_compiling.post(partial(attempt, False))
+                else:
+                    then()
+
+        if (cached := grammars.cached(request.params)) is None:
+            thread.quick_compiling.post(partial(attempt, True))
+            return False
+        request.grammar = cached
+        return True
+
+    def close(self) -> None:
+        """Ends the processes that try grammars."""
+        self._grammars.close()
+
     def prepare(self, request: Request) -> None:
         params = request.params
         tokens = self._tokens(request.prompt)
         if params.add_BOS:
             tokens = self.tokenizer.with_bos(tokens)
-            self._check_ids("add_BOS", tokens[:1])
+            _check_ids("add_BOS", tokens[:1], self.vocab_size)
         request.max_new_tokens = self._max_new_tokens(request, len(tokens))
         request.vocab_size = self.vocab_size
         self._check_logit_bytes(params, len(tokens), request.max_new_tokens)
-        self._check_ids("stop_token_ids", params.stop_token_ids)
-        self._check_ids("logit_bias", list(params.logit_bias or ()))
         if params.termination_id is None:
             request.metadata["termination_id"] = self.eos_ids[0] if self.eos_ids else -1
         elif params.termination_id >= 0:
-            self._check_ids("termination_id", [params.termination_id])
+            _check_ids("termination_id", [params.termination_id], self.vocab_size)
         for name in ("stop_words", "bad_words"):
             if getattr(params, name) and self.tokenizer.pretrained is None:
                 raise InvalidRequestError(name, "cannot apply: this checkpoint has no tokenizer")
+        fixed, request.stop_token_ids = self._token_lists(params.logit_bias, params.bad_words, params.stop_token_ids)
         request.text = OutputText(self.tokenizer, tokens, params)
         if Penalties.needed(params):
-            spellings = [ids for word in params.bad_words or () for ids in self.tokenizer.spellings(word)]
-            # A tokenizer can have tokens that the model lacks, and so can never choose.
-            request.penalties = Penalties(params, tokens, [ids for ids in spellings if ids[-1] < self.vocab_size])
-        if params.is_guided:
-            request.guide = self._grammars.guide(params)
+            request.penalties = Penalties(params, tokens, fixed)
+        if request.grammar is not None:
+            request.guide = self._grammars.guide(params, request.grammar)
         request.token_ids = tokens
         request.prompt_length = len(tokens)
 
@@ -85,12 +133,8 @@ class Preparer:
             raise self._too_long(len(prompt))
         if not all(issubclass(kind, int | np.integer) and kind is not bool for kind in set(map(type, prompt))):
             raise InvalidRequestError("prompt", "must be text or a flat list of integer token ids")
-        self._check_ids("prompt", prompt)
+        _check_ids("prompt", prompt, self.vocab_size)
         return list(map(int, prompt))
-
-    def _check_ids(self, name: str, ids: Any) -> None:
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
-            raise InvalidRequestError(name, f"has a token id outside 0 to {self.vocab_size - 1}")
 
     def _check_logit_bytes(self, params: SamplingParams, prompt_length: int, new_tokens: int) -> None:
         rows = {"return_logits": new_tokens, "return_scores": new_tokens, "return_prompt_logits": prompt_length}

@@ -86,7 +86,8 @@ class InputBuilder:
                 elif request.penalties is not None:
                     request.penalties.write(request.token_ids, edits)
                 if position + 1 - request.prompt_length < request.params.min_tokens:
-                    edits.add(self.stop_tokens(request), BANNED)
+                    edits.add(self.termination_ids(request), BANNED)
+                    edits.add(request.stop_token_ids, BANNED)
                 if request.guide is not None:
                     masks[row] = request.drafts[-following].mask if following > 0 else request.guide.mask
             else:
@@ -120,14 +121,12 @@ class InputBuilder:
             exported_rows=_int32(exported),
         )
 
-    def stop_tokens(self, request: Request) -> tuple[int, ...]:
+    def termination_ids(self, request: Request) -> tuple[int, ...]:
         """The model's first EOS id stands for all of them."""
         termination_id = self._columns["termination_id"].item(request.row)
         if self._eos_ids and termination_id == self._eos_ids[0]:
-            ids = self._eos_ids
-        else:
-            ids = (termination_id,) if 0 <= termination_id < self._vocab_size else ()
-        return (*ids, *request.params.stop_token_ids) if request.params.stop_token_ids else ids
+            return self._eos_ids
+        return (termination_id,) if 0 <= termination_id < self._vocab_size else ()
 
     def _positions_with_logits(self, request: Request, start: int, end: int) -> list[int]:
         """Prompt positions not yet read, if that was asked for, and those that yield a new token."""

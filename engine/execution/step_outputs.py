@@ -40,7 +40,9 @@ def record(
                 top = dict(zip(ids.tolist(), values.tolist(), strict=True))
                 request.record_log_prob(None if is_new else position, sampled.log_probs.item(row), top)
             if is_new:
-                reason = request.record_token(token := tokens[row], now, token in builder.stop_tokens(request))
+                token = tokens[row]
+                is_stop_token = token in builder.termination_ids(request) or token in request.stop_token_ids
+                reason = request.record_token(token, now, is_stop_token)
                 new.append(token)
                 if reason is not None:
                     return reason

@@ -36,7 +36,8 @@ class ReplicaRequest(Request):
     id: int
 
     def __init__(self, add: Add) -> None:
-        super().__init__(add.key, add.prompt, SamplingParams(**add.params), time.monotonic())
+        vars(params := SamplingParams()).update(add.params)  # the front has checked them
+        super().__init__(add.key, add.prompt, params, time.monotonic())
         self.add, self.cache_salt = add, add.cache_salt
         self.problem: EngineError | None = None
         self._reported_details = add.detail_counts
@@ -114,15 +115,20 @@ class Replica:
 
     def _unpack(self, add: Add) -> ReplicaRequest:
         request = ReplicaRequest(add)
-        if not request.params.is_guided:  # a grammar can be slow, so `_execute` hands it to a thread of its own
+        if not request.params.is_guided:  # a grammar can be slow, so it is restored on another thread
             request.restore(self._executor.preparer)
         return request
 
-    def _compile(self, request: ReplicaRequest) -> None:
-        if request.id in self._requests:
-            request.restore(self._executor.preparer)
-            self._thread.post(self._schedule, request)
-            self._thread.post(self._report, [])
+    def _restore_guided(self, request: ReplicaRequest) -> None:
+        def restore() -> None:
+            request.restore(preparer)
+            thread.post(self._schedule, request)
+            thread.post(self._report, [])
+
+        preparer, thread = self._executor.preparer, self._thread
+        then = partial(thread.tokenizing.post, restore)
+        if preparer.load_grammar(request, thread, lambda: request.id in self._requests, then):
+            then()
 
     def _execute(self, commands: list[Command | ReplicaRequest]) -> None:
         for command in commands:
@@ -130,7 +136,7 @@ class Replica:
                 case ReplicaRequest():
                     self._requests[command.id] = command
                     if command.params.is_guided:
-                        self._thread.compiling.post(partial(self._compile, command))
+                        self._restore_guided(command)
                     else:
                         self._schedule(command)
                 case messages.Remove(key) if key in self._requests:
@@ -186,6 +192,7 @@ class Replica:
 
     def _shut_down(self) -> None:
         self._ended.set()
+        self._executor.preparer.close()
         self._executor.close(crashed=self._thread.crashed)
 
     def _fail(self, error: BaseException) -> None:

@@ -32,6 +32,7 @@ class Channel:
         self.request = request
         self.streams = streams
         self.automatic = automatic  # False if only step calls may drive it
+        self.runnable_since = request.arrival  # infinite while its grammar compiles, which is no stall of the engine
         self.published = 0
         self.abort_wanted = False
         self.result: InferenceRequest | None = None

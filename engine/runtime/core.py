@@ -1,6 +1,7 @@
 """The life of requests on the engine thread: accept, step, finish, and sleep in between."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -51,10 +52,10 @@ class Core:
         executor.attach(self.thread, self._deliver)
 
     def stalled_seconds(self) -> float:
-        oldest = self.intake.oldest_automatic()
+        oldest = self.intake.oldest_runnable()
         if oldest is None or self.executor.sleep_level:
             return 0.0
-        return time.monotonic() - max(self._last_progress, oldest.request.arrival)
+        return max(0.0, time.monotonic() - max(self._last_progress, oldest.runnable_since))
 
     def accept(self, channels: list[Channel]) -> None:
         channels = [channel for channel in channels if channel in self.intake]
@@ -130,10 +131,20 @@ class Core:
 
     def _prepare(self, channels: list[Channel]) -> None:
         self._preparing.update(channels)
-        for channel in channels:
-            if channel.request.params.is_guided:
-                self.thread.compiling.post(partial(self._prepare_elsewhere, [channel]))
-        channels = [channel for channel in channels if not channel.request.params.is_guided]
+        self._prepare_prompts([channel for channel in channels if self._load_grammar(channel)])
+
+    def _load_grammar(self, channel: Channel) -> bool:
+        then = partial(self.thread.post, self._after_compiling, channel)
+        if self.executor.preparer.load_grammar(channel.request, self.thread, lambda: channel.result is None, then):
+            return True
+        channel.runnable_since = math.inf
+        return False
+
+    def _after_compiling(self, channel: Channel) -> None:
+        channel.runnable_since = time.monotonic()
+        self._prepare_prompts([channel])
+
+    def _prepare_prompts(self, channels: list[Channel]) -> None:
         if sum(preparation_cost(channel.request) for channel in channels) <= INLINE_PREPARATION:
             self._schedule(self._tokenize(channels))
         else:
@@ -238,4 +249,5 @@ class Core:
         self._wakeups.send()
         for request in self._scheduled if failure is None else ():
             self.executor.remove(request, tainted=False)
+        self.executor.preparer.close()
         self.executor.close(crashed=failure is not None)

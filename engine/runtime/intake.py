@@ -1,5 +1,6 @@
 """The bounded set of requests that the engine has accepted and not yet finished."""
 
+import math
 import threading
 from collections.abc import Callable
 
@@ -41,9 +42,10 @@ class Intake:
         with self._lock:
             return list(self._channels)
 
-    def oldest_automatic(self) -> Channel | None:
+    def oldest_runnable(self) -> Channel | None:
+        """The first that waits for nothing but the engine's own steps."""
         with self._lock:
-            return next((channel for channel in self._channels if channel.automatic), None)
+            return next((each for each in self._channels if each.automatic and each.runnable_since < math.inf), None)
 
     def add(self, channels: list[Channel]) -> None:
         """Adds all of them or none."""

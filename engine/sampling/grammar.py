@@ -1,14 +1,15 @@
 """Keeps an answer inside a JSON schema or a grammar, through llguidance."""
 
-import functools
 import re
+import threading
 import time
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
-from engine.errors import InvalidRequestError
+from engine.errors import InvalidRequestError, describe
 from engine.params import SamplingParams
-from engine.sampling.grammar_trial import GrammarTrial
+from engine.sampling.grammar_trial import QUICK_COMPILE_SECONDS, TOO_SLOW, GrammarTrial
 from engine.text.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 32
@@ -22,17 +23,20 @@ JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 
 
 @dataclass
-class _Compiled:
+class CompiledGrammar:
     field: str
     matcher: Any  # stays at the start
     mask: bytes
     saved_seconds: float = MAX_SAVED_SECONDS
 
 
+Compilation = CompiledGrammar | str  # or why it failed
+
+
 class Guide:
     """One request's place in its grammar."""
 
-    def __init__(self, compiled: _Compiled, mask_bytes: int) -> None:
+    def __init__(self, compiled: CompiledGrammar, mask_bytes: int) -> None:
         self._compiled = compiled
         self._matcher = compiled.matcher
         self.mask = compiled.mask[:mask_bytes]  # a bit for each token that may come next
@@ -72,25 +76,59 @@ class Guide:
 
 
 class Grammars:
-    """Compiling releases the GIL, so on another thread it does not hold up the batch."""
+    """Compiles and remembers grammars, for any thread. Compiling releases the GIL, so it does not hold up the batch."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer = tokenizer
         self._mask_bytes = -(-vocab_size // 32) * 4  # a tokenizer can have more tokens than its model
-        self._compile = functools.lru_cache(CACHED_GRAMMARS)(functools.partial(_compile, tokenizer, GrammarTrial()))
+        self._quick_trial, self._slow_trial = GrammarTrial(QUICK_COMPILE_SECONDS), GrammarTrial()
+        # Apart, so that bad grammars do not evict good ones. None marks one that is too slow for a quick trial.
+        self._usable: OrderedDict[tuple[str, str], Compilation | None] = OrderedDict()
+        self._others: OrderedDict[tuple[str, str], Compilation | None] = OrderedDict()
+        self._lock = threading.Lock()
 
-    def guide(self, params: SamplingParams) -> Guide:
-        field = "grammar" if params.json_schema is None else "json_schema"
+    def cached(self, params: SamplingParams) -> Compilation | None:
+        key = _source(params)
+        with self._lock:
+            if key in self._usable:
+                self._usable.move_to_end(key)
+            return self._usable.get(key) or self._others.get(key)
+
+    def compile(self, params: SamplingParams, *, quick: bool) -> Compilation | None:
+        """None if it cannot be done quickly."""
+        key = _source(params)
+        if (result := self.cached(params)) is not None or (quick and key in self._others):
+            return result
         try:
-            compiled = self._compile(field, getattr(params, field))
-        except OSError as error:
-            raise InvalidRequestError(field, f"cannot be checked: {error}") from None
+            result = _compile(self._tokenizer, self._quick_trial if quick else self._slow_trial, *key)
+        except Exception as error:  # not the grammar's fault, so it is not remembered
+            return f"cannot be checked: {describe(error)}"
+        if isinstance(result, str):
+            result = None if quick and result == TOO_SLOW else f"cannot be used: {_brief(result)}"
+        with self._lock:
+            cache = self._usable if isinstance(result, CompiledGrammar) else self._others
+            self._others.pop(key, None)
+            cache[key] = result
+            if len(cache) > CACHED_GRAMMARS:
+                cache.popitem(last=False)
+        return result
+
+    def guide(self, params: SamplingParams, compiled: Compilation) -> Guide:
         if isinstance(compiled, str):
-            raise InvalidRequestError(field, f"cannot be used: {_brief(compiled)}")
+            raise InvalidRequestError(_source(params)[0], compiled)
         return Guide(compiled, self._mask_bytes)
 
+    def close(self) -> None:
+        self._quick_trial.close()
+        self._slow_trial.close()
 
-def _compile(tokenizer: Tokenizer, trial: GrammarTrial, field: str, source: str) -> _Compiled | str:
-    """Returns its problem, so that a refusal is cached too."""
+
+def _source(params: SamplingParams) -> tuple[str, str]:
+    field = "grammar" if params.json_schema is None else "json_schema"
+    return field, getattr(params, field)
+
+
+def _compile(tokenizer: Tokenizer, trial: GrammarTrial, field: str, source: str) -> Compilation:
     from llguidance import LLMatcher, LLParserLimits
 
     if (vocabulary := tokenizer.vocabulary()) is None:
@@ -104,7 +142,7 @@ def _compile(tokenizer: Tokenizer, trial: GrammarTrial, field: str, source: str)
         return problem
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     mask = matcher.compute_bitmask()
-    return matcher.get_error() if matcher.is_error() else _Compiled(field, matcher, mask)
+    return matcher.get_error() if matcher.is_error() else CompiledGrammar(field, matcher, mask)
 
 
 def _brief(error: str) -> str:

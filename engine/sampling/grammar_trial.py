@@ -17,37 +17,51 @@ import psutil
 from engine.child_process import Child
 
 MAX_COMPILE_SECONDS = 2  # of CPU time, so that a busy machine refuses no more than an idle one
+QUICK_COMPILE_SECONDS = 0.1  # a grammar that needs longer starts again, in a queue for slow ones
 MAX_COMPILE_BYTES = 2**27
 STACK_BYTES = 2**20  # half the least that glibc gives a thread
 TIMEOUT_S = 60
+TOO_SLOW = f"it takes too long to compile; the limit is {MAX_COMPILE_SECONDS} s"
 _PROBLEMS: dict[int, str] = {
     -signal.SIGSEGV: "it has too long a chain of references, rules or properties",
-    -signal.SIGPROF: f"it takes too long to compile; the limit is {MAX_COMPILE_SECONDS} s",
+    -signal.SIGPROF: TOO_SLOW,
     -signal.SIGABRT: f"it takes too much memory to compile; the limit is {MAX_COMPILE_BYTES} bytes",
 }
 
 
 class GrammarTrial:
-    """The helper starts on first use. It ends when this object is collected, or with this process."""
+    """The helper starts on first use. It ends with `close`, with this object, or with this process."""
 
-    def __init__(self) -> None:
+    def __init__(self, cpu_seconds: float = MAX_COMPILE_SECONDS) -> None:
+        self._cpu_seconds = cpu_seconds
+        self._is_closed = False
         self._helper: Child | None = None
         self._lock = threading.Lock()
 
     def problem(self, grammar: str) -> str | None:
         """None if it is safe to compile, though it may still be wrong. Raises `OSError` if the helper is at fault."""
         with self._lock:
+            if self._is_closed:
+                raise ChildProcessError("the engine is closed")
             if self._helper is None or not self._helper.is_alive():
                 self._helper = Child(f"{__name__}:main", {"OPENBLAS_NUM_THREADS": "1"})
                 self._end_helper = weakref.finalize(self, self._helper.close)
             try:
-                self._helper.send(grammar.encode())
+                self._helper.connection.send((grammar, self._cpu_seconds))
                 if (status := int(self._helper.receive(TIMEOUT_S))) and status not in _PROBLEMS:
                     raise EOFError(f"it exited with status {status}")
             except (EOFError, OSError) as error:
                 self._end_helper()
                 raise ChildProcessError(f"the process that tries grammars failed: {error}") from None
             return _PROBLEMS.get(status)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._helper is not None:
+            self._helper.kill()  # a trial in progress fails, and frees the lock
+        with self._lock:
+            if self._helper is not None:
+                self._end_helper()
 
 
 def main(connection: Connection) -> None:
@@ -65,9 +79,9 @@ def main(connection: Connection) -> None:
         with contextlib.suppress(ValueError):  # it is lower already
             resource.setrlimit(kind, (limit, limit))
     while True:
-        grammar = connection.recv_bytes().decode()
+        grammar, cpu_seconds = connection.recv()
         if (pid := os.fork()) == 0:
-            signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
             matcher = LLMatcher(vocabulary, grammar, log_level=0)
             if matcher.is_error():  # it may name a token that only the model has
                 LLMatcher.validate_grammar(grammar)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from engine.params import SamplingParams
@@ -36,32 +36,60 @@ def _packed(tokens: list[int]) -> bytes:
     return array("i", tokens).tobytes()
 
 
+class _Bans:
+    """Bad words and repeated n-grams are one rule: after these tokens, not those."""
+
+    def __init__(self, sequences: Iterable[list[int]]) -> None:
+        self.after: defaultdict[bytes, set[int]] = defaultdict(set)
+        self._context_sizes: set[int] = set()  # in bytes
+        self._longest = 0  # in tokens
+        for sequence in sequences:
+            self.add(sequence)
+
+    def add(self, sequence: list[int]) -> bytes | None:
+        """Returns its context, unless it was banned already."""
+        if sequence[-1] in (banned := self.after[context := _packed(sequence[:-1])]):
+            return None
+        banned.add(sequence[-1])
+        self._context_sizes.add(len(context))
+        self._longest = max(self._longest, len(sequence))
+        return context
+
+    def write(self, tokens: list[int], edits: LogitEdits) -> None:
+        recent = _packed(tokens[-self._longest :]) if self._longest else b""
+        for size in self._context_sizes:
+            if size <= len(recent) and (banned := self.after.get(recent[len(recent) - size :])):
+                edits.add(banned, BANNED)
+
+
+class FixedEdits:
+    """Biases and bad words. No token changes them, so the samples of a request share one of these."""
+
+    def __init__(self, logit_bias: Mapping[int, float], bad_spellings: Iterable[list[int]]) -> None:
+        self.edits = LogitEdits(
+            array("i", logit_bias), array("f", [1.0]) * len(logit_bias), array("f", logit_bias.values())
+        )
+        self.slots = {token: slot for slot, token in enumerate(logit_bias)}
+        self.bad_words = _Bans(bad_spellings)
+
+
 class Penalties:
     @staticmethod
     def needed(params: SamplingParams) -> bool:
         penalizes = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         return bool(penalizes or params.logit_bias or params.bad_words or params.no_repeat_ngram_size)
 
-    def __init__(self, params: SamplingParams, prompt: list[int], bad_spellings: list[list[int]]) -> None:
-        self._params = params
+    def __init__(self, params: SamplingParams, prompt: list[int], fixed: FixedEdits) -> None:
+        self._params, self._fixed = params, fixed
         self._edits = LogitEdits()
+        self._edits.extend(fixed.edits)
         self._slots: dict[int, int] = {}
         self._generated: set[int] = set()
-        # Bad words and repeated n-grams are one rule: after these tokens, not those.
-        self._banned_after: defaultdict[bytes, set[int]] = defaultdict(set)
-        self._context_sizes: set[int] = set()  # in bytes
-        self._longest_ban = 0  # in tokens
-
-        for token, bias in (params.logit_bias or {}).items():
-            self._edits.biases[self._slot(token)] = bias
+        size = params.no_repeat_ngram_size
+        self._ngrams = _Bans(prompt[end - size : end] for end in (range(size, len(prompt) + 1) if size else ()))
         if params.repetition_penalty != 1:
             for token in dict.fromkeys(prompt):
                 self._edits.scales[self._slot(token)] = params.repetition_penalty
-        for spelling in bad_spellings:
-            self._ban_sequence(spelling)
-        if size := params.no_repeat_ngram_size:
-            for end in range(size, len(prompt) + 1):
-                self._ban_sequence(prompt[end - size : end])
 
     def observe(self, tokens: list[int]) -> Change:
         """Takes in the last of `tokens`, which was just generated."""
@@ -74,7 +102,7 @@ class Penalties:
             self._generated.add(token)
             edits.biases[slot] -= params.presence_penalty
         size = params.no_repeat_ngram_size
-        return scale, bias, is_new, self._ban_sequence(tokens[-size:]) if 0 < size <= len(tokens) else None
+        return scale, bias, is_new, self._ngrams.add(tokens[-size:]) if 0 < size <= len(tokens) else None
 
     def undo(self, token: int, change: Change) -> None:
         """Restores the earlier values, as adding a penalty back would round differently."""
@@ -83,27 +111,19 @@ class Penalties:
         if was_new:
             self._generated.remove(token)
         if context is not None:
-            self._banned_after[context].remove(token)
+            self._ngrams.after[context].remove(token)
 
     def write(self, tokens: list[int], edits: LogitEdits) -> None:
         """Appends the edits for the token that follows `tokens`."""
         edits.extend(self._edits)
-        recent = _packed(tokens[-self._longest_ban :]) if self._longest_ban else b""
-        for size in self._context_sizes:
-            if size <= len(recent) and (banned := self._banned_after.get(recent[len(recent) - size :])):
-                edits.add(banned, BANNED)
+        if self._params.bad_words:
+            self._fixed.bad_words.write(tokens, edits)
+        if self._params.no_repeat_ngram_size:
+            self._ngrams.write(tokens, edits)
 
     def _slot(self, token: int) -> int:
         if token not in self._slots:
-            self._slots[token] = len(self._slots)
-            self._edits.add([token], 0.0)
+            self._slots[token] = self._fixed.slots.get(token, len(self._edits.tokens))
+            if token not in self._fixed.slots:
+                self._edits.add([token], 0.0)
         return self._slots[token]
-
-    def _ban_sequence(self, sequence: list[int]) -> bytes | None:
-        """Returns its context, unless it was banned already."""
-        if sequence[-1] in (banned := self._banned_after[context := _packed(sequence[:-1])]):
-            return None
-        banned.add(sequence[-1])
-        self._context_sizes.add(len(context))
-        self._longest_ban = max(self._longest_ban, len(sequence))
-        return context

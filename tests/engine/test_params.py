@@ -2,13 +2,18 @@ import copy
 import dataclasses
 import enum
 import pickle
+import threading
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 
 from engine import InvalidRequestError, SamplingParams
-from tests.engine.support import PROMPT, greedy
+from engine.api.samples import params_per_sample
+from engine.params import with_changes
+from engine.text.tokenizer import Tokenizer
+from tests.engine.support import PROMPT, greedy, last
 
 NAN, INF = float("nan"), float("inf")
 SWITCHES = [field.name for field in dataclasses.fields(SamplingParams) if field.type is bool]
@@ -105,3 +110,30 @@ def test_an_enum_member_counts_as_its_text():
     assert SamplingParams(stop_words=[word], prompt_cache_key=word) == SamplingParams(
         stop_words=["the end"], prompt_cache_key="the end"
     )
+
+
+def test_with_changes_checks_what_changes_and_shares_the_rest():
+    params = SamplingParams(bad_words=["a"], logit_bias={1: 2}, seed=1, num_tokens_to_generate=2)
+    changed = with_changes(params, seed=None, top_k=np.int64(3))
+    assert changed == dataclasses.replace(params, seed=None, top_k=3) and params.seed == 1
+    assert changed.bad_words is params.bad_words and changed.logit_bias is params.logit_bias
+    for name, value in {"seed": 0.5, "min_tokens": 3}.items():
+        with pytest.raises(InvalidRequestError, match=f"^{name} "):
+            with_changes(params, **{name: value})
+
+
+def test_the_samples_of_a_request_share_its_preparation(build, tiny_model, with_and_without_replicas, monkeypatch):
+    engine, threads = build(model=tiny_model), []
+    words = [f"word{i}" for i in range(100)]
+    params = SamplingParams(
+        bad_words=words, logit_bias=dict.fromkeys(range(16000), -99), num_tokens_to_generate=2, seed=0
+    )
+    spellings = Tokenizer.spellings
+    monkeypatch.setattr(
+        Tokenizer, "spellings", lambda *args: threads.append(threading.current_thread()) or spellings(*args)
+    )
+    monkeypatch.setattr("engine.params.as_float", None)  # so checking the biases again would raise
+    results = [last(stream) for stream in [engine.stream("Hello", each) for each in params_per_sample(params, 8)]]
+    assert all(result.generated_length == 2 and min(result.generated_tokens) >= 16000 for result in results)
+    assert max(Counter(threads).values()) == len(words)
+    assert not {thread.name for thread in threads} & {threading.current_thread().name, "tideloop-engine"}

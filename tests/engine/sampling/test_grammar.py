@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 import threading
@@ -128,6 +129,41 @@ def test_others_run_while_a_schema_compiles(build, tiny_model, monkeypatch):
     assert short.generated_length == long.generated_length == 3 and engine.stats().waiting == 1
     go_on.set()
     assert last(guided).generated_text == "7"
+
+
+def test_slow_schemas_hold_up_nobody_and_end_with_the_engine(build, tiny_model, with_and_without_replicas):
+    earlier = set(psutil.Process().children())
+    engine = build(model=tiny_model)
+    engine.generate(["a"], greedy(2, json_schema=Pet))
+    patterns = [f"^((a{{1000}}){{1000}}){{{1001 + i}}}$" for i in range(8)]
+    slow = [engine.stream("a", greedy(2, json_schema={"type": "string", "pattern": each})) for each in patterns]
+    wait_until(lambda: engine.stalled_seconds == 0)
+    results = engine.generate(["a"] * 3, [greedy(2, json_schema=Pet), greedy(2, json_schema={"const": 12}), greedy(2)])
+    assert [result.generated_length for result in results] == [2, 2, 2]
+    assert engine.stats().waiting >= 4 and engine.stalled_seconds == 0
+    helpers = set(psutil.Process().children()) - earlier
+    helpers |= {fork for helper in helpers for fork in helper.children()}
+    engine.close()
+    assert helpers and last(slow[-1]).finish_reason == "abort"
+    wait_until(lambda: not any(map(is_running, helpers)))
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+def test_a_slow_schema_compiles_and_bad_ones_do_not_evict_it(build, tiny_model, monkeypatch):
+    monkeypatch.setattr(grammar, "QUICK_COMPILE_SECONDS", 1e-6)
+    monkeypatch.setattr(grammar, "CACHED_GRAMMARS", 2)
+    engine = build(model=tiny_model)
+    keys = [f"key{i}" for i in range(500)]
+    wide = greedy(2, json_schema={"type": "object", "properties": {key: {} for key in keys}, "required": keys})
+    assert engine.generate(["a"], wide)[0].generated_text.startswith("{")
+    assert engine._core.executor.preparer._grammars._slow_trial._helper is not None
+    assert all(result.error for result in engine.generate(["a"] * 3, [greedy(2, grammar=f"bad{i}") for i in range(3)]))
+    monkeypatch.setattr(grammar, "_compile", None)
+    assert engine.generate(["a"], wide)[0].error is None
 
 
 def test_token_bytes_join_into_characters(text_engine):
