@@ -127,6 +127,7 @@ class SamplingParams:
     return_prompt_logits: bool = False
     skip_special_tokens: bool = True
     visible_token_ids: Annotated[Sequence[int] | None, _token_ids] = None
+    allowed_token_ids: Annotated[Sequence[int] | None, _token_ids] = None
 
     def __post_init__(self) -> None:
         check_fields(self, SamplingParams)
@@ -147,6 +148,9 @@ class SamplingParams:
             raise InvalidRequestError("do_kv_handoff", "is not supported: one engine prefills and decodes")
         if self.json_schema is not None and self.grammar is not None:
             raise InvalidRequestError("grammar", "cannot be set with json_schema")
+        if self.allowed_token_ids is not None and (self.is_guided or not self.allowed_token_ids):
+            problem = "cannot be set with json_schema or grammar" if self.is_guided else "must not be empty"
+            raise InvalidRequestError("allowed_token_ids", problem)
 
     @property
     def is_guided(self) -> bool:

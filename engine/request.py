@@ -11,6 +11,7 @@ import numpy as np
 from engine.errors import EngineError
 from engine.params import SamplingParams
 from engine.result import FinishReason, InferenceRequest, RequestId, Status
+from engine.sampling.allowed_tokens import AllowedTokens
 from engine.sampling.grammar import Compilation, Guide
 from engine.sampling.penalties import Change, LogitEdits, Penalties
 from engine.scheduling.scheduler import TokenSequence
@@ -58,7 +59,7 @@ class Request(TokenSequence):
         self.max_new_tokens = 0
         self.text: OutputText | None = None
         self.penalties: Penalties | None = None
-        self.guide: Guide | None = None
+        self.guide: Guide | AllowedTokens | None = None
         self.stop_token_ids: frozenset[int] = frozenset()
         self.vocab_size = 0
 

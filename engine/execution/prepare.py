@@ -12,6 +12,7 @@ from engine.concurrency.engine_thread import EngineThread
 from engine.errors import InvalidRequestError, PromptTooLongError
 from engine.params import MAX_LOGIT_BYTES, SamplingParams
 from engine.request import Request
+from engine.sampling.allowed_tokens import AllowedTokens
 from engine.sampling.grammar import Grammars
 from engine.sampling.penalties import FixedEdits, Penalties
 from engine.text.output import OutputText
@@ -28,7 +29,8 @@ def preparation_cost(request: Request) -> int:
     params = request.params
     by_id = not isinstance(request.prompt, str) and not Penalties.needed(params)
     extras = 100 * len(params.bad_words or ()) + len(params.logit_bias or ()) + len(params.stop_words or ())
-    return 20 + (size // 16 if by_id else size) + extras + len(params.stop_token_ids or ()) // 8
+    listed_ids = len(params.stop_token_ids or ()) + len(params.allowed_token_ids or ())
+    return 20 + (size // 16 if by_id else size) + extras + listed_ids // 8
 
 
 def _check_ids(name: str, ids: Any, vocab_size: int) -> None:
@@ -42,12 +44,15 @@ def _read_token_lists(
     logit_bias: Mapping[int, float] | None,
     bad_words: Sequence[str] | None,
     stop_token_ids: Sequence[int] | None,
-) -> tuple[FixedEdits, frozenset[int]]:
+    allowed_token_ids: Sequence[int] | None,
+) -> tuple[FixedEdits, frozenset[int], AllowedTokens | None]:
     _check_ids("stop_token_ids", stop_token_ids, vocab_size)
     _check_ids("logit_bias", logit_bias, vocab_size)
+    _check_ids("allowed_token_ids", allowed_token_ids, vocab_size)
+    allowed = AllowedTokens(allowed_token_ids, vocab_size) if allowed_token_ids else None
     # A tokenizer can have tokens that the model lacks, and so can never choose.
     spellings = [ids for word in bad_words or () for ids in tokenizer.spellings(word) if ids[-1] < vocab_size]
-    return FixedEdits(logit_bias or {}, spellings), frozenset(stop_token_ids or ())
+    return FixedEdits(logit_bias or {}, spellings), frozenset(stop_token_ids or ()), allowed
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ class Preparer:
         return Grammars(self.tokenizer, self.vocab_size)
 
     @cached_property
-    def _token_lists(self) -> Callable[..., tuple[FixedEdits, frozenset[int]]]:
+    def _token_lists(self) -> Callable[..., tuple[FixedEdits, frozenset[int], AllowedTokens | None]]:
         return lru_cache(CACHED_TOKEN_LISTS)(partial(_read_token_lists, self.tokenizer, self.vocab_size))
 
     def load_grammar(
@@ -111,7 +116,8 @@ class Preparer:
         for name in ("stop_words", "bad_words"):
             if getattr(params, name) and self.tokenizer.pretrained is None:
                 raise InvalidRequestError(name, "cannot apply: this checkpoint has no tokenizer")
-        fixed, request.stop_token_ids = self._token_lists(params.logit_bias, params.bad_words, params.stop_token_ids)
+        lists = params.logit_bias, params.bad_words, params.stop_token_ids, params.allowed_token_ids
+        fixed, request.stop_token_ids, request.guide = self._token_lists(*lists)
         request.text = OutputText(self.tokenizer, tokens, params)
         if Penalties.needed(params):
             request.penalties = Penalties(params, tokens, fixed)

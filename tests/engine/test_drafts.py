@@ -82,6 +82,7 @@ def plain(text_engine):
         {"grammar": "start: /[a-c]{20,90}/"},
         {"grammar": 'start: first "!" /[0-9]{9}/\nfirst[max_tokens=12]: /[a-z]+/'},  # llguidance cannot roll it back
         {"return_log_probs": True, "top_n_logprobs": 3, "return_logits": True, "temperature": 0.7, "top_p": 0.9},
+        {"allowed_token_ids": list(few)},
         {"num_tokens_to_generate": 2},
     ]
     params = [SamplingParams(**{"num_tokens_to_generate": 50, "seed": 1 + i, **s}) for i, s in enumerate(settings)]

@@ -41,6 +41,7 @@ BAD = {
     "no_repeat_ngram_size": [-1, 65],
     "stop_token_ids": [[-1], "2", 2, [1.5]],
     "visible_token_ids": [[-1], "2"],
+    "allowed_token_ids": [[], [-1], "2"],
     "json_schema": [5],
     "grammar": [5, ""],
     "return_logits": [2],
@@ -64,6 +65,7 @@ def test_bad_values_are_refused_by_name(name):
     ("name", "options"),
     [
         ("num_tokens_total", {"num_tokens_total": 9, "num_tokens_to_generate": 1}),
+        ("allowed_token_ids", {"allowed_token_ids": [1], "json_schema": {}}),
         ("min_tokens", {"min_tokens": 2, "num_tokens_to_generate": 1}),
     ],
 )
@@ -94,6 +96,7 @@ def test_values_that_this_model_cannot_take_fail_the_request_by_name(dynamic):
         "termination_id": 515,
         "stop_token_ids": [515],
         "logit_bias": {515: 1},
+        "allowed_token_ids": [515],
         "num_tokens_total": 3,
         "stop_words": ["a"],  # it has no tokenizer
         "bad_words": ["a"],

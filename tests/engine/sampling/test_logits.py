@@ -62,3 +62,12 @@ def test_too_many_logits_are_refused_before_any_step(text_engine):
     (result,) = text_engine.generate([[5]], greedy(1366, return_scores=True))
     assert result.exception.field == "return_scores" and "268435456" in result.error
     assert text_engine.stats().steps == steps
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_allowed_token_ids_ban_every_other_token(build, backend):
+    allowed = [0, 31, 32, 514]
+    params = SamplingParams(allowed_token_ids=allowed, temperature=99, seed=0, num_tokens_to_generate=40, **ALL)
+    limited, free = build(backend=backend).generate([PROMPT] * 2, [params, greedy(9)])
+    assert set(limited.generated_tokens) == set(allowed) and set(free.generated_tokens) - set(allowed)
+    assert np.flatnonzero(np.isfinite(limited.generated_scores[0])).tolist() == allowed
