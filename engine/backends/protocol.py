@@ -1,7 +1,7 @@
 """What the engine needs from a backend."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,7 +32,8 @@ class Backend(Protocol):
     block_bytes: int
     weight_bytes: int
 
-    def load_weights(self) -> None: ...
+    def load_weights(self, weights: Any, /) -> None:
+        """Takes `DecoderWeights` of the architecture that it was made for, or for transformers a `Checkpoint`."""
 
     def release_weights(self) -> None: ...
 

@@ -10,7 +10,6 @@ from engine.backends.protocol import Backend, StepLimits
 from engine.backends.torch.device import Device, DeviceLostError
 from engine.config import EngineConfig
 from engine.errors import ModelLoadError, describe
-from engine.models.checkpoint import Checkpoint
 from engine.models.weights import DecoderWeights
 
 logger = logging.getLogger(__name__)
@@ -19,7 +18,7 @@ logger = logging.getLogger(__name__)
 STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
-def transformers_backend(checkpoint: Checkpoint, config: EngineConfig, missing: str | None) -> Backend:
+def transformers_backend(config: EngineConfig, missing: str | None) -> Backend:
     """`missing` is what our decoder lacks for this model, if anything."""
     for_decoder_only = {
         "backend": config.backend not in ("auto", "transformers"),
@@ -32,15 +31,13 @@ def transformers_backend(checkpoint: Checkpoint, config: EngineConfig, missing: 
 
     from engine.backends.transformers.backend import TransformersBackend
 
-    return TransformersBackend(checkpoint, choose_device(config), config, missing)
+    return TransformersBackend(choose_device(config), config, missing)
 
 
 def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
     """For a model that our decoder covers."""
-    device = choose_device(config)
-    dtype = config.dtype
-    if dtype == "auto":
-        dtype = str(weights.embedding().dtype).removeprefix("torch.")
+    device, shape = choose_device(config), weights.shard.narrow(weights.architecture)
+    dtype = weights.embedding().widened().format if config.dtype == "auto" else config.dtype
     if config.tensor_parallel_size > 1:
         from engine.backends.tensor_parallel.backend import TensorParallelBackend
 
@@ -56,14 +53,14 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
                 raise ModelLoadError(fallback_reason) from error
             logger.warning("FALLING BACK TO THE TORCH BACKEND, several times slower: %s", fallback_reason)
         else:
-            return CpuBackend(weights, dtype, config.quantization, config.num_threads)
+            return CpuBackend(shape, dtype, config.quantization, config.num_threads)
     if config.backend == "cpu":
         raise ValueError(f"backend 'cpu' cannot run on device {device}")
     if config.quantization:
         raise ValueError(f"quantization {config.quantization!r} needs the cpu backend")
     if prefers_cuda:
         try:
-            limits = step_limits(config, config.max_seq_len or weights.architecture.max_positions)
+            limits = step_limits(config, config.max_seq_len or weights.max_positions)
             return _start_cuda(weights, device, dtype, limits)
         except (ModelLoadError, DeviceLostError, MemoryError):
             raise  # the torch backend would fare no better
@@ -78,7 +75,7 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
 
     from engine.backends.torch.backend import TorchBackend
 
-    backend = TorchBackend(weights, device, dtype)
+    backend = TorchBackend(shape, device, dtype)
     if fallback_reason:
         backend.description += f", which is slow, because {fallback_reason}"
     return backend

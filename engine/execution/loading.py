@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from engine.backends.protocol import BLOCK_SIZE, Backend, GpuBackend, RemoteBackend, StepLimits
@@ -28,6 +29,7 @@ class LoadedModel:
     pool: BlockPool
     preparer: Preparer
     max_step_tokens: int
+    reload_weights: Callable[[], None]  # after the backend has released them
 
 
 def load_preparer(model: ModelSource, config: EngineConfig) -> Preparer:
@@ -42,12 +44,13 @@ def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
     preparer = _preparer(checkpoint, config)
     limits = step_limits(config, preparer.max_seq_len)
     missing = missing_from_decoder(checkpoint)
+    weights: Checkpoint | DecoderWeights
     if missing or config.backend == "transformers":
-        backend = transformers_backend(checkpoint, config, missing)
+        weights, backend = checkpoint, transformers_backend(config, missing)
     else:
-        backend = select_backend(DecoderWeights(checkpoint), config)
+        backend = select_backend(weights := DecoderWeights(checkpoint), config)
     try:
-        backend.load_weights()
+        backend.load_weights(weights)
         pool = _make_pool(backend, config, limits, preparer.vocab_size)
         backend.allocate_cache(pool.num_blocks)
     except BaseException:
@@ -57,13 +60,14 @@ def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
     if (capacity := pool.num_blocks * BLOCK_SIZE) < preparer.max_seq_len:
         logger.warning("The KV cache holds %d tokens, so requests are limited to that length", capacity)
         preparer = replace(preparer, max_seq_len=capacity)
-    return LoadedModel(backend, pool, preparer, limits.tokens)
+    return LoadedModel(backend, pool, preparer, limits.tokens, lambda: backend.load_weights(weights))
 
 
 def _preparer(checkpoint: Checkpoint, config: EngineConfig) -> Preparer:
     max_seq_len = sequence_limit(checkpoint.text_config, config.max_seq_len)
     pretrained = checkpoint.load_tokenizer()
-    return Preparer(Tokenizer(pretrained), checkpoint.vocab_size, max_seq_len, checkpoint.eos_ids(pretrained))
+    eos_ids, generation_config = checkpoint.eos_ids(pretrained), checkpoint.reader.generation_config
+    return Preparer(Tokenizer(pretrained), checkpoint.vocab_size, max_seq_len, eos_ids, generation_config)
 
 
 def _make_pool(backend: Backend, config: EngineConfig, limits: StepLimits, vocab_size: int) -> BlockPool:

@@ -19,6 +19,7 @@ from engine.scheduling.scheduler import Plan, Scheduler
 class LocalExecutor(Executor):
     def __init__(self, model: LoadedModel, config: EngineConfig, scheduler_type: type[Scheduler[Any]]) -> None:
         self.backend, self.preparer, self.description = model.backend, model.preparer, model.backend.description
+        self._reload_weights = model.reload_weights
         self.scheduler: Scheduler[Request] = scheduler_type(model.pool, config.max_batch_size, model.max_step_tokens)
         self.context = InferenceContext(config.max_batch_size)
         self._builder = InputBuilder(self.context, model.preparer.eos_ids, model.preparer.vocab_size)
@@ -97,7 +98,7 @@ class LocalExecutor(Executor):
 
     def set_sleep_level(self, level: int) -> None:
         if level < self.sleep_level == WEIGHTS_LEVEL:
-            self.backend.load_weights()
+            self._reload_weights()
             self.sleep_level = CACHE_LEVEL
         if level < self.sleep_level == CACHE_LEVEL:
             self.backend.allocate_cache(self.scheduler.pool.num_blocks)

@@ -1,11 +1,9 @@
-"""The shape of a Llama-family decoder, read from a transformers configuration."""
+"""The one description of a decoder. The Python decoder and the C++ decoder are both built from it."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-
-from engine.backends.protocol import BLOCK_SIZE
 
 FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
 # "dynamic" scaling starts only past max_position_embeddings, which is our limit.
@@ -13,60 +11,64 @@ ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    scale: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    window: int  # for sliding attention, how many positions a token sees, itself included; 0 for full attention
+    rope: Rope | None
+    qk_norm: bool  # whether each query and key head has an RMS norm
+
+
+@dataclass(frozen=True)
+class DenseMlp:
+    size: int
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Each part follows an RMS norm, and is added to the residual stream."""
+
+    attention: Attention
+    mlp: DenseMlp
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocab_size: int
     hidden_size: int
-    mlp_size: int
     num_heads: int
     num_kv_heads: int
     head_size: int
     norm_epsilon: float
-    max_positions: int
     tied_head: bool
-    windows: tuple[int, ...]  # per layer: how many positions a token sees, itself included; 0 for all
-    rotated: tuple[bool, ...]  # per layer: whether RoPE applies
-    rope_frequencies: tuple[float, ...]
-    rope_scale: float
-
-    @property
-    def num_layers(self) -> int:
-        return len(self.windows)
-
-    @property
-    def layer_parameters(self) -> int:
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
-        return (attention + 3 * self.mlp_size) * self.hidden_size
+    layers: tuple[Layer, ...]
 
     @property
     def parameters(self) -> int:
-        embeddings = (1 if self.tied_head else 2) * self.vocab_size * self.hidden_size
-        return self.num_layers * self.layer_parameters + embeddings
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
+        embeddings = (1 if self.tied_head else 2) * self.vocab_size
+        return (embeddings + sum(attention + 3 * layer.mlp.size for layer in self.layers)) * self.hidden_size
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
-        return self.parameters * dtype.itemsize
-
-    def block_bytes(self, dtype: torch.dtype) -> int:
-        return 2 * self.num_layers * BLOCK_SIZE * self.num_kv_heads * self.head_size * dtype.itemsize
+    def kv_bytes(self, tokens: int, dtype: torch.dtype) -> int:
+        return 2 * len(self.layers) * tokens * self.num_kv_heads * self.head_size * dtype.itemsize
 
     @classmethod
     def from_config(cls, config: Any) -> "Architecture":
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        frequencies, scale = _rope(config, head_size)
-        rotated = getattr(config, "no_rope_layers", None) or [True] * config.num_hidden_layers
+        rope = _rope(config, head_size)
         return cls(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
-            mlp_size=config.intermediate_size,
             num_heads=config.num_attention_heads,
             num_kv_heads=config.num_key_value_heads,
             head_size=head_size,
             norm_epsilon=config.rms_norm_eps,
-            max_positions=config.max_position_embeddings,
             tied_head=config.tie_word_embeddings,
-            windows=_windows(config),
-            rotated=tuple(map(bool, rotated)),
-            rope_frequencies=tuple(frequencies.tolist()),
-            rope_scale=scale,
+            layers=tuple(_layer(config, index, rope) for index in range(config.num_hidden_layers)),
         )
 
 
@@ -88,16 +90,23 @@ def unsupported_feature(config: Any) -> str | None:
     return next((feature for feature, present in features.items() if present), None)
 
 
-def _windows(config: Any) -> tuple[int, ...]:
-    window = 0 if config.model_type == "llama" else config.sliding_window or 0
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
+def _layer(config: Any, index: int, rope: Rope) -> Layer:
+    kinds, rotated = getattr(config, "layer_types", None), getattr(config, "no_rope_layers", None)
+    slides = config.model_type != "llama" and (not kinds or kinds[index] == "sliding_attention")
+    attention = Attention(
+        window=(config.sliding_window or 0) if slides else 0,
+        rope=rope if not rotated or rotated[index] else None,
+        qk_norm=config.model_type == "qwen3",
+    )
+    return Layer(attention, DenseMlp(config.intermediate_size))
 
 
-def _rope(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
+def _rope(config: Any, head_size: int) -> Rope:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     rope = config.rope_parameters
     if rope["rope_type"] == "default":
-        return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
-    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+        frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    return Rope(tuple(frequencies.tolist()), scale)

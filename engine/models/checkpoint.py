@@ -37,11 +37,7 @@ class Checkpoint:
         tokenizer = self._given_tokenizer()
         if tokenizer is None and self.adapter is not None:
             tokenizer = read_tokenizer(self.adapter.folder, self._options.trust_remote_code, self.config)
-        if tokenizer is None:
-            tokenizer = self.reader.load_tokenizer()
-        if tokenizer is not None:
-            self.reader.check_tokenizer(tokenizer)
-        return tokenizer
+        return self.reader.load_tokenizer() if tokenizer is None else tokenizer
 
     def eos_ids(self, tokenizer: Any) -> tuple[int, ...]:
         """Every id that ends a text, the tokenizer's own first."""

@@ -38,9 +38,6 @@ class FolderReader:
     def load_tokenizer(self) -> Any:
         return read_tokenizer(self.folder, self._trusted, self.config)
 
-    def check_tokenizer(self, tokenizer: Any) -> None:
-        """Nothing in the folder says which tokenizer is right."""
-
 
 class MemoryReader:
     """Also its own `Tensors`. The caller's model is only ever read."""
@@ -75,9 +72,6 @@ class MemoryReader:
             logger.warning("Prompts must be token ids, as no tokenizer was given and %s", error)
             return None
         return read_tokenizer(folder, self._trusted, self.config)
-
-    def check_tokenizer(self, tokenizer: Any) -> None:
-        """Nothing in the model says which tokenizer is right."""
 
 
 class FileTensors:

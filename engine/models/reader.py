@@ -29,9 +29,6 @@ class ModelReader(Protocol):
     def load_tokenizer(self) -> Any:
         """The checkpoint's own, or None."""
 
-    def check_tokenizer(self, tokenizer: Any) -> None:
-        """Raises `ModelLoadError` if the format can tell that this is another model's."""
-
 
 def read_floats(tensors: Tensors, name: str, *shape: int) -> torch.Tensor:
     if name not in tensors.names:

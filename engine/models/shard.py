@@ -1,12 +1,22 @@
-"""The places where a decoder that holds part of a model meets the other parts."""
+"""The part of a model that one decoder holds, and the operations that join the parts."""
 
 from collections.abc import Callable
 
 import torch
 
+from engine.models.architecture import Architecture
+
 
 class Shard:
-    """The whole model, so there is nobody to meet. Tensor parallelism overrides each method."""
+    """The whole model. Tensor parallelism overrides each method."""
+
+    def narrow(self, whole: Architecture) -> Architecture:
+        """As this shard's KV cache and kernels see the model."""
+        return whole
+
+    def share(self, dimension: str, size: int) -> slice:
+        """This shard's part of a dimension that `weights.py` names."""
+        return slice(0, size)
 
     def embed(self, look_up: Callable[[torch.Tensor], torch.Tensor], tokens: torch.Tensor) -> torch.Tensor:
         """`look_up` takes row numbers in this shard's own embedding."""

@@ -1,36 +1,35 @@
 """Our decoder's weights by role, read a layer at a time so that a backend never holds them twice."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from engine.models.architecture import Architecture, unsupported_feature
 from engine.models.checkpoint import Checkpoint
+from engine.models.linear import Linear, read_linear
 from engine.models.reader import read_floats
 from engine.models.shard import Shard
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
+# Each role's names in a checkpoint, with the dimensions of their outputs and inputs. A role's parts share one input.
+_LINEARS = {
+    "qkv": [
+        ("self_attn.q_proj", "queries", "hidden"),
+        ("self_attn.k_proj", "keys", "hidden"),
+        ("self_attn.v_proj", "keys", "hidden"),
+    ],
+    "output": [("self_attn.o_proj", "hidden", "queries")],
+    "gate_up": [("mlp.gate_proj", "mlp", "hidden"), ("mlp.up_proj", "mlp", "hidden")],
+    "down": [("mlp.down_proj", "hidden", "mlp")],
+}
+_NORMS = {"attention_norm": ("input_layernorm", "hidden"), "mlp_norm": ("post_attention_layernorm", "hidden")}
+_QK_NORMS = {"query_norm": ("self_attn.q_norm", "head"), "key_norm": ("self_attn.k_norm", "head")}
 
 
-@dataclass
-class Linear:
-    weight: torch.Tensor  # [outputs, inputs]
-    bias: torch.Tensor | None = None
-
-
-@dataclass
-class LayerWeights:
-    attention_norm: torch.Tensor
-    query: Linear
-    key: Linear
-    value: Linear
-    query_norm: torch.Tensor | None
-    key_norm: torch.Tensor | None
-    output: Linear
-    mlp_norm: torch.Tensor
-    gate: Linear
-    up: Linear
-    down: Linear
+class LayerWeights(NamedTuple):
+    norms: dict[str, torch.Tensor]
+    linears: dict[str, list[Linear]]
 
 
 def missing_from_decoder(checkpoint: Checkpoint) -> str | None:
@@ -45,56 +44,54 @@ def missing_from_decoder(checkpoint: Checkpoint) -> str | None:
 
 
 class DecoderWeights:
-    """Can be pickled for a process that has not imported transformers."""
+    """Can be pickled for a process that has not imported transformers. Each method reads only `shard`'s part."""
 
     shard = Shard()
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tensors, self._adapter = checkpoint.tensors, checkpoint.adapter
-        self.architecture = Architecture.from_config(checkpoint.config)
+        self.max_positions: int = checkpoint.config.max_position_embeddings
+        self.architecture = shape = Architecture.from_config(checkpoint.config)
+        self._sizes = {
+            "vocabulary": shape.vocab_size,
+            "hidden": shape.hidden_size,
+            "head": shape.head_size,
+            "queries": shape.num_heads * shape.head_size,
+            "keys": shape.num_kv_heads * shape.head_size,
+        }
         # Like transformers, believe the tensors if they differ although the configuration ties them.
-        if self.architecture.tied_head and {_EMBEDDING, _HEAD} <= self._tensors.names:
-            is_tied = torch.equal(self._table(_EMBEDDING), self._table(_HEAD))
-            self.architecture = replace(self.architecture, tied_head=is_tied)
+        if shape.tied_head and {f"{_EMBEDDING}.weight", f"{_HEAD}.weight"} <= self._tensors.names:
+            is_tied = torch.equal(self.embedding().widened().weight, self.head().widened().weight)
+            self.architecture = replace(shape, tied_head=is_tied)
 
-    def embedding(self) -> torch.Tensor:
-        is_saved_as_head = self.architecture.tied_head and _EMBEDDING not in self._tensors.names
-        return self._table(_HEAD if is_saved_as_head else _EMBEDDING)
+    def embedding(self) -> Linear:
+        is_saved_as_head = self.architecture.tied_head and f"{_EMBEDDING}.weight" not in self._tensors.names
+        return self._linear(_HEAD if is_saved_as_head else _EMBEDDING, "vocabulary", "hidden")
 
-    def head(self) -> torch.Tensor | None:
-        """None when it is the embedding."""
-        return None if self.architecture.tied_head else self._table(_HEAD)
+    def head(self) -> Linear:
+        """For an architecture whose head is not tied."""
+        return self._linear(_HEAD, "vocabulary", "hidden")
 
     def final_norm(self) -> torch.Tensor:
-        return read_floats(self._tensors, "model.norm.weight", self.architecture.hidden_size)
+        return self._norm("model.norm", "hidden")
 
     def layer(self, index: int) -> LayerWeights:
-        shape, tensors, prefix = self.architecture, self._tensors, f"model.layers.{index}."
-        hidden, queries = shape.hidden_size, shape.num_heads * shape.head_size
-        keys = shape.num_kv_heads * shape.head_size
-
-        def optional(name: str, size: int) -> torch.Tensor | None:
-            return read_floats(tensors, prefix + name, size) if prefix + name in tensors.names else None
-
-        def linear(name: str, outputs: int, inputs: int) -> Linear:
-            weight = read_floats(tensors, f"{prefix}{name}.weight", outputs, inputs)
-            if self._adapter is not None:
-                weight = self._adapter.merge(f"{prefix}{name}.weight", weight)
-            return Linear(weight, optional(f"{name}.bias", outputs))
-
+        layer, prefix = self.architecture.layers[index], f"model.layers.{index}."
+        norms = _NORMS | (_QK_NORMS if layer.attention.qk_norm else {})
         return LayerWeights(
-            attention_norm=read_floats(tensors, prefix + "input_layernorm.weight", hidden),
-            query=linear("self_attn.q_proj", queries, hidden),
-            key=linear("self_attn.k_proj", keys, hidden),
-            value=linear("self_attn.v_proj", keys, hidden),
-            query_norm=optional("self_attn.q_norm.weight", shape.head_size),
-            key_norm=optional("self_attn.k_norm.weight", shape.head_size),
-            output=linear("self_attn.o_proj", hidden, queries),
-            mlp_norm=read_floats(tensors, prefix + "post_attention_layernorm.weight", hidden),
-            gate=linear("mlp.gate_proj", shape.mlp_size, hidden),
-            up=linear("mlp.up_proj", shape.mlp_size, hidden),
-            down=linear("mlp.down_proj", hidden, shape.mlp_size),
+            {role: self._norm(prefix + name, size) for role, (name, size) in norms.items()},
+            {
+                role: [self._linear(prefix + name, *dimensions, mlp=layer.mlp.size) for name, *dimensions in parts]
+                for role, parts in _LINEARS.items()
+            },
         )
 
-    def _table(self, name: str) -> torch.Tensor:
-        return read_floats(self._tensors, name, self.architecture.vocab_size, self.architecture.hidden_size)
+    def _norm(self, name: str, dimension: str) -> torch.Tensor:
+        return read_floats(self._tensors, f"{name}.weight", self._sizes[dimension])
+
+    def _linear(self, name: str, *dimensions: str, **layer_sizes: int) -> Linear:
+        sizes = [(self._sizes | layer_sizes)[dimension] for dimension in dimensions]
+        linear = read_linear(self._tensors, name, *sizes)
+        if self._adapter is not None:
+            linear = Linear(self._adapter.merge(f"{name}.weight", linear.widened().weight), linear.bias)
+        return linear.part(*map(self.shard.share, dimensions, sizes))

@@ -33,10 +33,11 @@ def agrees_with_portable(name: str) -> bool:
     random = np.random.default_rng(0)
     weights = random.integers(-8, 9, (45, 150)).astype(np.float32)
     inputs = random.integers(-8, 9, (13, 150)).astype(np.float32)
+    linear = _native.Linear(_native.Format.float32, weights.view(np.uint8), None)
     for weight_format in _native.Format:
         products = np.zeros((2, len(inputs), len(weights)), np.float32)
         for instruction_set, out in zip((name, "portable"), products, strict=True):
-            _native.multiply(_native.Machine(instruction_set, 1), weight_format, (weights, None), inputs, out)
+            _native.multiply(_native.Machine(instruction_set, 1), weight_format, linear, inputs, out)
         if not np.allclose(products[0], products[1], rtol=0, atol=0.01):
             return False
     return True

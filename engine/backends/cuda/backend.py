@@ -1,19 +1,20 @@
 """Queues each step's work on the GPU, and waits only when its tokens are collected."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 
-from engine.backends.cuda.decoder import FusedDecoder
 from engine.backends.cuda.graphs import DecodeGraphs, bucket_sizes
 from engine.backends.cuda.layout import Layout, is_decode, lay_out, pad, padding
+from engine.backends.cuda.operations import CudaOperations, KernelSetup
 from engine.backends.cuda.sampler import Sampler
 from engine.backends.cuda.transfer import Mirror
-from engine.backends.cuda.weights import FusedWeights
 from engine.backends.protocol import BLOCK_SIZE, FROM_HOST, Batch, Forward, StepLimits
 from engine.backends.torch.device import Device
+from engine.models.architecture import Architecture
+from engine.models.decoder import Decoder
 from engine.models.weights import DecoderWeights
 from engine.sampling.rows import Sampled, SamplingRows
 
@@ -24,18 +25,17 @@ _UPLOAD_BYTES_FOR_EDITS = 4 * 2**20
 class CudaBackend:
     name = "cuda"
 
-    def __init__(self, weights: DecoderWeights, device: Device, dtype: str, limits: StepLimits) -> None:
+    def __init__(self, shape: Architecture, device: Device, dtype: str, limits: StepLimits) -> None:
         self.device = device
-        self.decoder: FusedDecoder | None = None
+        self.decoder: Decoder | None = None
+        self._setup: KernelSetup | None = None
         self.use_graphs = True
-        self._weights = weights
+        self._shape = shape
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._limits = limits
-        shape = weights.architecture
         self.description = f"cuda ({device.where}, {dtype}{'' if device.is_gpu else ', interpreted'})"
-        self.weight_bytes = shape.weight_bytes(self._dtype)
-        self._block_shape = (shape.num_kv_heads, BLOCK_SIZE, shape.head_size)
-        self.block_bytes = shape.block_bytes(self._dtype)
+        self.weight_bytes = shape.parameters * self._dtype.itemsize
+        self.block_bytes = shape.kv_bytes(BLOCK_SIZE, self._dtype)
 
         table_bytes = 4 * limits.sequences * -(-limits.seq_len // BLOCK_SIZE)
         with device.in_use():
@@ -48,14 +48,14 @@ class CudaBackend:
         self._graph_logits: torch.Tensor | None = None
         self._hidden: torch.Tensor | None = None  # of the last forward pass, unless that was a graph
 
-    def load_weights(self) -> None:
-        if self.decoder is None:
+    def load_weights(self, weights: DecoderWeights) -> None:
+        if self.decoder is None:  # the first-start check has loaded them
             with self.device.in_use():
-                weights = FusedWeights(self._weights, self.device.where, self._dtype)
-                self.decoder = FusedDecoder(weights, self._limits.seq_len)
+                self._setup = KernelSetup(self._shape, self.device.where, self._dtype, self._limits.seq_len)
+                self.decoder = Decoder(weights, self.device.where, self._dtype)
 
     def release_weights(self) -> None:
-        self.decoder = None
+        self.decoder = self._setup = None
         self.device.return_memory()
 
     def free_memory(self) -> int:
@@ -63,11 +63,12 @@ class CudaBackend:
 
     def allocate_cache(self, num_blocks: int) -> None:
         """Also captures the graphs, which hold the addresses of the cache and of the weights."""
-        shape, sizes = self._weights.architecture, bucket_sizes(self._limits.sequences)
+        shape, sizes = self._shape, bucket_sizes(self._limits.sequences)
+        block = (shape.num_kv_heads, BLOCK_SIZE, shape.head_size)
         empty = partial(torch.empty, dtype=self._dtype, device=self.device.where)
         try:
             with self.device.in_use():
-                self._cache = list(empty(2 * shape.num_layers, num_blocks, *self._block_shape))
+                self._cache = list(empty(2 * len(shape.layers), num_blocks, *block))
                 self._graph_logits = empty(sizes[-1], shape.vocab_size)
                 self._graphs.capture(sizes, self._prepare_capture)
         except BaseException:
@@ -86,11 +87,11 @@ class CudaBackend:
         return self.collect()
 
     def launch(self, rows: SamplingRows | None, forward: Forward | None) -> None:
-        assert self.decoder is not None
+        assert self.decoder is not None and self._setup is not None
         arrays: list[np.ndarray] = []
         bucket = None
         if forward is not None:
-            layout = lay_out(*forward, self.decoder.attention.tile_tokens)
+            layout = lay_out(*forward, self._setup.attention.tile_tokens)
             if self.use_graphs and is_decode(layout):
                 bucket = self._graphs.bucket_for(len(layout.tokens))
             arrays += layout if bucket is None else pad(layout, bucket)
@@ -106,7 +107,7 @@ class CudaBackend:
             if bucket is not None:
                 self._graphs.replay(bucket)
             elif forward is not None:
-                self._hidden = self.decoder.forward(Layout(*uploaded[:layout_end]), self._cache, self._sampler.tokens)
+                self._hidden = self.decoder.forward(self._operations(uploaded[:layout_end]))
 
     def collect(self) -> Sampled:
         with self.device.in_use():
@@ -117,8 +118,12 @@ class CudaBackend:
         assert self.decoder is not None and self._graph_logits is not None
         return self._graph_logits[rows] if self._hidden is None else self.decoder.logits(self._hidden[rows])
 
+    def _operations(self, layout: Sequence[torch.Tensor]) -> CudaOperations:
+        assert self._setup is not None
+        return CudaOperations(self._setup, Layout(*layout), self._cache, self._sampler.tokens)
+
     def _prepare_capture(self, size: int) -> Callable[[], object]:
         assert self.decoder is not None and self._graph_logits is not None
-        decoder, cache, sampled, logits = self.decoder, self._cache, self._sampler.tokens, self._graph_logits[:size]
-        layout = Layout(*self._inputs.upload(padding(size)))
-        return lambda: decoder.logits(decoder.forward(layout, cache, sampled), out=logits)
+        decoder, logits = self.decoder, self._graph_logits[:size]
+        operations = self._operations(self._inputs.upload(padding(size)))
+        return lambda: decoder.logits(decoder.forward(operations), out=logits)

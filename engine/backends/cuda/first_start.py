@@ -7,10 +7,11 @@ from engine.backends.cuda.backend import CudaBackend
 from engine.backends.cuda.sampler import Sampler
 from engine.backends.cuda.transfer import Mirror
 from engine.backends.protocol import BLOCK_SIZE, FROM_HOST, Batch, Forward, StepLimits
-from engine.backends.torch.decoder import Decoder
 from engine.backends.torch.device import Device
+from engine.backends.torch.operations import TorchOperations, empty_cache
 from engine.backends.trial import trial_batch, trial_rows
 from engine.errors import EngineError
+from engine.models.architecture import Architecture
 from engine.models.weights import DecoderWeights
 from engine.sampling import reference
 from engine.sampling.rows import Sampled
@@ -30,13 +31,14 @@ class MismatchError(EngineError):
 def start_checked(weights: DecoderWeights, device: Device, dtype: str, limits: StepLimits) -> CudaBackend:
     """A backend with its weights loaded. It has room for the check, however tight the limits are."""
     room = StepLimits(max(limits.tokens, sum(_PROMPTS)), limits.sequences, max(limits.seq_len, 2 * BLOCK_SIZE))
-    backend = CudaBackend(weights, device, dtype, room)
+    shape = weights.shard.narrow(weights.architecture)
+    backend = CudaBackend(shape, device, dtype, room)
     try:
-        backend.load_weights()
+        backend.load_weights(weights)
         backend.allocate_cache(_BLOCKS)
         with device.in_use():
-            _check_decoder(backend, min(len(_PROMPTS), limits.sequences))
-            _check_sampler(device, weights.architecture.vocab_size, getattr(torch, dtype))
+            _check_decoder(backend, shape, getattr(torch, dtype), min(len(_PROMPTS), limits.sequences))
+            _check_sampler(device, shape.vocab_size, getattr(torch, dtype))
     except BaseException:
         backend.release_weights()
         raise
@@ -45,13 +47,9 @@ def start_checked(weights: DecoderWeights, device: Device, dtype: str, limits: S
     return backend
 
 
-def _check_decoder(backend: CudaBackend, sequences: int) -> None:
+def _check_decoder(backend: CudaBackend, shape: Architecture, dtype: torch.dtype, sequences: int) -> None:
     assert backend.decoder is not None
-    weights, where = backend.decoder.weights, backend.device.where
-    shape, dtype = weights.architecture, weights.embedding().dtype
-    twin = Decoder(weights, where, dtype)
-    cache_shape = (shape.num_layers, 2, _BLOCKS * BLOCK_SIZE, shape.num_kv_heads, shape.head_size)
-    cache = torch.zeros(cache_shape, dtype=dtype, device=where)
+    decoder, cache = backend.decoder, empty_cache(shape, _BLOCKS, backend.device.where, dtype)
     lengths = _PROMPTS[:sequences]
     steps = (
         ("prefill", [range(length) for length in lengths], False),
@@ -60,7 +58,8 @@ def _check_decoder(backend: CudaBackend, sequences: int) -> None:
     )
     for name, spans, backend.use_graphs in steps:
         batch = trial_batch(spans, _TABLES[:sequences], shape.vocab_size)
-        error = _distance(_logits(backend, batch), twin.logits(twin.forward(batch, cache)))
+        expected = decoder.logits(decoder.forward(TorchOperations(shape, batch, cache)))
+        error = _distance(_logits(backend, batch), expected)
         if not error <= TOLERANCES[dtype]:
             raise MismatchError(
                 f"{name} differs from the torch backend by {error:.3g}, where {TOLERANCES[dtype]} is allowed"

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from engine import host
-from engine.backends.protocol import Batch
+from engine.backends.protocol import BLOCK_SIZE, Batch
 from engine.backends.tensor_parallel.group import LOAD_TIMEOUT, Group
-from engine.backends.tensor_parallel.sharding import ShardedWeights, check_size
+from engine.backends.tensor_parallel.sharding import RankShard, check_size
 from engine.config import EngineConfig
 from engine.errors import ModelLoadError
 from engine.models.weights import DecoderWeights
@@ -27,10 +27,11 @@ class Devices(NamedTuple):
 class TensorParallelBackend:
     def __init__(self, weights: DecoderWeights, device: torch.device, dtype: str, config: EngineConfig) -> None:
         size, is_gpu = config.tensor_parallel_size, device.type == "cuda"
-        check_size(weights.architecture, size)
+        shape, torch_dtype = weights.architecture, getattr(torch, dtype)
+        check_size(shape, size)
         configs = _rank_configs(device, dtype, config)
-        self.weight_bytes = weights.architecture.weight_bytes(getattr(torch, dtype))
-        self.block_bytes = size * ShardedWeights(weights, 0, size).architecture.block_bytes(getattr(torch, dtype))
+        self.weight_bytes = shape.parameters * torch_dtype.itemsize
+        self.block_bytes = size * RankShard(shape, 0, size).narrow(shape).kv_bytes(BLOCK_SIZE, torch_dtype)
         self._memories = size if is_gpu else 1
         self._group = Group(size)
         try:
@@ -45,8 +46,8 @@ class TensorParallelBackend:
         self.description = f"{size} tensor-parallel ranks on {'NCCL' if is_gpu else 'Gloo'}: {ranks[0].description}"
         self.device = Devices(is_gpu, self._memories * min(rank.free_memory for rank in ranks))
 
-    def load_weights(self) -> None:
-        self._group.call("load_weights", timeout=LOAD_TIMEOUT)
+    def load_weights(self, weights: DecoderWeights) -> None:
+        self._group.call("load_weights", weights, timeout=LOAD_TIMEOUT)
 
     def release_weights(self) -> None:
         self._group.call("release_weights")

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from engine.backends.tensor_parallel.rank import Answer
+from engine.backends.tensor_parallel.rank import CallResult
 from engine.backends.torch.device import DeviceLostError
 from engine.child_process import HEARTBEAT, SILENCE_TIMEOUT, STARTING_SILENCE_TIMEOUT, Child
 from engine.errors import describe
@@ -23,7 +23,7 @@ LOAD_TIMEOUT = 3600.0
 class Group:
     def __init__(self, size: int) -> None:
         self._changed = threading.Condition()
-        self._answers: dict[int, Answer] = {}
+        self._results: dict[int, CallResult] = {}
         self._failure: str | None = None
         self._on_lost: Callable[[Exception], None] | None = None
         self._ranks: list[Child] = []
@@ -44,17 +44,17 @@ class Group:
     def call(self, method: str, *arguments: Any, timeout: float = STEP_TIMEOUT) -> list[Any]:
         """Each rank's result. An error that all of them raise leaves them in step; any other ends the group."""
         message = pickle.dumps((method, arguments))
-        answers: dict[int, Answer] = {}
-        self._answers = answers
+        results: dict[int, CallResult] = {}
+        self._results = results
         for child in self._ranks:
             with contextlib.suppress(OSError):  # its listener finds out why
                 child.send(message)
 
         def errors() -> dict[int, Exception]:
-            return {rank: answer.error for rank, answer in answers.items() if answer.error is not None}
+            return {rank: result.error for rank, result in results.items() if result.error is not None}
 
         def is_over() -> bool:
-            return self._failure is not None or len(answers) == len(self._ranks)
+            return self._failure is not None or len(results) == len(self._ranks)
 
         with self._changed:
             if not self._changed.wait_for(lambda: is_over() or errors(), timeout):
@@ -67,7 +67,7 @@ class Group:
                 raise DeviceLostError(self._failure)
         if raised:
             raise raised[0]
-        return [answers[rank].value for rank in range(len(self._ranks))]
+        return [results[rank].value for rank in range(len(self._ranks))]
 
     def watch(self, on_lost: Callable[[Exception], None]) -> None:
         with self._changed:
@@ -92,7 +92,7 @@ class Group:
                 if message != HEARTBEAT:
                     has_started = True
                     with self._changed:
-                        self._answers[rank] = pickle.loads(message)
+                        self._results[rank] = pickle.loads(message)
                         self._changed.notify()
         except Exception as error:
             self._fail(f"tensor-parallel rank {rank} ({child.name}) is lost: {error}")

@@ -14,7 +14,7 @@ from torch import distributed
 
 from engine.backends.protocol import Batch
 from engine.backends.select import select_backend
-from engine.backends.tensor_parallel.sharding import ShardedWeights
+from engine.backends.tensor_parallel.sharding import RankShard
 from engine.child_process import HEARTBEAT, HEARTBEAT_INTERVAL, portable
 from engine.config import EngineConfig
 from engine.models.weights import DecoderWeights
@@ -23,7 +23,7 @@ from engine.sampling.rows import Sampled, SamplingRows
 _COLLECTIVE_TIMEOUT = timedelta(days=1)  # never reached: the engine's process keeps the time, and ends every rank
 
 
-class Answer(NamedTuple):
+class CallResult(NamedTuple):
     value: Any = None
     error: Exception | None = None
 
@@ -54,23 +54,28 @@ class _Rank:
             timeout=_COLLECTIVE_TIMEOUT,
             device_id=device if on_gpu else None,
         )
-        self.backend = select_backend(ShardedWeights(weights, self._rank, size), config)
+        weights.shard = self._shard = RankShard(weights.architecture, self._rank, size)
+        self.backend = select_backend(weights, config)
         return Started(self.backend.name, self.backend.description, self.backend.device.free_at_start)
+
+    def load_weights(self, weights: DecoderWeights) -> None:
+        weights.shard = self._shard
+        self.backend.load_weights(weights)
 
     def step(self, batch: Batch, rows: SamplingRows) -> Sampled | None:
         sampled = self.backend.step(batch, rows)
         return sampled if self._rank == 0 else None
 
-    def answer(self, call: bytes) -> Answer:
+    def run(self, call: bytes) -> CallResult:
         try:
             method, arguments = pickle.loads(call)
-            return Answer(getattr(self if hasattr(self, method) else self.backend, method)(*arguments))
+            return CallResult(getattr(self if hasattr(self, method) else self.backend, method)(*arguments))
         except Exception as error:
-            # NCCL only queues collectives. Once they have ended, an answer shows that nobody waits for this rank.
+            # NCCL only queues collectives. Once they have ended, a result shows that nobody waits for this rank.
             if self.backend is not None:
                 with contextlib.suppress(RuntimeError):
                     self.backend.device.synchronize()
-            return Answer(error=portable(error))
+            return CallResult(error=portable(error))
 
 
 def main(connection: Connection) -> None:
@@ -80,13 +85,13 @@ def main(connection: Connection) -> None:
         with sending:
             connection.send_bytes(message)
 
-    def beat() -> None:
+    def send_heartbeats() -> None:
         with contextlib.suppress(OSError):
             while True:
                 time.sleep(HEARTBEAT_INTERVAL)
                 send(HEARTBEAT)
 
-    threading.Thread(target=beat, daemon=True).start()
+    threading.Thread(target=send_heartbeats, daemon=True).start()
     rank = _Rank()
     while True:
-        send(pickle.dumps(rank.answer(connection.recv_bytes())))
+        send(pickle.dumps(rank.run(connection.recv_bytes())))

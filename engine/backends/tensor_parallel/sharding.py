@@ -11,9 +11,8 @@ import torch
 from torch import distributed
 from torch.nn import functional
 
-from engine.models.architecture import Architecture
+from engine.models.architecture import Architecture, DenseMlp
 from engine.models.shard import Shard
-from engine.models.weights import DecoderWeights, LayerWeights, Linear
 
 
 def check_size(shape: Architecture, size: int) -> None:
@@ -31,15 +30,33 @@ def _share(count: int, rank: int, size: int) -> slice:
     return slice(count * rank // size, count * (rank + 1) // size)
 
 
+def _length(part: slice) -> int:
+    return part.stop - part.start
+
+
 class RankShard(Shard):
-    def __init__(self, rank: int, size: int, vocab_size: int) -> None:
-        shares = [_share(vocab_size, each, size) for each in range(size)]
-        self.tokens = shares[rank]
-        self._widths = [share.stop - share.start for share in shares]
+    """Its parts are views of tensors that are mapped from their files, so a rank copies only its own."""
+
+    def __init__(self, whole: Architecture, rank: int, size: int) -> None:
+        self._whole, self._rank, self._size = whole, rank, size
+        self._kv_heads = max(1, whole.num_kv_heads // size)
+        self._tokens = _share(whole.vocab_size, rank, size)
+        self._widths = [_length(_share(whole.vocab_size, each, size)) for each in range(size)]
+
+    def narrow(self, whole: Architecture) -> Architecture:
+        layers = (replace(each, mlp=DenseMlp(_length(self.share("mlp", each.mlp.size)))) for each in whole.layers)
+        heads = whole.num_heads // self._size
+        return replace(whole, num_heads=heads, num_kv_heads=self._kv_heads, layers=tuple(layers))
+
+    def share(self, dimension: str, size: int) -> slice:
+        if dimension == "keys":
+            first = self._whole.num_kv_heads * self._rank // self._size
+            return slice(first * self._whole.head_size, (first + self._kv_heads) * self._whole.head_size)
+        return slice(0, size) if dimension == "hidden" else _share(size, self._rank, self._size)
 
     def embed(self, look_up: Callable[[torch.Tensor], torch.Tensor], tokens: torch.Tensor) -> torch.Tensor:
-        foreign = (tokens < self.tokens.start) | (tokens >= self.tokens.stop)
-        rows = look_up((tokens - self.tokens.start).masked_fill(foreign, 0))
+        foreign = (tokens < self._tokens.start) | (tokens >= self._tokens.stop)
+        rows = look_up((tokens - self._tokens.start).masked_fill(foreign, 0))
         return self.sum(rows.masked_fill(foreign[:, None], 0))
 
     def sum(self, partial: torch.Tensor) -> torch.Tensor:
@@ -51,51 +68,3 @@ class RankShard(Shard):
         parts = [torch.empty_like(own) for _ in self._widths]
         distributed.all_gather(parts, own)  # which needs parts of one size
         return torch.cat([part[:, :width] for part, width in zip(parts, self._widths, strict=True)], 1, out=out)
-
-
-class ShardedWeights(DecoderWeights):
-    """Views of tensors that are mapped from their files, so a rank copies only its own part."""
-
-    shard: RankShard
-
-    def __init__(self, whole: DecoderWeights, rank: int, size: int) -> None:
-        shape = whole.architecture
-        self._whole, self._rank = whole, rank
-        self.shard = RankShard(rank, size, shape.vocab_size)
-        heads, kv_heads = shape.num_heads // size, max(1, shape.num_kv_heads // size)
-        first_kv_head = shape.num_kv_heads * rank // size
-        self._queries = _share(shape.num_heads * shape.head_size, rank, size)
-        self._keys = slice(first_kv_head * shape.head_size, (first_kv_head + kv_heads) * shape.head_size)
-        self._neurons = _share(shape.mlp_size, rank, size)
-        mlp_size = self._neurons.stop - self._neurons.start
-        self.architecture = replace(shape, num_heads=heads, num_kv_heads=kv_heads, mlp_size=mlp_size)
-
-    def embedding(self) -> torch.Tensor:
-        return self._whole.embedding()[self.shard.tokens]
-
-    def head(self) -> torch.Tensor | None:
-        return None if (head := self._whole.head()) is None else head[self.shard.tokens]
-
-    def final_norm(self) -> torch.Tensor:
-        return self._whole.final_norm()
-
-    def layer(self, index: int) -> LayerWeights:
-        layer = self._whole.layer(index)
-        return replace(
-            layer,
-            query=self._outputs(layer.query, self._queries),
-            key=self._outputs(layer.key, self._keys),
-            value=self._outputs(layer.value, self._keys),
-            output=self._inputs(layer.output, self._queries),
-            gate=self._outputs(layer.gate, self._neurons),
-            up=self._outputs(layer.up, self._neurons),
-            down=self._inputs(layer.down, self._neurons),
-        )
-
-    @staticmethod
-    def _outputs(whole: Linear, own: slice) -> Linear:
-        return Linear(whole.weight[own], None if whole.bias is None else whole.bias[own])
-
-    def _inputs(self, whole: Linear, own: slice) -> Linear:
-        """The ranks' results are summed, so only one of them adds the bias."""
-        return Linear(whole.weight[:, own], whole.bias if self._rank == 0 else None)

@@ -3,8 +3,10 @@
 import torch
 
 from engine.backends.protocol import BLOCK_SIZE, Batch
-from engine.backends.torch.decoder import Decoder
 from engine.backends.torch.device import Device
+from engine.backends.torch.operations import TorchOperations, empty_cache
+from engine.models.architecture import Architecture
+from engine.models.decoder import Decoder
 from engine.models.weights import DecoderWeights
 from engine.sampling.reference import sample
 from engine.sampling.rows import Sampled, SamplingRows
@@ -15,20 +17,19 @@ LOGIT_SLICE = 64
 class TorchBackend:
     name = "torch"
 
-    def __init__(self, weights: DecoderWeights, device: torch.device, dtype: str) -> None:
-        self._weights = weights
+    def __init__(self, shape: Architecture, device: torch.device, dtype: str) -> None:
+        self._shape = shape
         self.device = Device(device)
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._decoder: Decoder | None = None
         self._cache: torch.Tensor | None = None
-        shape = weights.architecture
         self.description = f"torch ({device}, {dtype})"
-        self.weight_bytes = shape.weight_bytes(self._dtype)
-        self.block_bytes = shape.block_bytes(self._dtype)
+        self.weight_bytes = shape.parameters * self._dtype.itemsize
+        self.block_bytes = shape.kv_bytes(BLOCK_SIZE, self._dtype)
 
-    def load_weights(self) -> None:
+    def load_weights(self, weights: DecoderWeights) -> None:
         with self.device.in_use():
-            self._decoder = Decoder(self._weights, self.device.where, self._dtype)
+            self._decoder = Decoder(weights, self.device.where, self._dtype)
 
     def release_weights(self) -> None:
         self._decoder = None
@@ -38,10 +39,8 @@ class TorchBackend:
         return self.device.free_memory()
 
     def allocate_cache(self, num_blocks: int) -> None:
-        shape = self._weights.architecture
-        size = (shape.num_layers, 2, num_blocks * BLOCK_SIZE, shape.num_kv_heads, shape.head_size)
         with self.device.in_use():
-            self._cache = torch.empty(size, dtype=self._dtype, device=self.device.where)
+            self._cache = empty_cache(self._shape, num_blocks, self.device.where, self._dtype)
 
     def release_cache(self) -> None:
         self._cache = None
@@ -50,9 +49,9 @@ class TorchBackend:
     @torch.inference_mode()
     def step(self, batch: Batch, rows: SamplingRows) -> Sampled:
         assert self._decoder is not None and self._cache is not None
-        out = Sampled.empty(rows, self._decoder.shape.vocab_size)
+        out = Sampled.empty(rows, self._shape.vocab_size)
         with self.device.in_use():
-            hidden = self._decoder.forward(batch, self._cache)
+            hidden = self._decoder.forward(TorchOperations(self._shape, batch, self._cache))
             for start in range(0, len(hidden), LOGIT_SLICE):
                 sample(self._decoder.logits(hidden[start : start + LOGIT_SLICE]), rows, start, out)
         return out

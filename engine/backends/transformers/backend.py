@@ -30,18 +30,19 @@ class TransformersBackend:
     weight_bytes: int
     is_paged: bool
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, config: EngineConfig, reason: str | None) -> None:
-        self._checkpoint, self._config, self._reason = checkpoint, config, reason
+    def __init__(self, device: torch.device, config: EngineConfig, reason: str | None) -> None:
+        self._config, self._reason = config, reason
         self._threads = config.num_threads or min(torch.get_num_threads(), host.usable_cores())
         self._batching: Batching | None = None
         self.device = Device(device)
 
-    def load_weights(self) -> None:
-        with reading(self._checkpoint.name), self.device.in_use():
-            model = Model(load_module(self._checkpoint, self.device.where, self._config))
+    def load_weights(self, checkpoint: Checkpoint, /) -> None:
+        self._vocab_size = checkpoint.vocab_size
+        with reading(checkpoint.name), self.device.in_use():
+            model = Model(load_module(checkpoint, self.device.where, self._config))
             self.weight_bytes = model.module.get_memory_footprint()
             with torch.inference_mode():
-                self._batching = choose_batching(model, self._checkpoint.vocab_size)
+                self._batching = choose_batching(model, checkpoint.vocab_size)
         self.is_paged = isinstance(self._batching, Packed)
         self.block_bytes = self._batching.block_bytes
         dtype = str(model.dtype).removeprefix("torch.")
@@ -72,7 +73,7 @@ class TransformersBackend:
         assert self._batching is not None
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
-        vocab_size, spans = self._checkpoint.vocab_size, spans_of(batch)
+        vocab_size, spans = self._vocab_size, spans_of(batch)
         out, first_row = Sampled.empty(rows, vocab_size), 0
         self._batching.begin_step(spans)
         with self.device.in_use():

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,8 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
         settings["device_map"] = {"": device}
     settings["generation_config"] = transformers.GenerationConfig()  # the checkpoint's has been read already
     config, folder, tensors = _config(checkpoint, options), _folder_needed(checkpoint), checkpoint.tensors
+    # Its threads would read far ahead of the joining of experts, which takes half as much memory again.
+    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     with reading(checkpoint.name):
         loader = _model_class(checkpoint)
         if folder is None:

@@ -28,7 +28,7 @@ Decoder::Decoder(Machine& machine, const Weights& weights, Format cache_format, 
       normed_(shape_.hidden_size),
       qkv_(shape_.qkv_size()),
       mixed_(shape_.query_size()),
-      gated_(shape_.mlp_size),
+      gated_(std::ranges::max(shape_.layers, {}, [](const Layer& layer) { return layer.mlp.size; }).mlp.size),
       angles_(shape_.head_size),
       logits_(shape_.vocab_size) {
   if (weights.final_norm.empty()) throw std::invalid_argument("the weights are not complete");
@@ -48,19 +48,19 @@ void Decoder::step(const Batch& batch, const SamplingRows& sampling, const Sampl
   embed(batch);
   plan_attention();
   plan_read_ahead();
-  for (int index = 0; index < shape_.num_layers; ++index) {
-    const Layer& layer = weights_.layers[index];
+  for (int index = 0; index < shape_.num_layers(); ++index) {
+    const LayerWeights& layer = weights_.layers[index];
     normalize(layer.attention_norm, 0, rows(), layer.qkv);
     layer.qkv.multiply(machine_, normed_, rows(), Epilogue::store, qkv_);
     machine_.read_ahead.stop();
     cache_keys_and_values(index);
     // From here on, nothing reads a row that needs no logits.
-    if (index == shape_.num_layers - 1) keep_only(batch.logit_rows);
+    if (index == shape_.num_layers() - 1) keep_only(batch.logit_rows);
     if (rows() == 0) return;
     attend(index);
-    if (index + 1 < shape_.num_layers) {
+    if (index + 1 < shape_.num_layers()) {
       const HeadCache next = head_cache(index + 1, 0);
-      machine_.read_ahead.start({next.base, next.block_bytes / shape_.num_layers}, next.block_bytes);
+      machine_.read_ahead.start({next.base, next.block_bytes / shape_.num_layers()}, next.block_bytes);
     }
     layer.output.encode(machine_, mixed_, rows());
     layer.output.multiply(machine_, mixed_, rows(), Epilogue::add, hidden_);
@@ -96,15 +96,8 @@ void Decoder::read_batch(const Batch& batch) {
 
 void Decoder::embed(const Batch& batch) {
   for (Rows* buffer : {&hidden_, &normed_, &qkv_, &mixed_, &gated_, &angles_}) buffer->reserve(rows());
-  const int half = shape_.head_size / 2;
-  machine_.for_each_row(rows(), [&](int row) {
-    weights_.embedding.read_column(batch.tokens[row], hidden_[row]);
-    for (int i = 0; i < half; ++i) {
-      const float angle = tokens_[row].position * shape_.rope_frequencies[i];
-      angles_[row][i] = std::cos(angle) * shape_.rope_scale;
-      angles_[row][half + i] = std::sin(angle) * shape_.rope_scale;
-    }
-  });
+  machine_.for_each_row(rows(), [&](int row) { weights_.embedding.read_column(batch.tokens[row], hidden_[row]); });
+  angles_of_ = nullptr;
 }
 
 void Decoder::plan_attention() {
@@ -127,7 +120,7 @@ void Decoder::plan_attention() {
 void Decoder::plan_read_ahead() {
   std::vector<int32_t>& wanted = machine_.read_ahead.blocks;
   wanted.clear();
-  if (weights_.bytes() / shape_.num_layers > kReadAheadLayerBytes) return;
+  if (weights_.bytes() / shape_.num_layers() > kReadAheadLayerBytes) return;
   for (const auto [row, tokens] : runs_) {
     const auto [position, blocks] = tokens_[row];
     if (tokens == 1) wanted.insert(wanted.end(), blocks, blocks + ceil_div(position, kBlockTokens));
@@ -145,7 +138,7 @@ void Decoder::keep_only(std::span<const int32_t> kept) {
   plan_attention();
 }
 
-void Decoder::normalize(const std::vector<float>& weight, int first_row, int count, const Matrix& next) {
+void Decoder::normalize(const Norm& weight, int first_row, int count, const Matrix& next) {
   machine_.for_each_row(count, [&](int row) {
     machine_.kernels.rms_norm(hidden_[first_row + row], weight.data(), shape_.norm_epsilon, hidden_.width,
                               normed_[row]);
@@ -160,16 +153,24 @@ HeadCache Decoder::head_cache(int layer, int kv_head) const {
 
 void Decoder::cache_keys_and_values(int index) {
   const Kernels& kernels = machine_.kernels;
-  const Layer& layer = weights_.layers[index];
+  const LayerWeights& layer = weights_.layers[index];
+  const auto& attention = shape_.layers[index].attention;
   const int size = shape_.head_size;
+  const bool needs_angles = attention.rope && (!angles_of_ || *angles_of_ != *attention.rope);
+  if (needs_angles) angles_of_ = &*attention.rope;
   machine_.for_each_row(rows(), [&](int row) {
+    const auto [position, blocks] = tokens_[row];
+    for (int i = 0; needs_angles && i < size / 2; ++i) {
+      const float angle = position * angles_of_->frequencies[i];
+      angles_[row][i] = std::cos(angle) * angles_of_->scale;
+      angles_[row][size / 2 + i] = std::sin(angle) * angles_of_->scale;
+    }
     for (int head = 0; head < shape_.num_heads + shape_.num_kv_heads; ++head) {
       float* values = qkv_[row] + head * size;
-      const std::vector<float>& norm = head < shape_.num_heads ? layer.query_norm : layer.key_norm;
-      if (!norm.empty()) kernels.rms_norm(values, norm.data(), shape_.norm_epsilon, size, values);
-      if (layer.rotated) kernels.rotate(values, angles_[row], angles_[row] + size / 2, size);
+      const Norm& norm = head < shape_.num_heads ? layer.query_norm : layer.key_norm;
+      if (attention.qk_norm) kernels.rms_norm(values, norm.data(), shape_.norm_epsilon, size, values);
+      if (attention.rope) kernels.rotate(values, angles_[row], angles_[row] + size / 2, size);
     }
-    const auto [position, blocks] = tokens_[row];
     const bool is_last = row + 1 == rows() || tokens_[row + 1].blocks != blocks;
     for (int head = 0; head < shape_.num_kv_heads; ++head) {
       const float* key = qkv_[row] + shape_.query_size() + head * size;
@@ -180,18 +181,18 @@ void Decoder::cache_keys_and_values(int index) {
 }
 
 void Decoder::attend(int index) {
-  const int group = shape_.num_heads / shape_.num_kv_heads;
+  const int group = shape_.num_heads / shape_.num_kv_heads, window = shape_.layers[index].attention.window;
   const size_t scratch_bytes = scratch_.size() / machine_.pool.size();
   machine_.pool.run(shape_.num_kv_heads * runs_.size(), [&](int task, int thread) {
     const int head = task % shape_.num_kv_heads, column = head * group * shape_.head_size;
     const auto [row, tokens] = runs_[task / shape_.num_kv_heads];  // a block's heads lie side by side
-    machine_.kernels.attend({head_cache(index, head), tokens_[row].blocks, group, weights_.layers[index].window,
-                             tokens_[row].position, tokens, qkv_[row] + column, qkv_.stride, mixed_[row] + column,
+    machine_.kernels.attend({head_cache(index, head), tokens_[row].blocks, group, window, tokens_[row].position,
+                             tokens, qkv_[row] + column, qkv_.stride, mixed_[row] + column,
                              mixed_.stride, reinterpret_cast<float*>(scratch_.data() + thread * scratch_bytes)});
   });
 }
 
-void Decoder::feed_forward(const Layer& layer) {
+void Decoder::feed_forward(const LayerWeights& layer) {
   normalize(layer.mlp_norm, 0, rows(), layer.gate_up);
   const bool narrow = layer.down.takes_bfloat16(machine_.kernels);
   layer.gate_up.multiply(machine_, normed_, rows(), narrow ? Epilogue::gate_to_bfloat16 : Epilogue::gate, gated_);

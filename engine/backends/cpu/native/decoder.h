@@ -18,8 +18,8 @@ class Decoder {
   Decoder(Machine& machine, const Weights& weights, Format cache_format, int num_blocks);
 
   // A block holds all layers, so the pool's memory is touched block by block as it fills.
-  static size_t block_bytes(const Shape& shape, Format cache_format) {
-    return size_t(shape.num_layers) * shape.num_kv_heads * head_bytes(cache_format, shape.head_size);
+  static size_t block_bytes(const Architecture& shape, Format cache_format) {
+    return size_t(shape.num_layers()) * shape.num_kv_heads * head_bytes(cache_format, shape.head_size);
   }
 
   void step(const Batch& batch, const SamplingRows& rows, const Sampled& out);
@@ -41,14 +41,14 @@ class Decoder {
   void plan_attention();
   void plan_read_ahead();
   void keep_only(std::span<const int32_t> kept);
-  void normalize(const std::vector<float>& weight, int first_row, int count, const Matrix& next);
+  void normalize(const Norm& weight, int first_row, int count, const Matrix& next);
   void cache_keys_and_values(int layer);
   void attend(int layer);
-  void feed_forward(const Layer& layer);
+  void feed_forward(const LayerWeights& layer);
 
   Machine& machine_;
   const Weights& weights_;
-  const Shape& shape_;
+  const Architecture& shape_;
   const Format cache_format_;
   const int num_blocks_;
   Pages cache_;
@@ -57,7 +57,8 @@ class Decoder {
   std::vector<Token> tokens_;
   std::vector<Run> runs_;
   Rows hidden_, normed_, qkv_, mixed_, gated_, angles_, logits_;
-  Pages scratch_;  // for attention, an equal part for each thread
+  const Rope* angles_of_ = nullptr;  // whose angles are in `angles_`, for this step
+  Pages scratch_;                    // for attention, an equal part for each thread
 };
 
 }  // namespace tideloop

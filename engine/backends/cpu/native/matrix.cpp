@@ -63,7 +63,7 @@ void Matrix::read_column(int column, float* out) const {
   }
 }
 
-void Matrix::pack(Machine& machine, const Source& source, int first_column, bool interleave) {
+void Matrix::pack(Machine& machine, const Linear& source, int first_column, bool interleave) {
   constexpr int kHalf = kPanel / 2;
   auto column_of = [&](int row) { return first_column + (interleave ? row / kHalf * kPanel + row % kHalf : row); };
   if (source.inputs != inputs_ || column_of(source.outputs - 1) >= outputs_) {

@@ -9,7 +9,7 @@
 namespace tideloop {
 
 // A linear layer as the checkpoint stores it: [outputs][inputs].
-struct Source {
+struct Linear {
   Format format;
   int outputs;
   int inputs;
@@ -29,7 +29,7 @@ class Matrix {
       : format_(format), outputs_(outputs), inputs_(inputs), data_(memory) {}
 
   // Puts the source's outputs at `first_column` onwards. With `interleave` they take every other 16.
-  void pack(Machine& machine, const Source& source, int first_column = 0, bool interleave = false);
+  void pack(Machine& machine, const Linear& source, int first_column = 0, bool interleave = false);
 
   // One output's weights: an embedding.
   void read_column(int column, float* out) const;

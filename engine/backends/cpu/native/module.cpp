@@ -2,7 +2,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -17,17 +16,13 @@ using namespace tideloop;
 template <class T, class... Traits>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu, Traits...>;
 using FloatMatrix = Array<float, nb::ndim<2>>;
-// Weights and a bias. NumPy has no bfloat16, so that comes as int16.
-using Linear = std::pair<Array<nb::ro, nb::ndim<2>>, std::optional<Array<const float, nb::ndim<1>>>>;
+using ByteMatrix = Array<const uint8_t, nb::ndim<2>>;  // NumPy lacks most of our formats
 
-static Source source_of(const Linear& linear) {
-  const auto& [weight, bias] = linear;
-  const bool is_float = weight.dtype().code == uint8_t(nb::dlpack::dtype_code::Float);
-  const bool known = weight.dtype() == nb::dtype<int16_t>() || (is_float && weight.itemsize() <= 4);
-  if (!known || weight.size() == 0 || (bias && bias->size() != weight.shape(0)))
+static void make_linear(Linear* linear, Format format, ByteMatrix weight, std::optional<Array<const float>> bias) {
+  const size_t outputs = weight.shape(0), inputs = weight.shape(1) / element_bytes(format);
+  if (format == Format::int8 || !outputs || !inputs || (bias && bias->size() != outputs))
     throw nb::value_error("not a linear layer");
-  const Format format = !is_float ? Format::bfloat16 : weight.itemsize() == 2 ? Format::float16 : Format::float32;
-  return {format, int(weight.shape(0)), int(weight.shape(1)), weight.data(), bias ? bias->data() : nullptr};
+  new (linear) Linear{format, int(outputs), int(inputs), weight.data(), bias ? bias->data() : nullptr};
 }
 
 // An array that its owner keeps alive throughout the call. Never a converted copy, which nobody would.
@@ -73,8 +68,7 @@ static Rows rows_of(const FloatMatrix& matrix) {
 }
 
 // The next two run one part by itself, for the check at load time and for tests.
-static void multiply(Machine& machine, Format format, const Linear& linear, FloatMatrix in, FloatMatrix out) {
-  const Source source = source_of(linear);
+static void multiply(Machine& machine, Format format, const Linear& source, FloatMatrix in, FloatMatrix out) {
   const size_t count = in.shape(0);
   if (!count || out.shape(0) != count || int(in.shape(1)) != source.inputs || int(out.shape(1)) != source.outputs) {
     throw nb::value_error("the shapes do not fit");
@@ -96,20 +90,6 @@ static void sample(Machine& machine, FloatMatrix logits, nb::handle rows, nb::ha
   sampler.sample(rows_of(logits), 0, logits.shape(0), sampling, sampled(out));
 }
 
-static void add_layer(Weights& weights, int window, bool rotated, std::vector<float> attention_norm,
-                      std::vector<float> mlp_norm, std::vector<float> query_norm, std::vector<float> key_norm,
-                      const Linear& query, const Linear& key, const Linear& value, const Linear& output,
-                      const Linear& gate, const Linear& up, const Linear& down) {
-  weights.add_layer({window, rotated, attention_norm, mlp_norm, query_norm, key_norm}, source_of(query), source_of(key),
-                    source_of(value), source_of(output), source_of(gate), source_of(up), source_of(down));
-}
-
-static void finish(Weights& weights, const Linear& embedding, const std::optional<Linear>& head,
-                   std::vector<float> norm) {
-  const Source head_source = source_of(head ? *head : embedding);
-  weights.finish(source_of(embedding), head ? &head_source : nullptr, norm);
-}
-
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // an engine may live until the process ends
   using Released = nb::call_guard<nb::gil_scoped_release>;
@@ -120,15 +100,23 @@ NB_MODULE(_native, module) {
       .value("bfloat16", Format::bfloat16)
       .value("int8", Format::int8);
   nb::class_<Machine>(module, "Machine").def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a);
-  nb::class_<Shape>(module, "Shape")
-      .def(nb::init<int, int, int, int, int, int, int, float, std::vector<float>, float>(), "vocab_size"_a,
-           "hidden_size"_a, "mlp_size"_a, "num_layers"_a, "num_heads"_a, "num_kv_heads"_a, "head_size"_a,
-           "norm_epsilon"_a, "rope_frequencies"_a, "rope_scale"_a);
+  nb::class_<Rope>(module, "Rope").def(nb::init<std::vector<float>, float>(), "frequencies"_a, "scale"_a);
+  nb::class_<Attention>(module, "Attention")
+      .def(nb::init<int, std::optional<Rope>, bool>(), "window"_a, "rope"_a.none(), "qk_norm"_a);
+  nb::class_<DenseMlp>(module, "DenseMlp").def(nb::init<int>(), "size"_a);
+  nb::class_<Layer>(module, "Layer").def(nb::init<Attention, DenseMlp>(), "attention"_a, "mlp"_a);
+  nb::class_<Architecture>(module, "Architecture")
+      .def(nb::init<int, int, int, int, int, float, bool, std::vector<Layer>>(), "vocab_size"_a, "hidden_size"_a,
+           "num_heads"_a, "num_kv_heads"_a, "head_size"_a, "norm_epsilon"_a, "tied_head"_a, "layers"_a);
+  // It points into its arrays, so they are kept alive and never converted.
+  nb::class_<Linear>(module, "Linear")
+      .def("__init__", make_linear, "format"_a, "weight"_a.noconvert(), "bias"_a.noconvert().none(),
+           nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
   nb::class_<Weights>(module, "Weights")
-      .def(nb::init<Machine&, Shape, Format>(), nb::keep_alive<1, 2>())
-      .def("add_layer", add_layer, "window"_a, "rotated"_a, "attention_norm"_a, "mlp_norm"_a, "query_norm"_a,
-           "key_norm"_a, "query"_a, "key"_a, "value"_a, "output"_a, "gate"_a, "up"_a, "down"_a, Released())
-      .def("finish", finish, "embedding"_a, "head"_a.none(), "final_norm"_a, Released());
+      .def(nb::init<Machine&, Architecture, Format>(), nb::keep_alive<1, 2>())
+      .def("add_layer", &Weights::add_layer, "qkv"_a, "output"_a, "gate_up"_a, "down"_a, "attention_norm"_a,
+           "mlp_norm"_a, "query_norm"_a = Norm(), "key_norm"_a = Norm(), Released())
+      .def("finish", &Weights::finish, Released());
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<Machine&, const Weights&, Format, int>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("step", step);

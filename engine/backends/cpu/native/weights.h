@@ -1,51 +1,74 @@
 // A decoder's packed weights, in one mapping and in the order in which a step reads them.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "matrix.h"
 
 namespace tideloop {
 
-struct Shape {
-  int vocab_size, hidden_size, mlp_size, num_layers, num_heads, num_kv_heads, head_size;
-  float norm_epsilon;
-  std::vector<float> rope_frequencies;
-  float rope_scale;
+// These five are the classes of models/architecture.py.
+struct Rope {
+  std::vector<float> frequencies;
+  float scale;
+  bool operator==(const Rope&) const = default;
+};
 
-  int query_size() const { return num_heads * head_size; }
-  int key_size() const { return num_kv_heads * head_size; }
-  int qkv_size() const { return query_size() + 2 * key_size(); }
-  int gate_up_size() const { return 2 * round_up(mlp_size, kPanel / 2); }
+struct Attention {
+  int window;
+  std::optional<Rope> rope;
+  bool qk_norm;
+};
+
+struct DenseMlp {
+  int size;
+  int gate_up_size() const { return 2 * round_up(size, kPanel / 2); }
 };
 
 struct Layer {
-  int window;
-  bool rotated;
-  std::vector<float> attention_norm, mlp_norm;
-  std::vector<float> query_norm, key_norm;  // empty for none
-  Matrix qkv{}, output{}, gate_up{}, down{};
+  Attention attention;
+  DenseMlp mlp;
+};
+
+struct Architecture {
+  int vocab_size, hidden_size, num_heads, num_kv_heads, head_size;
+  float norm_epsilon;
+  bool tied_head;
+  std::vector<Layer> layers;
+
+  int num_layers() const { return layers.size(); }
+  int query_size() const { return num_heads * head_size; }
+  int key_size() const { return num_kv_heads * head_size; }
+  int qkv_size() const { return query_size() + 2 * key_size(); }
+};
+
+using Norm = std::vector<float>;
+using Parts = std::vector<Linear>;  // which share an input, and become one matrix
+
+struct LayerWeights {
+  Norm attention_norm, mlp_norm, query_norm, key_norm;
+  Matrix qkv, output, gate_up, down;
 };
 
 class Weights {
  public:
-  Weights(Machine& machine, Shape shape, Format format);
+  Weights(Machine& machine, Architecture shape, Format format);
 
-  // `layer` comes with everything but its matrices.
-  void add_layer(Layer layer, const Source& query, const Source& key, const Source& value, const Source& output,
-                 const Source& gate, const Source& up, const Source& down);
-  // Without a head of its own, the model's embedding is stored once and serves as both.
-  void finish(const Source& embedding_source, const Source* head_source, std::vector<float> final_norm_weight);
+  void add_layer(const Parts& qkv, const Parts& output, const Parts& gate_up, const Parts& down, Norm attention_norm,
+                 Norm mlp_norm, Norm query_norm, Norm key_norm);
+  // A tied head has no parts: the embedding is stored once and serves as both.
+  void finish(const Parts& embedding_parts, const Parts& head_parts, Norm norm);
 
   size_t bytes() const { return pages_.size(); }
 
-  const Shape shape;
-  std::vector<Layer> layers;
-  std::vector<float> final_norm;
+  const Architecture shape;
+  std::vector<LayerWeights> layers;
+  Norm final_norm;
   Matrix embedding, head;
 
  private:
-  Matrix take(int outputs, int inputs);
+  Matrix pack(const Parts& parts, int outputs, int inputs, bool interleave = false);
 
   Machine& machine_;
   const Format format_;

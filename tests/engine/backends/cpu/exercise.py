@@ -14,18 +14,23 @@ VOCAB, HIDDEN, MLP, HEADS, KV_HEADS, HEAD = 131, 135, 77, 6, 2, 38
 
 
 def linear(outputs, inputs):
-    return 0.1 * random.standard_normal((outputs, inputs), np.float32), random.standard_normal(outputs, np.float32)
+    weight = 0.1 * random.standard_normal((outputs, inputs), np.float32)
+    return _native.Linear(_native.Format.float32, weight.view(np.uint8), random.standard_normal(outputs, np.float32))
 
 
 def build(name, machine, weight_format):
-    shape = _native.Shape(VOCAB, HIDDEN, MLP, 2, HEADS, KV_HEADS, HEAD, 1e-5, [0.1] * (HEAD // 2), 1.0)
+    mlp_sizes, queries, keys = (MLP, MLP + 40), HEADS * HEAD, KV_HEADS * HEAD
+    layers = [
+        _native.Layer(_native.Attention(window, _native.Rope([0.1] * (HEAD // 2), scale), True), _native.DenseMlp(size))
+        for window, scale, size in zip((0, 45), (1.0, 1.1), mlp_sizes, strict=True)
+    ]
+    shape = _native.Architecture(VOCAB, HIDDEN, HEADS, KV_HEADS, HEAD, 1e-5, False, layers)
     weights = _native.Weights(machine, shape, weight_format)
-    queries, keys = HEADS * HEAD, KV_HEADS * HEAD
-    sizes = [(queries, HIDDEN), (keys, HIDDEN), (keys, HIDDEN), (HIDDEN, queries), *[(MLP, HIDDEN)] * 2, (HIDDEN, MLP)]
-    for window in (0, 45):
+    for mlp in mlp_sizes:
+        qkv, gate_up = [linear(size, HIDDEN) for size in (queries, keys, keys)], [linear(mlp, HIDDEN)] * 2
         norms = [[1.0] * size for size in (HIDDEN, HIDDEN, HEAD, HEAD)]
-        weights.add_layer(window, True, *norms, *(linear(*size) for size in sizes))
-    weights.finish(linear(VOCAB, HIDDEN), linear(VOCAB, HIDDEN), [1.0] * HIDDEN)
+        weights.add_layer(qkv, [linear(HIDDEN, queries)], gate_up, [linear(HIDDEN, mlp)], *norms)
+    weights.finish([linear(VOCAB, HIDDEN)], [linear(VOCAB, HIDDEN)], [1.0] * HIDDEN)
     own = ("float32", "bfloat16") if _native.multiplies_bfloat16(name) else ("float32",)
     cache_format = weight_format if weight_format.name in own else _native.Format.float16
     return _native.Decoder(machine, weights, cache_format, 8)

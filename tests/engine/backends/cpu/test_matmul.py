@@ -14,7 +14,8 @@ SIZES += [(1, 203, 257), (1, 500, 2101)]  # a lone row reads several panels at o
 def multiply(instruction_set, weight_format, weights, inputs, bias=None, threads=2):
     out = np.zeros((len(inputs), len(weights)), np.float32)
     machine = _native.Machine(instruction_set, threads)
-    _native.multiply(machine, _native.Format[weight_format], (weights, bias), np.ascontiguousarray(inputs), out)
+    linear = _native.Linear(_native.Format.float32, weights.view(np.uint8), bias)
+    _native.multiply(machine, _native.Format[weight_format], linear, np.ascontiguousarray(inputs), out)
     return out
 
 

@@ -8,16 +8,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine.backends.cuda.decoder import FusedDecoder
 from engine.backends.cuda.kernels import activation, attention, embedding, norm, rope, sampling
 from engine.backends.cuda.layout import Layout, lay_out
+from engine.backends.cuda.operations import CudaOperations, KernelSetup
 from engine.backends.cuda.sampler import Sampler
 from engine.backends.cuda.transfer import Mirror
-from engine.backends.cuda.weights import FusedWeights
 from engine.backends.protocol import BLOCK_SIZE
 from engine.backends.torch.device import Device
 from engine.backends.trial import trial_batch, trial_rows
 from engine.models.checkpoint import Checkpoint
+from engine.models.decoder import Decoder
 from engine.models.weights import DecoderWeights
 from tests.checkpoints import save_tiny
 from tests.engine.backends.cuda.support import INTERPRETED
@@ -63,13 +63,14 @@ def launched_kernels(*modules):
 @pytest.mark.parametrize("head_size", MODELS)
 def test_decoder_compiles_once_for_all_batches(compiled, tmp_path, head_size, dtype):
     folder = save_tiny(tmp_path, head_dim=head_size, hidden_size=96, **MODELS[head_size])
-    decoder = FusedDecoder(FusedWeights(DecoderWeights(Checkpoint(folder)), CPU, dtype), 64)
+    weights = DecoderWeights(Checkpoint(folder))
+    decoder, setup = Decoder(weights, CPU, dtype), KernelSetup(weights.architecture, CPU, dtype, 64)
     cache = list(torch.empty(4, 3, 2, BLOCK_SIZE, head_size, dtype=dtype))
     inputs, counts = Mirror(Device(CPU), 4096), []
     for spans in ([range(5), range(1)], [range(1)], [range(16)], [range(1)] * 16):
         batch = trial_batch(spans, [[0]] * len(spans), 10)
-        layout = Layout(*inputs.upload(lay_out(batch, batch.tokens, decoder.attention.tile_tokens)))
-        decoder.forward(layout, cache, torch.zeros(16, dtype=torch.int32))
+        layout = Layout(*inputs.upload(lay_out(batch, batch.tokens, setup.attention.tile_tokens)))
+        decoder.forward(CudaOperations(setup, layout, cache, torch.zeros(16, dtype=torch.int32)))
         counts.append(sum(map(len, compiled.values())))
     assert set(compiled) == launched_kernels(activation, attention, embedding, norm, rope)
     assert len(compiled["_attend"]) == 2

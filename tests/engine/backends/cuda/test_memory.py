@@ -17,11 +17,11 @@ class SimulatedGpu(TorchBackend):
     """100 MB are free at first. The weights take 30, and a step 1 per 8 rows until the cache is released."""
 
     def __init__(self, weights, config):
-        super().__init__(weights, torch.device("cpu"), "float32")
+        super().__init__(weights.architecture, torch.device("cpu"), "float32")
         self.device.is_gpu, self.device.free_at_start = True, 100 * MB
         self._cache_bytes = self._step_bytes = 0
 
-    def load_weights(self):
+    def load_weights(self, weights):
         pass
 
     def release_weights(self):
@@ -47,7 +47,7 @@ def test_the_pool_is_what_the_largest_step_leaves_of_the_share(small_model, monk
     with DynamicInferenceEngine.from_pretrained(small_model, gpu_memory_utilization=0.75, **options) as engine:
         stats = engine.stats()
         assert stats.total_kv_blocks * stats.kv_block_bytes == (75 - 30 - 20) * MB
-        assert engine._core.runner.scheduler.pool.cache_allowance == stats.total_kv_blocks
+        assert engine._core.executor.scheduler.pool.cache_allowance == stats.total_kv_blocks
     with pytest.raises(ModelLoadError, match="25 MiB are missing at gpu_memory_utilization"):
         DynamicInferenceEngine.from_pretrained(small_model, gpu_memory_utilization=0.25, **options)
 

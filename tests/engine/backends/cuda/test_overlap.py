@@ -8,6 +8,7 @@ import torch
 
 from engine import DynamicInferenceEngine, SamplingParams, StaticInferenceEngine
 from engine.backends.torch.backend import TorchBackend
+from engine.backends.torch.operations import TorchOperations
 from engine.errors import EngineUnavailableError
 from engine.execution import loading
 from engine.sampling.reference import sample
@@ -16,7 +17,7 @@ from engine.sampling.rows import Sampled
 
 class OverlappedTorch(TorchBackend):
     def __init__(self, weights, config):
-        super().__init__(weights, torch.device("cpu"), "float32")
+        super().__init__(weights.architecture, torch.device("cpu"), "float32")
         self.carried_tokens = 0
 
     def launch(self, rows, forward):
@@ -29,7 +30,8 @@ class OverlappedTorch(TorchBackend):
                 tokens[index] = max(0, self._sampled.tokens[forward.sources[index]])
                 self.carried_tokens += 1
             with self.device.in_use():
-                hidden = self._decoder.forward(forward.batch._replace(tokens=tokens), self._cache)
+                operations = TorchOperations(self._shape, forward.batch._replace(tokens=tokens), self._cache)
+                hidden = self._decoder.forward(operations)
             self._logits = self._decoder.logits(hidden)
 
     def collect(self):

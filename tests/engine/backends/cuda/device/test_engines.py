@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from engine import DynamicInferenceEngine, SamplingParams, StaticInferenceEngine
 from engine.backends import select
-from engine.backends.cuda import decoder, sampler
+from engine.backends.cuda import operations, sampler
 from engine.backends.cuda.graphs import DecodeGraphs
 from engine.backends.cuda.transfer import Mirror
 from engine.errors import ModelLoadError
@@ -67,9 +67,9 @@ def test_sampling_and_penalties_match_the_torch_backend(engine, small_model):
 @pytest.mark.parametrize("level", [1, 2])
 def test_wake_up_restores_the_graphs(engine, reference, level):
     engine.sleep(level)
-    assert engine._core.runner.backend._graphs.bucket_for(1) is None
+    assert engine._core.executor.backend._graphs.bucket_for(1) is None
     engine.wake_up()
-    assert engine._core.runner.backend._graphs.bucket_for(1) == 1
+    assert engine._core.executor.backend._graphs.bucket_for(1) == 1
     assert tokens_of(engine.generate([[7]], greedy(3))) == [reference_greedy(reference, [7], 3)]
 
 
@@ -78,7 +78,7 @@ def test_out_of_memory_fails_the_step_and_the_engine_lives_on(engine, reference,
         raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
 
     with monkeypatch.context() as patch:
-        patch.setattr(decoder, "gated_silu", exhausted)
+        patch.setattr(operations, "gated_silu", exhausted)
         (result,) = engine.generate([[3, 4]], greedy(2))
     assert result.finish_reason == "error" and "out of memory" in result.error
     assert tokens_of(engine.generate([[3, 4]], greedy(2))) == [reference_greedy(reference, [3, 4], 2)]
@@ -118,7 +118,7 @@ def test_a_request_with_nans_fails_alone_and_leaves_no_trace(small_model, refere
 
 
 def wrong_activation(patch):
-    patch.setattr(decoder, "gated_silu", lambda x: x[:, : x.shape[1] // 2].contiguous())
+    patch.setattr(operations, "gated_silu", lambda x: x[:, : x.shape[1] // 2].contiguous())
 
 
 def idle_graphs(patch):
@@ -143,7 +143,7 @@ def test_a_kernel_that_will_not_compile_falls_back_loudly(small_model, reference
     def refuse(*arguments):
         raise RuntimeError("ptxas failed")
 
-    monkeypatch.setattr(decoder, "embed", refuse)
+    monkeypatch.setattr(operations, "embed", refuse)
     monkeypatch.setattr(select, "_prefers_cuda", lambda device, config: True)
     with DynamicInferenceEngine.from_pretrained(small_model, **OPTIONS | {"backend": "auto"}) as engine:
         assert engine.stats().backend == "torch" and "ptxas failed" in engine.description

@@ -1,0 +1,32 @@
+"""A linear layer in the format that its checkpoint stores."""
+
+from dataclasses import dataclass
+
+import torch
+
+from engine.models.reader import Tensors, read_floats
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A plain matrix. Another format is a subclass that overrides `format`, `widened` and `part`."""
+
+    weight: torch.Tensor  # [outputs, inputs]
+    bias: torch.Tensor | None = None
+
+    @property
+    def format(self) -> str:
+        return str(self.weight.dtype).removeprefix("torch.")
+
+    def widened(self) -> "Linear":
+        """As a plain matrix, for a backend with no kernel for this format."""
+        return self
+
+    def part(self, outputs: slice, inputs: slice) -> "Linear":
+        """The results of parts that divide the inputs are summed, so only the first has the bias."""
+        return Linear(self.weight[outputs, inputs], None if self.bias is None or inputs.start else self.bias[outputs])
+
+
+def read_linear(tensors: Tensors, name: str, outputs: int, inputs: int) -> Linear:
+    bias = read_floats(tensors, f"{name}.bias", outputs) if f"{name}.bias" in tensors.names else None
+    return Linear(read_floats(tensors, f"{name}.weight", outputs, inputs), bias)
