@@ -36,6 +36,19 @@ def save_tiny(folder, family="llama", *, tokenizer=None, dtype=torch.float32, sh
     return str(folder)
 
 
+def save_adapter(base, folder, **settings):
+    """Returns the adapted model, not merged."""
+    import peft
+
+    adapted = peft.get_peft_model(load_reference(base), peft.LoraConfig(r=4, lora_alpha=12, **settings))
+    with torch.no_grad():
+        for parameter in adapted.parameters():
+            if parameter.requires_grad:
+                parameter += 0.05 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted.eval()
+
+
 def load_reference(model, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
 

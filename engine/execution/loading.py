@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from engine.backends.protocol import BLOCK_SIZE, Backend, GpuBackend, RemoteBackend, StepLimits
 from engine.backends.select import select_backend, step_limits, transformers_backend
@@ -60,7 +61,24 @@ def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
     if (capacity := pool.num_blocks * BLOCK_SIZE) < preparer.max_seq_len:
         logger.warning("The KV cache holds %d tokens, so requests are limited to that length", capacity)
         preparer = replace(preparer, max_seq_len=capacity)
-    return LoadedModel(backend, pool, preparer, limits.tokens, lambda: backend.load_weights(weights))
+    return LoadedModel(backend, pool, preparer, limits.tokens, partial(_reload, backend, checkpoint, weights))
+
+
+def _reload(backend: Backend, checkpoint: Checkpoint, first: Checkpoint | DecoderWeights) -> None:
+    """The weights may have changed since the start, but not the architecture that the cache and limits suit."""
+    try:
+        weights: Checkpoint | DecoderWeights = (current := checkpoint.reopen())
+    except ModelLoadError as error:
+        raise ModelLoadError(f"cannot load {checkpoint.name} again: {error}") from error
+    change = None
+    if isinstance(first, DecoderWeights) and not (change := missing_from_decoder(current)):
+        weights = DecoderWeights(current)
+    old, new = first.settings(), weights.settings()
+    if change := change or next((name for name in old if new.get(name, old[name]) != old[name]), None):
+        raise ModelLoadError(
+            f"{checkpoint.name} now holds another architecture, which needs a new engine: see {change}"
+        )
+    backend.load_weights(weights)
 
 
 def _preparer(checkpoint: Checkpoint, config: EngineConfig) -> Preparer:

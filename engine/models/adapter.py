@@ -1,12 +1,12 @@
 """A PEFT LoRA adapter, merged into the weights as they load."""
 
-import os
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from engine.errors import ModelLoadError
-from engine.models.files import ADAPTER_WEIGHTS, find_folder, first_file, read_json
+from engine.models.files import ADAPTER_WEIGHTS, first_file, read_json
 from engine.models.huggingface import FileTensors
 from engine.models.reader import read_floats
 
@@ -29,17 +29,16 @@ _PLAIN_SETTINGS = {
 
 
 class Adapter:
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        self.folder = find_folder(source, ADAPTER_WEIGHTS)
-        weights = first_file(self.folder, ADAPTER_WEIGHTS)
-        if weights is None or not (self.folder / ADAPTER_CONFIG).is_file():
-            raise ModelLoadError(f"{source} is not a PEFT adapter: it needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]}")
-        self.settings: dict[str, Any] = read_json(self.folder / ADAPTER_CONFIG)
+    def __init__(self, folder: Path) -> None:
+        self.folder, weights = folder, first_file(folder, ADAPTER_WEIGHTS)
+        if weights is None or not (folder / ADAPTER_CONFIG).is_file():
+            raise ModelLoadError(f"{folder} is not a PEFT adapter: it needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]}")
+        self.settings: dict[str, Any] = read_json(folder / ADAPTER_CONFIG)
         if (kind := self.settings.get("peft_type")) != "LORA":
-            raise ModelLoadError(f"{source} is a {kind} adapter, and only LoRA adapters can be merged")
+            raise ModelLoadError(f"{folder} is a {kind} adapter, and only LoRA adapters can be merged")
         for name in ("r", "lora_alpha"):
             if not isinstance(value := self.settings.get(name), int | float) or not value > 0:
-                raise ModelLoadError(f"{name} in {self.folder / ADAPTER_CONFIG} must be above 0; got {value!r}")
+                raise ModelLoadError(f"{name} in {folder / ADAPTER_CONFIG} must be above 0; got {value!r}")
         self._tensors = FileTensors(weights)
 
     def unsupported_feature(self, model_tensors: frozenset[str]) -> str | None:

@@ -2,6 +2,8 @@
 
 import copy
 import os
+import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +15,21 @@ from engine.models.adapter import ADAPTER_CONFIG, Adapter
 from engine.models.configuration import require_causal
 from engine.models.files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, find_folder, first_file, reading
 from engine.models.huggingface import MODEL_FILES, FolderReader, MemoryReader, read_tokenizer
+from engine.models.megatron import MegatronCheckpoint, is_megatron
 from engine.models.reader import ModelReader
 
 ModelSource = str | os.PathLike[str] | torch.nn.Module
 
+_SET_BY_TRAINING = re.compile("^_|version|dtype|architectures|use_cache|token_id|initializer|drop|loss|^output_")
+
 
 class Checkpoint:
-    def __init__(self, model: ModelSource, options: EngineConfig | None = None) -> None:
+    def __init__(
+        self, model: ModelSource, options: EngineConfig | None = None, paths: dict[str, Path] | None = None
+    ) -> None:
+        self._model, self._paths = model, paths or {}
         self._options = options = options or EngineConfig()
-        self.adapter = None if options.adapter is None else Adapter(options.adapter)
+        self.adapter = None if options.adapter is None else Adapter(self._locate(options.adapter, ADAPTER_WEIGHTS))
         if isinstance(model, str | os.PathLike):
             self.name, self.reader = os.fspath(model), self._open(os.fspath(model))
         else:
@@ -32,9 +40,18 @@ class Checkpoint:
         with reading(f"the configuration of {self.name}"):
             self.vocab_size: int = self.text_config.vocab_size
 
+    def reopen(self) -> "Checkpoint":
+        """What the same paths hold now. Neither the hub nor the working directory is asked again."""
+        return Checkpoint(self._model, self._options, self._paths)
+
+    def settings(self) -> dict[str, Any]:
+        """Those that two versions of one model share."""
+        settings = {"model_type": self.config.model_type} | self.text_config.to_dict()
+        return {name: value for name, value in settings.items() if not _SET_BY_TRAINING.search(name)}
+
     def load_tokenizer(self) -> Any:
         """The one in the options, else the adapter's, else the model's, else None."""
-        tokenizer = self._given_tokenizer()
+        tokenizer = self._given_tokenizer
         if tokenizer is None and self.adapter is not None:
             tokenizer = read_tokenizer(self.adapter.folder, self._options.trust_remote_code, self.config)
         return self.reader.load_tokenizer() if tokenizer is None else tokenizer
@@ -47,12 +64,22 @@ class Checkpoint:
         ids = [getattr(tokenizer, "eos_token_id", None), *(ids if isinstance(ids, list) else [ids])]
         return tuple(i for i in dict.fromkeys(ids) if isinstance(i, int) and 0 <= i < self.vocab_size)
 
+    def _locate(self, source: str | os.PathLike[str], weights: tuple[str, ...] = ()) -> Path:
+        """Symbolic links are followed once for each opening, so that all its files come from one place."""
+        name, trusted = os.fspath(source), self._options.trust_remote_code
+        path = self._paths.get(name) or Path(name).expanduser().absolute()
+        if not (name and path.is_dir()) and not is_megatron(path):
+            path = find_folder(self._paths.get(name, name), weights, with_code=trusted)
+        self._paths[name] = path
+        return path.resolve()
+
     def _open(self, name: str) -> ModelReader:
         """The one place that tells the formats apart."""
-        trusted = self._options.trust_remote_code
-        folder = find_folder(name, MODEL_WEIGHTS + ADAPTER_WEIGHTS, with_code=trusted)
+        folder = self._locate(name, MODEL_WEIGHTS + ADAPTER_WEIGHTS)
+        if is_megatron(self._paths[name]):
+            return MegatronCheckpoint(folder, self._given_tokenizer)
         if not (folder / ADAPTER_CONFIG).is_file():
-            return FolderReader(name, folder, trusted)
+            return FolderReader(name, folder, self._options.trust_remote_code)
         base = self._adopt_adapter(name, folder)
         try:
             return self._open(base)
@@ -74,6 +101,7 @@ class Checkpoint:
             raise ModelLoadError(f"the adapter {name} names no base model; load that, and give this as adapter")
         return base
 
+    @cached_property
     def _given_tokenizer(self) -> Any:
         from transformers import PreTrainedTokenizerBase
 
@@ -83,7 +111,7 @@ class Checkpoint:
         if not isinstance(given, str | os.PathLike):
             raise ValueError(f"tokenizer must be a hub id, a folder or a transformers tokenizer; got {type(given)}")
         try:
-            folder = find_folder(given, with_code=trusted)
+            folder = self._locate(given)
         except ModelLoadError as error:
             raise ModelLoadError(f"cannot find the tokenizer: {error}") from error
         if (tokenizer := read_tokenizer(folder, trusted)) is None:

@@ -21,12 +21,8 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SMALL_FILES = ("*.json", "*.model", "*.tiktoken", "*.jinja", "merges.txt", "vocab.txt")
 
 _FOREIGN_FORMATS = {
-    ("*.nemo", "model_config.yaml", "context/model.yaml"): (
-        "a NeMo checkpoint; convert it with NeMo's `nemo.collections.llm.export_ckpt(path, target='hf')`, "
-        "or for a .nemo file its convert_*_nemo_to_hf.py scripts"
-    ),
-    ("latest_checkpointed_iteration.txt", "iter_*", "mp_rank_*", "*.distcp"): (
-        "a Megatron checkpoint; convert it with Megatron Bridge's `AutoBridge.export_ckpt`"
+    ("*.nemo", "context/model.yaml", "latest_checkpointed_iteration.txt", "*.distcp"): (
+        "a Megatron or NeMo checkpoint; download it, and give its path"
     ),
     ("*.gguf",): (
         "a GGUF model; convert it with transformers' "

@@ -24,8 +24,7 @@ class FolderReader:
         weights = first_file(folder, MODEL_FILES)
         if weights is None or not (folder / "config.json").is_file():
             with reading(folder):
-                files = [*folder.iterdir(), *folder.glob("context/*")]
-            refuse_foreign(name, [str(file.relative_to(folder)) for file in files])
+                refuse_foreign(name, [file.name for file in folder.iterdir()])
             missing = "config.json" if weights else f"weights ({', '.join(MODEL_FILES)})"
             raise ModelLoadError(f"{name} is not a Hugging Face checkpoint: it has no {missing}")
         self.folder, self._trusted = folder, trust_remote_code

@@ -1,7 +1,7 @@
 """Our decoder's weights by role, read a layer at a time so that a backend never holds them twice."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -63,6 +63,10 @@ class DecoderWeights:
         if shape.tied_head and {f"{_EMBEDDING}.weight", f"{_HEAD}.weight"} <= self._tensors.names:
             is_tied = torch.equal(self.embedding().widened().weight, self.head().widened().weight)
             self.architecture = replace(shape, tied_head=is_tied)
+
+    def settings(self) -> dict[str, Any]:
+        """Those that two versions of one model share."""
+        return vars(self.architecture) | {"max_position_embeddings": self.max_positions}
 
     def embedding(self) -> Linear:
         is_saved_as_head = self.architecture.tied_head and f"{_EMBEDDING}.weight" not in self._tensors.names

@@ -1,6 +1,7 @@
 """Runs a transformers model behind the backend protocol."""
 
 import gc
+from dataclasses import replace
 
 import torch
 
@@ -46,6 +47,7 @@ class TransformersBackend:
         self.is_paged = isinstance(self._batching, Packed)
         self.block_bytes = self._batching.block_bytes
         dtype = str(model.dtype).removeprefix("torch.")
+        self._config = replace(self._config, dtype=dtype)  # later weights must fit the same cache
         self.description = f"transformers ({self.device.where}, {dtype}, {self._batching.description})"
         if self._reason:
             self.description += f", because our own decoder lacks {self._reason}"

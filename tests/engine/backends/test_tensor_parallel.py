@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from engine import DynamicInferenceEngine, EngineUnavailableError, ModelLoadError, SamplingParams
 from engine.backends.tensor_parallel import group
@@ -83,6 +84,15 @@ def test_sleep_and_a_wake_up_that_fails_at_first(pair, model):
     try:
         with pytest.raises(ModelLoadError, match="safetensors"):
             engine.wake_up()
+        tensors = load_file(hidden)
+        final_norm = tensors.pop("model.norm.weight")
+        save_file(tensors, weights)
+        with pytest.raises(ModelLoadError, match=r"lacks the tensor model\.norm"):  # which only the ranks find out
+            engine.wake_up()
+        save_file(tensors | {"model.norm.weight": -final_norm}, weights, {"format": "pt"})
+        engine.wake_up()
+        assert_same_as_one_process(engine, model, greedy(2, return_log_probs=True))
+        engine.sleep(2)
     finally:
         hidden.rename(weights)
     engine.wake_up()

@@ -1,6 +1,7 @@
 import json
 import shutil
 import socket
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import HfApi
@@ -64,19 +65,22 @@ def test_a_setting_that_needs_our_decoder_says_what_that_lacks(folder, change, f
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("model.nemo", "export_ckpt"),
-        ("context/model.yaml", "export_ckpt"),
-        ("latest_checkpointed_iteration.txt", "Megatron Bridge"),
         ("model-q4.gguf", "gguf_file"),
         ("rank0.engine", "TensorRT-LLM"),
         ("consolidated.00.pth", "convert_llama_weights_to_hf"),
     ],
 )
 def test_a_foreign_format_is_told_how_to_convert(tmp_path, name, advice):
-    (tmp_path / "context").mkdir()
     (tmp_path / name).touch()
     assert advice in refusal(tmp_path)
-    assert name.startswith("context") or advice in refusal(tmp_path / name)
+    assert advice in refusal(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["model.nemo", "context/model.yaml", "latest_checkpointed_iteration.txt"])
+def test_a_megatron_checkpoint_on_the_hub_must_be_downloaded_first(monkeypatch, name):
+    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name)])
+    monkeypatch.setattr(files, "model_info", lambda *_, **__: listing)
+    assert "Megatron or NeMo checkpoint; download it" in refusal("somebody/model")
 
 
 def test_a_silent_hub_ends_in_an_error_or_the_earlier_download(smollm, monkeypatch):

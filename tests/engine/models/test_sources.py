@@ -5,7 +5,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 import transformers
@@ -14,7 +13,7 @@ from safetensors.torch import load_file
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
 from engine.config import EngineConfig
 from engine.execution.loading import load_preparer
-from tests.checkpoints import assert_matches, load_reference, random_prompts, save_tiny
+from tests.checkpoints import assert_matches, load_reference, random_prompts, save_adapter, save_tiny
 
 SCORED = SamplingParams(top_k=1, num_tokens_to_generate=4, termination_id=-1, return_log_probs=True)
 
@@ -25,17 +24,6 @@ def backend_that_matches(reference, model, **options):
         engine.wake_up()
         assert_matches(engine.generate(random_prompts(3, 20), SCORED), reference)
         return engine.stats().backend
-
-
-def save_adapter(base, folder, **settings):
-    """Returns the adapted model, not merged."""
-    adapted = peft.get_peft_model(load_reference(base), peft.LoraConfig(r=4, lora_alpha=12, **settings))
-    with torch.no_grad():
-        for parameter in adapted.parameters():
-            if parameter.requires_grad:
-                parameter += 0.05 * torch.randn_like(parameter)
-    adapted.save_pretrained(folder, save_embedding_layers=False)
-    return adapted.eval()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
