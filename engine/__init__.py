@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.errors import (
     EngineError,
+    EngineSuspendedError,
     EngineUnavailableError,
     InvalidRequestError,
     ModelLoadError,
@@ -18,6 +19,7 @@ from engine.result import EngineStats, InferenceRequest, Status, StreamOutput
 if TYPE_CHECKING:
     from engine.api.base import InferenceEngine
     from engine.api.dynamic import DynamicInferenceEngine
+    from engine.api.megatron_llm import MegatronAsyncLLM, MegatronLLM
     from engine.api.static import StaticInferenceEngine
     from engine.api.stream import Stream
 
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 _LAZY = {
     "DynamicInferenceEngine": "engine.api.dynamic",
     "InferenceEngine": "engine.api.base",
+    "MegatronAsyncLLM": "engine.api.megatron_llm",
+    "MegatronLLM": "engine.api.megatron_llm",
     "StaticInferenceEngine": "engine.api.static",
     "Stream": "engine.api.stream",
 }
@@ -33,10 +37,13 @@ __all__ = [
     "DynamicInferenceEngine",
     "EngineError",
     "EngineStats",
+    "EngineSuspendedError",
     "EngineUnavailableError",
     "InferenceEngine",
     "InferenceRequest",
     "InvalidRequestError",
+    "MegatronAsyncLLM",
+    "MegatronLLM",
     "ModelLoadError",
     "QueueFullError",
     "RequestTimeoutError",

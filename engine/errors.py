@@ -41,6 +41,12 @@ class EngineUnavailableError(EngineError, RuntimeError):
     """The engine is asleep, closed or dead, or cannot be used from here."""
 
 
+class EngineSuspendedError(EngineUnavailableError):
+    """The engine runs no step until `resume`."""
+
+    retryable = True
+
+
 class ModelLoadError(EngineError):
     """The checkpoint is missing, damaged or of a kind that we cannot run."""
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from engine.errors import EngineError
 from engine.params import SamplingParams
-from engine.result import FinishReason, InferenceRequest, RequestId, Status
+from engine.result import Event, EventType, FinishReason, InferenceRequest, RequestId, Status, TokenList
 from engine.sampling.allowed_tokens import AllowedTokens
 from engine.sampling.grammar import Compilation, Guide
 from engine.sampling.penalties import Change, LogitEdits, Penalties
@@ -66,6 +66,7 @@ class Request(TokenSequence):
         self.drafts: list[Draft] = []  # during a step, for the last of `token_ids`
         self.pieces: list[str] = []  # the text that each generated token released
         self.token_times: list[float] = []
+        self.batch_changes: list[tuple[float, EventType]] = []  # when it joined the batch, and was evicted
         self.log_probs = LogProbs()
         self.prompt_log_probs = LogProbs()
         self.logits: list[np.ndarray] = []
@@ -166,11 +167,11 @@ class Request(TokenSequence):
         result = InferenceRequest(
             request_id=self.id,
             prompt=self.prompt if isinstance(self.prompt, str) else None,
-            prompt_tokens=self.token_ids[:start],
+            prompt_tokens=TokenList(self.token_ids[:start]),
             sampling_params=self.params,
             status=self._status(finish_reason),
             generated_text="".join(self.pieces[:count]),
-            generated_tokens=self.token_ids[start : start + count],
+            generated_tokens=TokenList(self.token_ids[start : start + count]),
             finish_reason=finish_reason,
             exception=exception,
             cached_tokens=self.cached_tokens or 0,
@@ -178,6 +179,7 @@ class Request(TokenSequence):
             latency=time.monotonic() - self.arrival,
             token_times=self.token_times[:count],
         )
+        result.events = self._events(result)
         if self.params.return_log_probs or self.log_probs.chosen:
             result.generated_log_probs = self.log_probs.chosen[:count]
         if self.params.top_n_logprobs or self.log_probs.top_ids:
@@ -197,6 +199,17 @@ class Request(TokenSequence):
         if self.params.return_prompt_logits:
             result.prompt_logits = self._matrix(self.prompt_logits[:])
         return result
+
+    def _events(self, result: InferenceRequest) -> list[Event]:
+        now = time.time()
+        offset = now - time.monotonic()
+        events = [Event(kind, at + offset) for at, kind in [(self.arrival, EventType.ADD_ENGINE), *self.batch_changes]]
+        if tokens := result.generated_tokens:
+            events.append(Event(EventType.GENERATED_TOKEN, self.token_times[0] + offset, {"token_id": tokens[0]}))
+            events.sort(key=lambda event: event.timestamp)
+        if result.finish_reason is not None:
+            events.append(Event(EventType.FAIL if result.status is Status.FAILED else EventType.FINISH, now))
+        return events
 
     def _matrix(self, rows: list[np.ndarray]) -> np.ndarray:
         return np.array(rows, np.float32).reshape(len(rows), self.vocab_size)

@@ -1,8 +1,10 @@
 """What callers get back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import Any, Literal, Self
+from enum import Enum, IntEnum, auto
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +21,31 @@ class Status(IntEnum):
     ACTIVE_BUT_NOT_GENERATING_TOKENS = 3
     COMPLETED = 4
     FAILED = 5
+
+
+class TokenList(list[int]):
+    """A list. Megatron's tokens are tensors, so its programs call `tolist`."""
+
+    def tolist(self) -> list[int]:
+        return list(self)
+
+
+class EventType(Enum):
+    ADD_ENGINE = auto()
+    ADD_CONTEXT = auto()  # it joined the batch
+    GENERATED_TOKEN = auto()  # only the first
+    EVICT = auto()  # it left the batch, and will be recomputed
+    FINISH = auto()
+    FAIL = auto()
+
+
+class Event(NamedTuple):
+    type: EventType
+    timestamp: float  # as `time.time()`
+    payload: dict[str, int] | None = None
+
+    def serialize(self) -> dict[str, Any]:
+        return {**self._asdict(), "type": self.type.name}
 
 
 @dataclass
@@ -50,6 +77,16 @@ class InferenceRequest:
     generated_logits: np.ndarray | None = field(default=None, repr=False, compare=False)
     generated_scores: np.ndarray | None = field(default=None, repr=False, compare=False)
     prompt_logits: np.ndarray | None = field(default=None, repr=False, compare=False)
+    events: list[Event] = field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt_tokens)
+
+    @property
+    def tpot(self) -> list[float]:
+        """The seconds that each token took. The first is `ttft`."""
+        return [] if self.ttft is None else [self.ttft, *(end - start for start, end in pairwise(self.token_times))]
 
     @property
     def generated_length(self) -> int:
@@ -73,6 +110,14 @@ class StreamOutput:
     log_probs: list[float]
     top_n_ids: list[dict[int, float]]
     result: InferenceRequest | None
+    # The request's pieces of text, and how many it had. Joined only on demand, or a stream would cost quadratic time.
+    _text_so_far: tuple[Sequence[str], int] = field(default=((), 0), repr=False, compare=False)
+
+    @property
+    def generated_text(self) -> str:
+        """All of the text so far."""
+        pieces, count = self._text_so_far
+        return "".join(pieces[:count])
 
     @property
     def finished(self) -> bool:
@@ -93,3 +138,4 @@ class EngineStats:
     backend: str
     replicas: int = 1  # that are up
     replica_deaths: int = 0
+    prefill_tokens: int = 0  # prompt tokens that were computed, and what preemption made it compute again

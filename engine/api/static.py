@@ -1,20 +1,27 @@
 """Static batching: a fixed batch runs to its end before the next one starts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from engine.api.base import Params, Prompt
+from engine.api.future import SteppedChannel
 from engine.api.step_api import SteppableEngine
 from engine.api.submit import checked_params, new_request, pair_up
 from engine.concurrency.sync_async import run_blocking
 from engine.errors import InvalidRequestError
 from engine.params import SamplingParams, with_changes
-from engine.result import InferenceRequest
+from engine.result import InferenceRequest, RequestId
 from engine.scheduling.scheduler import StaticScheduler
 
 
 class StaticInferenceEngine(SteppableEngine):
     _scheduler_type = StaticScheduler
+
+    @property
+    def scheduler(self) -> SimpleNamespace:
+        """Megatron's programs read results from its `completed_request_pool`."""
+        return SimpleNamespace(completed_request_pool=_Completed(self._added))
 
     def generate(
         self,
@@ -57,6 +64,22 @@ class StaticInferenceEngine(SteppableEngine):
     def run_engine(self) -> list[InferenceRequest]:
         """Runs the requests added so far to their end, and reports them."""
         return run_blocking(self._drain())
+
+
+class _Completed(Mapping[RequestId, InferenceRequest]):
+    def __init__(self, added: Mapping[RequestId, SteppedChannel]) -> None:
+        self._added = added
+
+    def __getitem__(self, request_id: RequestId) -> InferenceRequest:
+        if (result := self._added[request_id].result) is None:
+            raise KeyError(request_id)
+        return result
+
+    def __iter__(self) -> Iterator[RequestId]:
+        return (request_id for request_id, channel in list(self._added.items()) if channel.result is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def _refuse_encoder(name: str, value: object) -> None:

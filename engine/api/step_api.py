@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 from collections import OrderedDict, deque
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from engine.api.base import InferenceEngine
 from engine.api.future import RequestFuture, SteppedChannel
@@ -28,7 +28,20 @@ class StepResult(TypedDict):
     cuda_graph_request_count: int | None
 
 
+class DecodeOnly(NamedTuple):
+    """Whether a step read no prompt, or None if no step ran. A call reports the step that it ran, so the two agree."""
+
+    consumed: bool | None
+    launched: bool | None
+
+    def __bool__(self) -> bool:
+        return bool(self.consumed)
+
+
 class SteppableEngine(InferenceEngine):
+    decode_only = DecodeOnly(None, None)  # of the last step call
+    capture_stats = None  # Megatron times its capture of CUDA graphs, and we do not
+
     def __init__(self, model: LoadedModel | Fleet, config: EngineConfig) -> None:
         super().__init__(model, config)
         self._memory = config.max_queued_requests + config.max_batch_size
@@ -80,6 +93,14 @@ class SteppableEngine(InferenceEngine):
         self._added.clear()
         self._unreported.clear()
 
+    def suspend(self) -> None:
+        """Frees the KV cache without waiting. Unfinished requests keep their tokens, and go on after `resume`."""
+        run_blocking(self._thread.call(self._core.suspend))
+
+    def resume(self) -> None:
+        """Does nothing unless the engine is suspended."""
+        run_blocking(self._thread.call(self._core.resume))
+
     async def shutdown(self) -> None:
         await self.aclose()
 
@@ -127,13 +148,18 @@ class SteppableEngine(InferenceEngine):
         )
 
     def _timed_step(self) -> tuple[float, list[RequestId]]:
-        start = time.perf_counter()
+        self._core.check_not_suspended()
+        before, start = self._core.executor.stats(), time.perf_counter()
         self._thread.guard(self._core.step)
-        return time.perf_counter() - start, self.context.request_ids
+        seconds, after = time.perf_counter() - start, self._core.executor.stats()
+        decode_only = None if after.steps == before.steps else after.prefill_tokens == before.prefill_tokens
+        self.decode_only = DecodeOnly(decode_only, decode_only)
+        return seconds, self.context.request_ids
 
     def _drain(self) -> Procedure[list[InferenceRequest]]:
         self._thread.check_usable()
         self._thread.check_may_wait()
+        self._core.check_not_suspended()
         channels = [channel for channel in self._core.intake.all() if isinstance(channel, SteppedChannel)]
         try:
             yield from self._thread.ask(self._core.when_prepared)  # so that they start as one batch

@@ -75,4 +75,5 @@ class Stream(Closeable, Iterator[StreamOutput], AsyncIterator[StreamOutput]):
             self._read, self._ended = new.stop, result is not None
         tokens = request.token_ids[request.prompt_length + new.start : request.prompt_length + new.stop]
         log_probs = request.log_probs
-        return StreamOutput("".join(request.pieces[new]), tokens, log_probs.chosen[new], log_probs.top_ids[new], result)
+        text, so_far = "".join(request.pieces[new]), (request.pieces, new.stop)
+        return StreamOutput(text, tokens, log_probs.chosen[new], log_probs.top_ids[new], result, so_far)

@@ -1,6 +1,7 @@
 """Request metadata as tensor columns, with one row per active request. The sampler reads them."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -9,9 +10,10 @@ import torch
 
 from engine.coerce import field_checks
 from engine.errors import InvalidRequestError
+from engine.execution.megatron_context import MegatronContext
 from engine.params import SamplingParams
 from engine.request import Request
-from engine.result import RequestId
+from engine.result import EngineStats, EventType, RequestId
 
 COLUMNS: dict[str, type[np.generic]] = {
     "temperature": np.float32,
@@ -50,10 +52,11 @@ class _Column(torch.Tensor):
         super().__setitem__(index, torch.tensor(checked, dtype=self.dtype))
 
 
-class InferenceContext:
+class InferenceContext(MegatronContext):
     """Rows move as requests end, so use this on the engine thread: see `run_on_engine_thread`."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, max_seq_len: int, stats: Callable[[], EngineStats]) -> None:
+        super().__init__(capacity, max_seq_len, stats)
         self.capacity = capacity
         # NumPy arrays that the tensors view: a step reads them without paying for torch's dispatch.
         self.columns = {name: np.zeros(capacity, dtype) for name, dtype in COLUMNS.items()}
@@ -92,6 +95,7 @@ class InferenceContext:
         request.row = len(self._requests)
         self._requests.append(request)
         self.load(request)
+        request.batch_changes.append((time.monotonic(), EventType.ADD_CONTEXT))
 
     def load(self, request: Request) -> None:
         """Fills an active request's row from its parameters and metadata."""
@@ -102,6 +106,10 @@ class InferenceContext:
 
     def read(self, request: Request) -> dict[str, Any]:
         return {name: column.item(request.row) for name, column in self.columns.items()}
+
+    def evict(self, request: Request) -> None:
+        self.remove(request)
+        request.batch_changes.append((time.monotonic(), EventType.EVICT))
 
     def remove(self, request: Request) -> None:
         """Moves the last row into the gap. The request keeps its values, in case it comes back."""

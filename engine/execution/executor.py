@@ -55,7 +55,7 @@ class Executor(Protocol):
         return
 
     def set_sleep_level(self, level: int) -> None:
-        """Frees or takes back memory, while it holds no request. If this raises, it can be tried again."""
+        """Frees memory, which preempts every request, or takes it back. If this raises, it can be tried again."""
 
     def forget_prefixes(self) -> None: ...
 

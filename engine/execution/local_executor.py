@@ -21,12 +21,12 @@ class LocalExecutor(Executor):
         self.backend, self.preparer, self.description = model.backend, model.preparer, model.backend.description
         self._reload_weights = model.reload_weights
         self.scheduler: Scheduler[Request] = scheduler_type(model.pool, config.max_batch_size, model.max_step_tokens)
-        self.context = InferenceContext(config.max_batch_size)
+        self.context = InferenceContext(config.max_batch_size, model.preparer.max_seq_len, self.stats)
         self._builder = InputBuilder(self.context, model.preparer.eos_ids, model.preparer.vocab_size)
         self._drafter = self.backend if isinstance(self.backend, Drafter) else None
         self._overlapped = self.backend if isinstance(self.backend, OverlappedBackend) else None
         self._launched: StepInputs | None = None  # its forward pass is queued, and its sampling is not
-        self._steps = 0
+        self._steps = self._prefill_tokens = 0
         self._keeps_stepping = self._step_is_posted = False
 
     def step(self, drafter: Drafter | None = None) -> list[Outcome]:
@@ -39,6 +39,7 @@ class LocalExecutor(Executor):
         if (inputs := launched or self._inputs(self.scheduler.plan(), {}, drafter)) is None:
             return []
         self._steps += 1
+        self._prefill_tokens += inputs.prefill_tokens
         rows, following = self._builder.rows(inputs), None
         if self._overlapped is not None and drafter is None:
             following = self._inputs(self.scheduler.plan_ahead(inputs.chunks), inputs.chunks, None)
@@ -61,7 +62,7 @@ class LocalExecutor(Executor):
 
     def _inputs(self, plan: Plan[Request], in_flight: dict[Request, int], drafter: Drafter | None) -> StepInputs | None:
         for request in plan.preempted:
-            self.context.remove(request)
+            self.context.evict(request)
         for request in plan.admitted:
             self.context.add(request)
         if drafter is not None:
@@ -103,6 +104,9 @@ class LocalExecutor(Executor):
         if level < self.sleep_level == CACHE_LEVEL:
             self.backend.allocate_cache(self.scheduler.pool.num_blocks)
         if level > self.sleep_level == AWAKE:
+            self._launched = None
+            while self.scheduler.running:
+                self.context.evict(self.scheduler.preempt_newest())
             self.forget_prefixes()
             self.backend.release_cache()
         if level == WEIGHTS_LEVEL > self.sleep_level:
@@ -123,6 +127,7 @@ class LocalExecutor(Executor):
             kv_block_bytes=self.backend.block_bytes,
             preemptions=scheduler.preemptions,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            prefill_tokens=self._prefill_tokens,
             steps=self._steps,
             backend=self.backend.name,
         )

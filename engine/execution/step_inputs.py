@@ -21,6 +21,7 @@ class StepInputs:
     row_starts: list[int]  # chunk i has the sampling rows from row_starts[i] to row_starts[i + 1]
     row_owners: list[Request]
     row_positions: list[int]
+    prefill_tokens: int
 
     def forward(self, after: "StepInputs | None" = None) -> Forward:
         """A request that the step before samples a token for goes on from that token."""
@@ -51,11 +52,14 @@ class InputBuilder:
         logit_rows: list[int] = []
         owners: list[Request] = []
         row_positions: list[int] = []
+        prefill_tokens = 0
         for request, count in chunks.items():
             start = request.computed + in_flight.get(request, 0)
             end, offset = start + count, len(tokens) - start
             tokens += request.token_ids[start:end] or [0]  # a placeholder for the token that is being sampled
             positions += range(start, end)
+            if start < request.prompt_length or (count > 1 and not request.drafts):
+                prefill_tokens += count
             blocks += request.blocks
             for position in self._positions_with_logits(request, start, end):
                 logit_rows.append(offset + position)
@@ -65,7 +69,7 @@ class InputBuilder:
             block_starts.append(len(blocks))
             row_starts.append(len(logit_rows))
         batch = Batch(*map(_int32, (tokens, positions, token_starts, blocks, block_starts, logit_rows)))
-        return StepInputs(chunks, batch, row_starts, owners, row_positions)
+        return StepInputs(chunks, batch, row_starts, owners, row_positions, prefill_tokens)
 
     def rows(self, inputs: StepInputs) -> SamplingRows:
         """Reads the requests and the context as they are now, so every earlier step must have been recorded."""

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 OUTAGE_TIMEOUT = 60.0  # how long accepted requests wait while no replica is up
 MAX_FAILED_STARTS = 3  # in a row, by every replica, before the engine gives up
 
-_COUNTERS = ("preemptions", "prefix_hit_tokens", "steps")
+_COUNTERS = ("preemptions", "prefix_hit_tokens", "prefill_tokens", "steps")
 _GAUGES = ("used_kv_blocks", "cached_kv_blocks", "total_kv_blocks")
 
 
@@ -32,7 +32,7 @@ class ReplicaPool(Executor):
     def __init__(self, fleet: Fleet) -> None:
         self.preparer = fleet.preparer
         self.description = fleet.description
-        self.context = InferenceContext(fleet.size * fleet.max_batch_size)
+        self.context = InferenceContext(fleet.size * fleet.max_batch_size, fleet.preparer.max_seq_len, self.stats)
         self.replicas: dict[int, ReplicaProxy] = {}  # those that are up, by index
         self._fleet = fleet
         self._backlog = Backlog(fleet.max_batch_size)

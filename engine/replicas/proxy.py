@@ -94,7 +94,7 @@ class ReplicaProxy:
         if report.stats.preemptions != self.stats.preemptions:
             for key in requests.keys() - report.keys:
                 if requests[key].row >= 0:
-                    self._context.remove(requests[key])
+                    self._context.evict(requests[key])
         self.stats = report.stats
         for key, count in report.cached_tokens.items():
             if key in requests and requests[key].cached_tokens is None:
@@ -107,6 +107,7 @@ class ReplicaProxy:
                 continue
             if request.row < 0:
                 self._context.add(request)
+                now = time.monotonic()  # its first token comes after that
             if (outcome := outcomes.get(request)) is None:
                 outcome = outcomes[request] = Outcome(request, [])
             if token != NO_TOKEN:

@@ -8,8 +8,15 @@ from functools import partial
 
 from engine.concurrency.engine_thread import EngineThread, Reply
 from engine.concurrency.sync_async import Wakeups
-from engine.errors import EngineError, EngineUnavailableError, InvalidRequestError, StepError, describe
-from engine.execution.executor import AWAKE, Executor, Outcome
+from engine.errors import (
+    EngineError,
+    EngineSuspendedError,
+    EngineUnavailableError,
+    InvalidRequestError,
+    StepError,
+    describe,
+)
+from engine.execution.executor import AWAKE, CACHE_LEVEL, Executor, Outcome
 from engine.execution.prepare import preparation_cost
 from engine.request import Request
 from engine.result import FinishReason, InferenceRequest
@@ -38,6 +45,7 @@ class Core:
         self.intake = Intake(max_queued_requests, executor.context.__len__)
         self.thread = EngineThread(self._shut_down)
         self.drivers = 0  # callers of `run_engine`, for whom every request is stepped
+        self.is_suspended = False
         self.observers: list[Callable[[InferenceRequest], None]] = []
         self._preparing: set[Channel] = set()
         self._scheduled: dict[Request, Channel] = {}
@@ -68,8 +76,11 @@ class Core:
                 self._finish(channel, "error", EngineUnavailableError(problem))
             elif self._sleep_wanted:
                 self._held[channel] = None
+            elif self.is_suspended and channel.automatic and deadline is None:
+                problem = "the engine is suspended; call resume, or give the request a timeout to wait for it"
+                self._finish(channel, "error", EngineSuspendedError(problem))
         if not self._sleep_wanted:
-            self._prepare(channels)
+            self._prepare([channel for channel in channels if channel in self.intake])
         self._after_change()
 
     def post_abort(self, *channels: Channel) -> None:
@@ -109,6 +120,9 @@ class Core:
         self._deliver(self.executor.step())
 
     def go_to_sleep(self, level: int, reply: Reply[None]) -> None:
+        if self.is_suspended:  # its requests could never finish
+            reply.settle(self.check_not_suspended)
+            return
         self._sleep_wanted = max(self._sleep_wanted, level)
         self._after_sleep.append(reply)
         self._after_change()
@@ -118,16 +132,33 @@ class Core:
         try:
             self.executor.set_sleep_level(AWAKE)
         finally:
-            self._sleep_wanted = self.executor.sleep_level
+            self._sleep_wanted = AWAKE if self.is_suspended else self.executor.sleep_level
+        self.is_suspended = False
         _reply_to(self._after_sleep)
         self._last_progress = time.monotonic()
         held, self._held = list(self._held), {}
         self._prepare(held)
         self._after_change()
 
+    def suspend(self) -> None:
+        if self._sleep_wanted:
+            raise EngineUnavailableError("the engine is asleep, so it cannot be suspended; call wake_up first")
+        self.is_suspended = True
+        self._after_change()
+        self.executor.set_sleep_level(CACHE_LEVEL)
+
+    def resume(self) -> None:
+        if self.is_suspended:
+            self.wake_up()
+
+    def check_not_suspended(self) -> None:
+        if self.is_suspended:
+            raise EngineSuspendedError("the engine is suspended; call resume")
+
     def reset(self) -> None:
         self.abort(*self.intake.all())
         self.executor.forget_prefixes()
+        self.executor.context.reset_counters()
 
     def _prepare(self, channels: list[Channel]) -> None:
         self._preparing.update(channels)
@@ -236,7 +267,8 @@ class Core:
         if self._sleep_wanted and not self._scheduled and not self._preparing:
             self.executor.set_sleep_level(self._sleep_wanted)
             _reply_to(self._after_sleep)
-        self.executor.keep_stepping(bool(self._automatic or (self._scheduled and (self.drivers or self._sleep_wanted))))
+        has_work = bool(self._automatic or (self._scheduled and (self.drivers or self._sleep_wanted)))
+        self.executor.keep_stepping(has_work and not self.is_suspended)
 
     def _shut_down(self) -> None:
         """Tells the callers first and trusts no other state, as a crash may have left it half changed."""

@@ -91,7 +91,7 @@ class Scheduler(Generic[S]):
                 budget -= self._add_chunk(plan, sequence, budget)
                 index += 1
             else:
-                plan.preempted.append(self._preempt_newest())
+                plan.preempted.append(self.preempt_newest())
         if not plan.preempted:
             self._admit(plan, budget)
         return plan
@@ -198,7 +198,7 @@ class Scheduler(Generic[S]):
             sequence.blocks.append(self.pool.allocate())
         return True
 
-    def _preempt_newest(self) -> S:
+    def preempt_newest(self) -> S:
         """The oldest sequence is never the victim while others run, so it always finishes."""
         victim = self.running.pop()
         self._release(victim)

@@ -61,7 +61,9 @@ def kill(engine, transport, *indices):
 
 def comparable(result):
     """All that must not depend on where, or in how many goes, a request ran."""
-    fields = vars(dataclasses.replace(result, request_id=0, ttft=0, latency=0, token_times=[], cached_tokens=0))
+    fields = vars(
+        dataclasses.replace(result, request_id=0, ttft=0, latency=0, token_times=[], cached_tokens=0, events=[])
+    )
     return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in fields.items()}
 
 
