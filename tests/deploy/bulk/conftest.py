@@ -12,7 +12,10 @@ def quick_retries(monkeypatch):
 
 
 @pytest.fixture
-def server():
+def server(monkeypatch, tmp_path):
+    # It speaks no TLS, and loading the system's certificates would be most of a job's time.
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
     with ScriptedServer() as running:
         yield running
 

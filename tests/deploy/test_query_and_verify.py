@@ -1,5 +1,7 @@
-"""`python -m deploy.query` against a real server that wants a key."""
+"""`query`, `verify` and their Triton client, against one real server that wants a key."""
 
+import contextlib
+import dataclasses
 import re
 import signal
 import socket
@@ -13,26 +15,42 @@ from hypothesis import strategies as st
 
 from deploy.query import main
 from deploy.triton_client.address import TritonAddress
+from deploy.verify import checks
+from deploy.verify.__main__ import main as verify_main
 from engine import DynamicInferenceEngine
+from tests.checkpoints import save_tiny
 from tests.deploy.openai.support import serving
+from tests.engine.support import LONG_CONTEXT, OPTIONS
 from tests.serving import PROTOCOLS, Ports, serve
 from tests.triton_models.support import run
 from tests.waiting import TIMEOUT_S
 
 PROMPT = "naïve 潮"
 KEY = "open-sesame"
+SHAPE = {"vocab_size": 49152, "max_position_embeddings": LONG_CONTEXT}
 every_way = pytest.mark.parametrize(
     ("protocol", "mode"), [(protocol, mode) for protocol in PROTOCOLS for mode in ([], ["--stream"])], ids=str
 )
 
 
 @pytest.fixture(scope="module")
-def served(tiny_model):
+def model(tmp_path_factory, smollm):
+    return save_tiny(tmp_path_factory.mktemp("served"), tokenizer=smollm, **SHAPE)
+
+
+@pytest.fixture(scope="module")
+def served(model):
     with (
-        DynamicInferenceEngine.from_pretrained(tiny_model, num_threads=1) as engine,
+        DynamicInferenceEngine.from_pretrained(model, **OPTIONS) as engine,
         serve(engine, api_key=KEY) as client,
     ):
         yield engine, client.ports
+
+
+@pytest.fixture(scope="module")
+def openai_url(served):
+    with serving(served[0]) as api:
+        yield api.url
 
 
 @pytest.fixture
@@ -148,9 +166,8 @@ def test_the_wrong_protocol_for_a_port_is_one_line(urls, error_line, protocol, m
 
 
 @every_way
-def test_the_openai_port_is_said_to_be_no_triton(served, error_line, protocol, mode):
-    with serving(served[0]) as api:
-        assert "cannot reach a Triton server" in error_line(api.url.replace("http", protocol), "--timeout=5", *mode)
+def test_the_openai_port_is_said_to_be_no_triton(openai_url, error_line, protocol, mode):
+    assert "cannot reach a Triton server" in error_line(openai_url.replace("http", protocol), "--timeout=5", *mode)
 
 
 @pytest.mark.parametrize(
@@ -182,3 +199,54 @@ def test_any_url_is_refused_or_becomes_a_host_and_a_port(url):
     else:
         assert re.fullmatch(r"([a0-9.]+|\[::1\]):[0-9]+", address.host_and_port)
         assert TritonAddress.parse(str(address)) == address
+
+
+@pytest.fixture
+def verify(urls, model, capsys):
+    """The exit status, and the names of the checks that failed."""
+
+    def verify(*flags, model=model, url=urls["grpc"]):
+        with pytest.raises(SystemExit) as stop:
+            verify_main(["--url", url, "--hf_model_id_path", model, "--max_output_len=8", *flags])
+        rows = capsys.readouterr().out.splitlines()
+        assert len(rows) == 5
+        return stop.value.code, [row[6:29].strip() for row in rows if not row.startswith("pass")]
+
+    return verify
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_good_server_passes_verify(verify, urls, protocol):
+    assert verify(url=urls[protocol]) == (0, [])
+
+
+@pytest.mark.parametrize("other", [{"initializer_range": 0.16}, {"vocab_size": 49152 + 64}], ids=["near", "unrelated"])
+def test_other_weights_fail_verify(verify, model, tmp_path, other):
+    status, failed = verify(f"--tokenizer_id_path={model}", model=save_tiny(tmp_path, **{**SHAPE, **other}))
+    assert status == 1 and "log-probs" in failed and set(failed) <= {"tokens", "log-probs"}
+
+
+def test_a_stream_that_loses_text_and_a_cancel_that_goes_nowhere_fail(verify, monkeypatch):
+    ask = checks.Checks._ask
+
+    async def lossy(self, client, prompt, stream):
+        answer = await ask(self, client, prompt, stream)
+        return dataclasses.replace(answer, text=answer.text[1:]) if stream else answer
+
+    left_open = []
+    monkeypatch.setattr(checks.Checks, "_ask", lossy)
+    monkeypatch.setattr(checks, "aclosing", lambda call: left_open.append(call) or contextlib.nullcontext(call))
+    monkeypatch.setattr(checks, "CANCEL_TIMEOUT_S", 0.5)
+    assert verify() == (1, ["streamed equals unary", "cancel frees the slot"])
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_wrong_address_or_name_for_verify_is_one_line(served, model, capsys, protocol):
+    for port, name, cause in [
+        (Ports.free().http, "llm", "refused"),
+        (getattr(served[1], protocol), "other", "other_generate"),
+    ]:
+        with pytest.raises(SystemExit, match="1"):
+            verify_main([f"--url={protocol}://127.0.0.1:{port}", "-mn", name, "-hp", model])
+        (line,) = capsys.readouterr().err.splitlines()
+        assert line.startswith("error: ") and cause in line
