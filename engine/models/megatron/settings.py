@@ -128,7 +128,7 @@ _WITHOUT_EFFECT = " ".join(
     [
         # How it was trained.
         "*dropout* *init_method* init_model_* perform_initialization *loss* *cross_entropy* *grad*",
-        "*_step_fn *_sync_func *weight_decay* *activation_checkpoints",
+        "*_step_fn *_sync_func *weight_decay* *activation_checkpoints *_wrap_hooks extra_checkpoint_metadata",
         "finalize_* *recompute* *offload* activations_checkpoint_* checkpoint_activations distribute_saved_*",
         "apply_wd_* qk_clip* *jitter* moe_router_bias_update_rate moe_router_skip_muon moe_use_upcycling",
         "moe_upcycling_* moe_routing_trace_* moe_enable_routing_replay freeze_* *mtp* *attention_mask*",
@@ -137,6 +137,7 @@ _WITHOUT_EFFECT = " ".join(
         "generation_config should_pad_vocab het*ous_dist_checkpoint",
         # How it was spread over GPUs.
         "*_parallel *_parallel_size* *model_parallel_* tensor_parallel_* expert_tensor_parallel_* parallel_output",
+        "standalone_embedding_stage",
         "*pipeline* *overlap* tp_* *cp_* *gtp_* *p2p* *nccl* *comm_* symmetric_ar_type *scatter*",
         "*dispatch* moe_combine_* moe_*deepep* moe_hybridep_* moe_ep_* moe_extended_tp moe_pad* moe_*padding*",
         "moe_paged_* moe_token_drop_policy moe_virtual_expert_load_balance",

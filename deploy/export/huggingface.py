@@ -1,0 +1,122 @@
+"""Writes a folder that transformers loads, holding one shard of the weights in memory at a time."""
+
+import copy
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from tqdm import tqdm
+
+from engine.backends.transformers.loading import load_module
+from engine.config import EngineConfig
+from engine.models.checkpoint import Checkpoint, ModelSource
+from engine.models.huggingface import FolderReader, MemoryReader, read_tokenizer
+
+logger = logging.getLogger(__name__)
+
+SHARD_BYTES = 2 * 2**30
+_TOKENIZER_TRIAL = "It's 12345 o'clock, café — 你好!\n\n    x += 1"
+
+
+def write_huggingface(
+    model: ModelSource,
+    folder: Path,
+    *,
+    progress: bool = True,
+    tokenizer: Any = None,
+    adapter: Any = None,
+    trust_remote_code: bool = False,
+) -> None:
+    options = EngineConfig(tokenizer=tokenizer, adapter=adapter, trust_remote_code=trust_remote_code)
+    checkpoint = Checkpoint(model, options)
+    pretrained = checkpoint.load_tokenizer()
+    copy.deepcopy(checkpoint.config).save_pretrained(folder)
+    _copy_companions(checkpoint, folder, trust_remote_code)
+    if pretrained is not None:
+        _write_tokenizer(pretrained, folder, trust_remote_code)
+    try:
+        _write_weights(checkpoint, options, folder, progress)
+    except SafetensorError as error:  # how it reports a full disk
+        raise OSError(str(error)) from error
+    for shard in folder.glob("*.safetensors"):  # which only their owner could read
+        shutil.copymode(folder / "config.json", shard)
+    generation = dict(checkpoint.reader.generation_config)
+    if eos_ids := checkpoint.eos_ids(pretrained):
+        generation["eos_token_id"] = list(eos_ids)
+    _write_json(folder / "generation_config.json", generation)
+
+
+def _copy_companions(checkpoint: Checkpoint, folder: Path, with_code: bool) -> None:
+    if isinstance(checkpoint.reader, FolderReader):
+        for pattern in ("*processor_config.json", "LICENSE*", "NOTICE*", *["*.py"] * with_code):
+            for file in filter(Path.is_file, checkpoint.reader.folder.glob(pattern)):
+                shutil.copyfile(file, folder / file.name)
+
+
+def _write_tokenizer(tokenizer: Any, folder: Path, trust_remote_code: bool) -> None:
+    tokenizer.save_pretrained(folder)
+    reloaded = read_tokenizer(folder, trust_remote_code)
+    if reloaded.encode(_TOKENIZER_TRIAL) != tokenizer.encode(_TOKENIZER_TRIAL):
+        logger.warning(
+            "For this model type, AutoTokenizer chooses %s, which splits text differently; load the tokenizer with %s",
+            type(reloaded).__name__,
+            type(tokenizer).__name__,
+        )
+
+
+def _write_weights(checkpoint: Checkpoint, options: EngineConfig, folder: Path, progress: bool) -> None:
+    adapter = checkpoint.adapter
+    if isinstance(checkpoint.reader, MemoryReader) or (
+        adapter and adapter.unsupported_feature(checkpoint.tensors.names)
+    ):
+        # Only transformers knows which of a live model's tensors are tied, and only PEFT can merge this adapter.
+        options = replace(options, dtype=checkpoint.config.dtype or "float32")
+        load_module(checkpoint, torch.device("cpu"), options).save_pretrained(folder, max_shard_size=SHARD_BYTES)
+        return
+
+    shards: list[list[str]] = []
+    total_size = 0
+    for shard in _shards(checkpoint, progress):
+        save_file(shard, folder / f"{len(shards)}.safetensors", metadata={"format": "pt"})
+        shards.append(list(shard))
+        total_size += sum(tensor.nbytes for tensor in shard.values())
+    if len(shards) == 1:
+        (folder / "0.safetensors").rename(folder / "model.safetensors")
+        return
+    weight_map = {}
+    for number, names in enumerate(shards):
+        file_name = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
+        (folder / f"{number}.safetensors").rename(folder / file_name)
+        weight_map |= dict.fromkeys(names, file_name)
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _shards(checkpoint: Checkpoint, progress: bool) -> Iterator[dict[str, torch.Tensor]]:
+    """Each is emptied when the next is asked for."""
+    shard: dict[str, torch.Tensor] = {}
+    size = 0
+    for name in tqdm(
+        sorted(checkpoint.tensors.names), "Exporting", unit=" tensors", disable=not progress, mininterval=1
+    ):
+        tensor = checkpoint.tensors.read(name)
+        if checkpoint.adapter is not None:
+            tensor = checkpoint.adapter.merge(name, tensor)
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard.clear()
+            size = 0
+        shard[name] = tensor.contiguous()
+        size += tensor.nbytes
+    yield shard
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
