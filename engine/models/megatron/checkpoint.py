@@ -2,7 +2,6 @@
 
 import json
 import logging
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,10 @@ from engine.models.megatron.families import build_config, choose_family
 from engine.models.megatron.frameworks import read_settings
 from engine.models.megatron.layout import find_layout
 from engine.models.megatron.parameters import EMBEDDING, Parameters
+from engine.models.megatron.settings import Settings
 from engine.models.megatron.storage import Folder
 from engine.models.megatron.tensors import MegatronTensors
-from engine.models.megatron.tokenizer import find_tokenizer, fit_vocabulary, load_tokenizer, require_same_ids
+from engine.models.megatron.tokenizer import find_tokenizer, fit_vocabulary, fits, load_tokenizer, require_same_ids
 from engine.models.megatron.torch_dist import Index
 
 logger = logging.getLogger(__name__)
@@ -33,13 +33,13 @@ class MegatronCheckpoint:
         settings = stored.validate()
         parameters = Parameters(index, settings)
         embedding = parameters.peek(EMBEDDING)
-        if settings.vocab_size > embedding.shape[0]:
+        if settings.vocab_size > (rows := embedding.shape[0]):
             raise ModelLoadError(
-                f"{stored.source} sets vocab_size={settings.vocab_size}, but only {embedding.shape[0]} are stored"
+                f"{stored.source} sets vocab_size={settings.vocab_size}, but the embedding has {rows} rows"
             )
 
-        self.tokenizer = tokenizer = _choose_tokenizer(layout.root, tokenizer)
-        vocab_size = fit_vocabulary(tokenizer, settings, embedding.shape[0])
+        self.tokenizer = tokenizer = _choose_tokenizer(layout.root, tokenizer, settings, rows)
+        vocab_size = fit_vocabulary(tokenizer, settings, rows)
         special = {name: getattr(tokenizer, name, None) for name in ("bos_token_id", "eos_token_id")}
         special = {name: token if token is not None and token < vocab_size else None for name, token in special.items()}
         family = choose_family(stored, settings, tokenizer)
@@ -60,15 +60,16 @@ class MegatronCheckpoint:
         return self.tokenizer
 
 
-def _choose_tokenizer(root: Folder, given: Any) -> Any:
+def _choose_tokenizer(root: Folder, given: Any, settings: Settings, rows: int) -> Any:
     if (found := find_tokenizer(root)) is None:
         return given
     if given is None:
         return load_tokenizer(*found)
-    own = None
-    with suppress(ModelLoadError):  # which may be why another was given
+    try:
         own = load_tokenizer(*found)
-    if own is not None:
+    except ModelLoadError:  # which may be why another was given
+        return given
+    if fits(own, settings, rows):
         require_same_ids(given, own)
     return given
 

@@ -60,28 +60,33 @@ def load_tokenizer(folder: Folder, files: dict[str, Span]) -> Any:
     return tokenizer
 
 
+def fits(tokenizer: Any, settings: Settings, rows: int) -> bool:
+    ids, end = tokenizer.get_vocab().values(), settings.vocab_size or rows
+    past_end = {token for token in ids if token >= end}
+    spare = MAX_SPARE_ROWS + settings.make_vocab_size_divisible_by * settings.tensor_model_parallel_size
+    only_special = len(past_end) <= MAX_TOKENS_PAST_END and past_end <= tokenizer.added_tokens_decoder.keys()
+    return only_special and max(ids, default=0) + 1 >= end - spare
+
+
 def fit_vocabulary(tokenizer: Any, settings: Settings, rows: int) -> int:
     """How many of the embedding's rows are tokens. The rest is padding, which must never be generated."""
-    stated = min(settings.vocab_size or rows, rows)
+    end = settings.vocab_size or rows
     if tokenizer is None:
-        return stated
-    ids = set(tokenizer.get_vocab().values())
-    size, past_end = max(ids) + 1, {token for token in ids if token >= rows}
-    padding = settings.make_vocab_size_divisible_by * settings.tensor_model_parallel_size
-    only_special = len(past_end) <= MAX_TOKENS_PAST_END and past_end <= tokenizer.added_tokens_decoder.keys()
-    if not only_special or size < stated - padding - MAX_SPARE_ROWS:
+        return end
+    size = max(tokenizer.get_vocab().values(), default=0) + 1
+    if not fits(tokenizer, settings, rows):
         raise ModelLoadError(
             f"the tokenizer {tokenizer.name_or_path} is another model's: "
-            f"it has {size:,} tokens, and this model's vocabulary has {stated:,}"
+            f"it has {size:,} tokens, and this model's vocabulary has {end:,}"
         )
-    if past_end:
+    if size > end:
         logger.warning(
             "The tokenizer has %d special tokens past the end of the model's vocabulary, such as %r; "
             "prompts cannot use them",
-            len(past_end),
-            tokenizer.convert_ids_to_tokens(min(past_end)),
+            size - end,
+            tokenizer.convert_ids_to_tokens(size - 1),
         )
-    return min(max(size, settings.vocab_size), rows)
+    return settings.vocab_size or min(size, rows)
 
 
 def require_same_ids(given: Any, own: Any) -> None:
