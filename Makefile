@@ -10,6 +10,7 @@ CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1 || echo 0)
 PYTRITON ?= $(shell printf 'glibc 2.35\n%s\n' "$$(getconf GNU_LIBC_VERSION 2>/dev/null)" | sort -CV && echo 1 || echo 0)
 
 BIN := $(VENV)/bin
+PYTEST = $(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder
 TORCH := torch==2.13.0
 NATIVE := $(shell find engine/backends/cpu/native -type f)
 
@@ -18,7 +19,7 @@ requirements = $(BIN)/python -c 'import tomllib; project = tomllib.load(open("py
   print(*project["dependencies"], *project["optional-dependencies"].get("$(1)", []), sep="\n")' \
   $(if $(filter 0,$(PYTRITON)),| grep -v ^nvidia-pytriton) | $(BIN)/pip install -q -r /dev/stdin
 
-.PHONY: install runtime serve test lint bench peers scenarios soak gpu-check
+.PHONY: install runtime serve test test-quick lint bench peers scenarios soak gpu-check
 
 install: $(VENV)/.dev
 
@@ -31,7 +32,16 @@ serve: $(VENV)/.installed
 	exec $(BIN)/python -m deploy.serve_triton --hf_model_id_path $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# For everyday work. It leaves out, by name, what mostly waits for child processes, compilers or large models.
+SLOW_FOLDERS := soak cuda transformers megatron export
+SLOW_FILES := accuracy builds sources tensor_parallel ray replica_processes life_cycle scenarios stress docs examples \
+  command deploy_pytriton launcher_flags plain_deployables serve_triton served stock_pytriton huggingface fuzz load \
+  large_requests other_tools job resume targets
+test-quick: install
+	@$(PYTEST) $(SLOW_FOLDERS:%=--ignore-glob='tests*/%') $(SLOW_FILES:%=--ignore-glob='tests*/test_%.py') \
+	  -k 'not slow and not [replicas]' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
