@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from deploy.openai.bodies import ChatBody, Function, Schema, Tool
 from deploy.openai.dialect import CALL_CLOSE, CALL_OPEN, LLAMA_CALL_OPEN, THINK_CLOSE, THINK_OPEN, Dialect, Thinking
 from deploy.openai.template import ChatTemplate
-from engine.sampling.grammar import JSON_LAYOUT
+from engine.schemas import JSON_LAYOUT
 from engine.text.tokenizer import Tokenizer
 
 _ANYTHING = "(?s:.*)"

@@ -10,6 +10,7 @@ from typing import Any
 from engine.errors import InvalidRequestError, describe
 from engine.params import SamplingParams
 from engine.sampling.grammar_trial import QUICK_COMPILE_SECONDS, TOO_SLOW, GrammarTrial
+from engine.schemas import schema_grammar
 from engine.text.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 32
@@ -18,8 +19,6 @@ MAX_ERROR_CHARACTERS = 400
 # and may save up this much for the odd slow one.
 MAX_SECONDS_PER_TOKEN = 0.01
 MAX_SAVED_SECONDS = 0.25
-# Given free whitespace, a weak model fills its whole budget with it. A schema's `x-guidance` overrides this.
-JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 @dataclass
@@ -134,8 +133,7 @@ def _compile(tokenizer: Tokenizer, trial: GrammarTrial, field: str, source: str)
     if (vocabulary := tokenizer.vocabulary()) is None:
         return "it needs a byte-level or SentencePiece tokenizer.json"
     try:
-        is_schema = field == "json_schema"
-        grammar = LLMatcher.grammar_from_json_schema(source, defaults=JSON_LAYOUT) if is_schema else source
+        grammar = schema_grammar(source) if field == "json_schema" else source
     except ValueError as error:
         return str(error)
     if (problem := trial.problem(grammar)) is not None:
