@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from engine.errors import InvalidRequestError, describe
+from engine.errors import InvalidRequestError
+from engine.text.chat_template import JinjaTemplate
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class Tokenizer:
         self._token_texts: dict[int, str] = {}
         self._vocabulary_options: dict[str, Any] = {}
         self._building = threading.Lock()
+        self._latest_template: tuple[tuple[str | None, str], JinjaTemplate] | None = None
         if pretrained is None:
             return
         added = pretrained.added_tokens_decoder
@@ -115,13 +117,23 @@ class Tokenizer:
         if tokenizer.chat_template is None and "chat_template" not in options:
             raise InvalidRequestError("messages", "cannot be used: this model has no chat template")
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
-        options.setdefault("sanitize_control_tokens", True)
-        try:
-            return tokenizer.apply_chat_template(
-                list(messages), tokenize=True, return_dict=False, tokenizer_kwargs={"verbose": False}, **options
-            )
-        except Exception as error:  # a template can raise anything
-            raise InvalidRequestError("messages", f"do not fit the chat template: {describe(error)}") from error
+        template = self._template_for(options.pop("chat_template", None), str(tokenizer.chat_template))
+        if options.pop("sanitize_control_tokens", True):
+            guard = template.control_tokens.guard
+            messages = [guard(each, VISIBLE_MARKERS if each["role"] == "assistant" else ()) for each in messages]
+            options = guard(options)
+        tokens = template.encode(template.render(messages, **options))
+        if options.get("truncation") and (limit := options.get("max_length") or tokenizer.model_max_length) < len(
+            tokens
+        ):
+            return tokens[:limit] if tokenizer.truncation_side == "right" else tokens[-limit:]
+        return tokens
+
+    def _template_for(self, given: str | None, own: str) -> JinjaTemplate:
+        """The latest is kept. A caller may replace the tokenizer's own template at any time."""
+        if (latest := self._latest_template) is None or latest[0] != (given, own):
+            latest = self._latest_template = (given, own), JinjaTemplate(self.pretrained, given)
+        return latest[1]
 
     def _required(self) -> Any:
         if self.pretrained is None:
