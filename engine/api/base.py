@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
+from engine.api.chat import ChatMethods
 from engine.api.stream import Stream
 from engine.api.submit import checked_id, generate, new_request, submit
 from engine.coerce import as_int
@@ -31,7 +32,7 @@ Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class InferenceEngine(Closeable):
+class InferenceEngine(ChatMethods, Closeable):
     _scheduler_type: ClassVar[type[Scheduler[Any]]] = Scheduler
 
     def __init__(self, model: LoadedModel | Fleet, config: EngineConfig) -> None:

@@ -1,0 +1,57 @@
+"""A function that the model may call."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from engine.errors import InvalidRequestError, describe
+from engine.schemas import Document, SchemaError, Shape, shapes
+
+NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+
+
+class Tool:
+    def __init__(self, given: Any, field: str) -> None:
+        """From OpenAI's `{"type": "function", "function": ...}`, the inner object alone, or a Python function."""
+        if inspect.isroutine(given):
+            given = _described(given, field)
+        function = given.get("function", given) if isinstance(given, Mapping) else None
+        if not isinstance(function, Mapping):
+            raise InvalidRequestError(field, f"must be an object or a function, got {type(given).__name__}")
+        if not isinstance(name := function.get("name"), str) or not NAME.fullmatch(name):
+            raise InvalidRequestError(field, f"must have a name that matches {NAME.pattern}, got {name!r:.140}")
+        self.name = name
+        self.is_strict = bool(function.get("strict"))
+        self.function = {key: value for key, value in function.items() if key != "strict" and value is not None}
+        self._parameters = self.function.get("parameters", {})
+        if not isinstance(self._parameters, dict):
+            raise InvalidRequestError(field, "must have the schema of an object as its parameters")
+
+    @cached_property
+    def document(self) -> Document:
+        return Document({"type": "object"} | self._parameters, exact=self.is_strict)
+
+    @cached_property
+    def shapes(self) -> list[Shape]:
+        """The alternatives for the arguments. An invented argument would break the caller's function."""
+        found = self.document.alternatives({"allOf": [self.document.root, {"type": ["object"]}]})
+        is_open = [bool(self._parameters) and not shape.keys() & {"properties", "patternProperties"} for shape in found]
+        return [shape if free else shapes.closed(shape) for shape, free in zip(found, is_open, strict=True)]
+
+    def types_of(self, argument: str) -> set[str]:
+        """Empty if the schema does not say."""
+        with contextlib.suppress(SchemaError, RecursionError):
+            return set().union(*(self.document.types(shapes.property_schema(each, argument)) for each in self.shapes))
+        return set()
+
+
+def _described(function: Any, field: str) -> dict[str, Any]:
+    from transformers.utils import get_json_schema
+
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # its own two classes, and whatever a type hint raises
+        raise InvalidRequestError(field, f"cannot be described: {describe(error)}") from error
