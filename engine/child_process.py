@@ -93,11 +93,8 @@ class Child:
             return f"it was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"it exited with status {status}"
 
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
     def kill(self) -> None:
-        if self.is_alive():
+        if self._process.returncode is None:  # not reaped, so its id is still its own
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)  # with what it has forked
         with contextlib.suppress(OSError):

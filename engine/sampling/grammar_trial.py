@@ -41,24 +41,30 @@ class GrammarTrial:
     def problem(self, grammar: str) -> str | None:
         """None if it is safe to compile, though it may still be wrong. Raises `OSError` if the helper is at fault."""
         with self._lock:
+            if self._helper is not None:
+                with contextlib.suppress(ChildProcessError):  # it may have been killed while it was idle
+                    return self._ask(self._helper, grammar)
             if self._is_closed:
                 raise ChildProcessError("the engine is closed")
-            if self._helper is None or not self._helper.is_alive():
-                self._helper = Child(f"{__name__}:main", {"OPENBLAS_NUM_THREADS": "1"})
-                self._end_helper = weakref.finalize(self, self._helper.close)
-            try:
-                self._helper.connection.send((grammar, self._cpu_seconds))
-                if (status := int(self._helper.receive(TIMEOUT_S))) and status not in _PROBLEMS:
-                    raise EOFError(f"it exited with status {status}")
-            except (EOFError, OSError) as error:
-                self._end_helper()
-                raise ChildProcessError(f"the process that tries grammars failed: {error}") from None
-            return _PROBLEMS.get(status)
+            self._helper = Child(f"{__name__}:main", {"OPENBLAS_NUM_THREADS": "1"})
+            self._end_helper = weakref.finalize(self, self._helper.close)
+            return self._ask(self._helper, grammar)
+
+    def _ask(self, helper: Child, grammar: str) -> str | None:
+        try:
+            helper.connection.send((grammar, self._cpu_seconds))
+            if (status := int(helper.receive(TIMEOUT_S))) and status not in _PROBLEMS:
+                raise EOFError(f"it exited with status {status}")
+        except (EOFError, OSError) as error:
+            self._helper = None
+            self._end_helper()
+            raise ChildProcessError(f"the process that tries grammars failed: {error}") from None
+        return _PROBLEMS.get(status)
 
     def close(self) -> None:
         self._is_closed = True
-        if self._helper is not None:
-            self._helper.kill()  # a trial in progress fails, and frees the lock
+        if (helper := self._helper) is not None:
+            helper.kill()  # a trial in progress fails, and frees the lock
         with self._lock:
             if self._helper is not None:
                 self._end_helper()

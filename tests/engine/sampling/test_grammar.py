@@ -100,7 +100,6 @@ def test_the_helper_is_reused_replaced_if_killed_and_ends_with_its_owner():
     assert trial.problem('start: "a"') is trial.problem('start: "b"') is None
     (first,) = set(psutil.Process().children()) - earlier
     first.kill()
-    wait_until(lambda: first.status() == psutil.STATUS_ZOMBIE)
     assert trial.problem('start: "c"') is None
     (second,) = set(psutil.Process().children()) - earlier
     del trial
