@@ -80,6 +80,7 @@ class InputBuilder:
         exported: list[int] = []
         owners = inputs.row_owners
         for row, (request, position) in enumerate(zip(owners, inputs.row_positions, strict=True)):
+            params = request.params
             following = len(request.token_ids) - position - 1  # known tokens, or drafts
             if following > len(request.drafts):
                 targets.append(request.token_ids[position + 1])
@@ -89,14 +90,13 @@ class InputBuilder:
                     edits.extend(request.drafts[-following].edits)
                 elif request.penalties is not None:
                     request.penalties.write(request.token_ids, edits)
-                if position + 1 - request.prompt_length < request.params.min_tokens:
+                if params.min_tokens and position + 1 - request.prompt_length < params.min_tokens:
                     edits.add(self.termination_ids(request), BANNED)
                     edits.add(request.stop_token_ids, BANNED)
                 if request.guide is not None:
                     masks[row] = request.drafts[-following].mask if following > 0 else request.guide.mask
             else:
                 targets.append(0)  # only the logits of this row are read
-            params = request.params
             if (params.return_prompt_logits and position < request.prompt_length) or (
                 (params.return_logits or params.return_scores) and following <= len(request.drafts)
             ):
@@ -135,7 +135,7 @@ class InputBuilder:
     def _positions_with_logits(self, request: Request, start: int, end: int) -> list[int]:
         """Prompt positions not yet read, if that was asked for, and those that yield a new token."""
         positions: list[int] = []
-        if request.scores_prompt and start < request.prompt_length - 1:
+        if start < request.prompt_length - 1 and request.scores_prompt:
             columns, scored = self._columns, len(request.prompt_log_probs.chosen)
             wanted = columns["return_log_probs"][request.row] and not columns["skip_prompt_log_probs"][request.row]
             if wanted and request.computed <= scored:

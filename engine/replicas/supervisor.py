@@ -57,7 +57,7 @@ Event = Up | Received | Report | Failed
 
 class Supervisor:
     def __init__(self, transport: Transport, index: int, start: Start, on_event: Callable[[int, Event], None]) -> None:
-        self.needed_seq_len = 0  # a successor must hold whatever the engine has promised
+        self.needed_seq_len = 0  # a successor must hold the longest request that the engine accepts
         self._transport = transport
         self._index = index
         self._start = pickle.dumps(start)

@@ -41,7 +41,7 @@ class Core:
     """
 
     def __init__(self, executor: Executor, max_queued_requests: int) -> None:
-        self.executor = self.runner = executor
+        self.executor = executor
         self.intake = Intake(max_queued_requests, executor.context.__len__)
         self.thread = EngineThread(self._shut_down)
         self.drivers = 0  # callers of `run_engine`, for whom every request is stepped

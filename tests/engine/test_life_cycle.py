@@ -155,19 +155,19 @@ def test_a_failing_step_fails_its_requests_and_the_engine_goes_on(build, kind, m
 
 @pytest.mark.parametrize("position", [0, 70, 99])
 def test_a_nan_request_fails_alone_and_leaves_nothing_cached(build, kind, long_model, tmp_path, position):
-    poison = 400
+    nan_token = 400
     folder = shutil.copytree(long_model, tmp_path / "model")
     weights = load_file(f"{long_model}/model.safetensors")
     weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"].clone()
-    weights["model.embed_tokens.weight"][poison] = float("nan")
+    weights["model.embed_tokens.weight"][nan_token] = float("nan")
     save_file(weights, folder / "model.safetensors")
     engine = build(kind, folder, max_step_tokens=40)
-    params = greedy(10, logit_bias={poison: float("-inf")})
+    params = greedy(10, logit_bias={nan_token: float("-inf")})
     (expected,) = build().generate([PROMPT], params)
-    poisoned = list(range(3, 103))
-    poisoned[position] = poison
+    nan_prompt = list(range(3, 103))
+    nan_prompt[position] = nan_token
 
-    before, bad, after = engine.generate([PROMPT, poisoned, PROMPT], params)
+    before, bad, after = engine.generate([PROMPT, nan_prompt, PROMPT], params)
     assert (bad.finish_reason, type(bad.exception), bad.generated_tokens) == ("error", StepError, [])
     assert engine.stats().cached_kv_blocks == 0
     later = engine.generate([PROMPT] * 8, params)  # in the blocks that held the NaNs

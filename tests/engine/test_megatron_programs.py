@@ -52,13 +52,13 @@ def test_while_suspended_only_a_request_with_a_timeout_may_start_to_wait(with_an
     running = dynamic.stream(PROMPT, endless())
     next(running)
     dynamic.suspend()
-    steps, patient = dynamic.stats().steps, dynamic.stream(PROMPT, greedy(2, timeout=60))
+    steps, waiting = dynamic.stats().steps, dynamic.stream(PROMPT, greedy(2, timeout=60))
     refused, late = dynamic.generate([PROMPT] * 2, [greedy(2), greedy(2, timeout=0.05)])
     assert isinstance(refused.exception, EngineSuspendedError) and refused.exception.retryable
     assert late.finish_reason == "timeout" and event_names(late) == ["ADD_ENGINE", "FAIL"]
     assert dynamic.stats().steps == steps and dynamic.stalled_seconds == 0
     getattr(dynamic, end)()
-    assert last(patient).generated_length == 2
+    assert last(waiting).generated_length == 2
     assert not next(running).finished and not next(running).finished
 
 

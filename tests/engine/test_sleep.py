@@ -35,15 +35,18 @@ def test_sleep_finishes_running_queued_and_added_requests(with_and_without_repli
 
 def test_requests_that_arrive_during_sleep(with_and_without_replicas, either):
     either.sleep()
-    patient, hurried = either.stream(PROMPT, greedy(3, timeout=600)), either.stream(PROMPT, greedy(3, timeout=0.01))
+    long_timeout, short_timeout = (
+        either.stream(PROMPT, greedy(3, timeout=600)),
+        either.stream(PROMPT, greedy(3, timeout=0.01)),
+    )
     aborted = either.stream(PROMPT, greedy(3, timeout=600))
     aborted.close()
     (no_deadline,) = either.generate([PROMPT], greedy(3))
     assert isinstance(no_deadline.exception, EngineUnavailableError) and "asleep" in no_deadline.error
-    assert (last(hurried).finish_reason, last(aborted).finish_reason) == ("timeout", "abort")
+    assert (last(short_timeout).finish_reason, last(aborted).finish_reason) == ("timeout", "abort")
     assert either.stats().steps == 0
     asyncio.run(either.async_wake_up())
-    assert last(patient).generated_length == 3
+    assert last(long_timeout).generated_length == 3
     assert_idle(either)
 
 

@@ -107,7 +107,7 @@ def test_leaving_a_with_block_aborts(either):
 
 @pytest.mark.parametrize("cancelled_while", ["reading", "doing something else"])
 def test_cancelling_the_reader_aborts_a_stream_that_is_still_held(dynamic, cancelled_while):
-    stream, bystander = dynamic.stream(PROMPT, endless()), dynamic.stream(PROMPT, endless())
+    stream, unrelated = dynamic.stream(PROMPT, endless()), dynamic.stream(PROMPT, endless())
     wait_until(lambda: dynamic.stats().running == 2)  # or one alone would not mean that the other has ended
 
     async def reader(started):
@@ -130,7 +130,7 @@ def test_cancelling_the_reader_aborts_a_stream_that_is_still_held(dynamic, cance
     asyncio.run(main())
     wait_until(lambda: dynamic.stats().running == 1)
     assert last(stream).finish_reason == "abort"
-    assert not next(bystander).finished
+    assert not next(unrelated).finished
 
 
 def test_a_stream_dropped_with_the_task_that_returned_it_is_aborted(dynamic):
@@ -163,13 +163,13 @@ def test_a_closed_loop_aborts_its_requests_and_no_others(dynamic, new_loop):
     async def await_added():
         await dynamic.add_request("added", PROMPT, endless())
 
-    bystander = dynamic.stream(PROMPT, endless())
+    unrelated = dynamic.stream(PROMPT, endless())
     loop = new_loop()
     tasks = list(map(loop.create_task, [drain(), await_added(), dynamic.async_generate([PROMPT], endless())]))
     loop.run_until_complete(asyncio.to_thread(wait_until, lambda: dynamic.stats().running == 4))
     loop.close()
     wait_until(lambda: dynamic.stats().running == 1)
-    assert not next(bystander).finished
+    assert not next(unrelated).finished
     assert not any(task.done() for task in tasks)
 
 

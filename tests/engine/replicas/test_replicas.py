@@ -19,7 +19,7 @@ from tests.checkpoints import SMOLLM, load_reference, save_tiny
 from tests.engine.support import PROMPT, ROOT, add, assert_idle, endless, greedy, last, step_to_end
 from tests.waiting import wait_until
 
-POISON = 400
+FATAL_TOKEN = 400
 LONG_PROMPT = list(range(3, 203))
 
 
@@ -31,20 +31,20 @@ def transport(threaded_replicas, monkeypatch):
 
 
 @pytest.fixture
-def on_poison(monkeypatch):
-    """Sets what a replica's backend does when a step holds the poison token."""
+def on_fatal_token(monkeypatch):
+    """Sets what a replica's backend does when a step holds the fatal token."""
     load_model = replica.load_model
 
-    def on_poison(action):
+    def on_fatal_token(action):
         def load(*arguments):
             model = load_model(*arguments)
             step = model.backend.step
-            model.backend.step = lambda batch, rows: action() if POISON in batch.tokens else step(batch, rows)
+            model.backend.step = lambda batch, rows: action() if FATAL_TOKEN in batch.tokens else step(batch, rows)
             return model
 
         monkeypatch.setattr(replica, "load_model", load)
 
-    return on_poison
+    return on_fatal_token
 
 
 def loads(engine):
@@ -173,15 +173,15 @@ def test_a_death_changes_no_output(build, kind, transport, steps):
     assert_idle(engine)
 
 
-def test_a_request_that_kills_two_replicas_fails_alone(on_poison, build, kind):
+def test_a_request_that_kills_two_replicas_fails_alone(on_fatal_token, build, kind):
     def die():
         raise DeviceLostError("the device fell off the bus")
 
-    on_poison(die)
+    on_fatal_token(die)
     engine = build(kind)
-    params = greedy(30, logit_bias={POISON: float("-inf")})
+    params = greedy(30, logit_bias={FATAL_TOKEN: float("-inf")})
     (expected,) = engine.generate([PROMPT], params)
-    *before, crashing, after = engine.generate([PROMPT] * 10 + [[POISON], PROMPT], params)
+    *before, crashing, after = engine.generate([PROMPT] * 10 + [[FATAL_TOKEN], PROMPT], params)
     assert (
         isinstance(crashing.exception, StepError) and "two replicas" in crashing.error and "the bus" in crashing.error
     )
@@ -200,11 +200,11 @@ def test_replicas_that_die_together_count_as_one_death(dynamic, transport):
     assert [dynamic.get_request(each).generated_length for each in requests] == [5] * 4
 
 
-def test_a_step_that_never_ends_counts_as_a_death(on_poison, build, monkeypatch):
+def test_a_step_that_never_ends_counts_as_a_death(on_fatal_token, build, monkeypatch):
     monkeypatch.setattr(replica, "HEARTBEAT_INTERVAL", 0.05)
     release = threading.Event()
-    on_poison(lambda: (monkeypatch.setattr(replica, "STEP_TIMEOUT", 0.1), release.wait()))
-    (result,) = build().generate([[POISON]], greedy(1))
+    on_fatal_token(lambda: (monkeypatch.setattr(replica, "STEP_TIMEOUT", 0.1), release.wait()))
+    (result,) = build().generate([[FATAL_TOKEN]], greedy(1))
     release.set()
     assert "a step has not ended" in result.error
 

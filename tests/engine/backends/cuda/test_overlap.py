@@ -1,5 +1,6 @@
 """The overlapped step against the plain one. Both run the torch decoder, so every difference is the executor's."""
 
+import asyncio
 import random
 
 import numpy as np
@@ -118,6 +119,22 @@ def test_a_write_to_the_context_changes_the_very_next_token(load):
     plain = load(False)
     assert run(load(True)) == run(plain)
     assert run(plain)[1] != plain.generate([[3, 4]], greedy(2))[0].generated_tokens[1]
+
+
+def test_drafts_after_a_step_that_was_launched_ahead(load, monkeypatch):
+    (expected,) = load(False).generate([[3, 4]], greedy(12))
+    answer = expected.generated_tokens
+
+    def draft(self, limits):
+        return [[*answer[request.num_generated :][:2], 0] for request in limits]
+
+    monkeypatch.setattr(OverlappedTorch, "draft", draft, raising=False)
+    monkeypatch.setattr(OverlappedTorch, "max_draft_tokens", 3, raising=False)
+    engine = load(True)
+    engine.add_request("a", [3, 4], greedy(12))
+    engine.step_modern()
+    (result,) = asyncio.run(engine.run_engine_async())
+    assert result.generated_tokens == answer and engine.stats().steps == 6
 
 
 def raising(error):
