@@ -7,7 +7,7 @@ import traceback
 import torch
 
 from engine.backends.protocol import Backend, StepLimits
-from engine.backends.torch.device import Device, DeviceLostError
+from engine.backends.torch.device import DeviceLostError
 from engine.config import EngineConfig
 from engine.errors import ModelLoadError, describe
 from engine.models.weights import DecoderWeights
@@ -82,11 +82,8 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
 
 
 def step_limits(config: EngineConfig, max_seq_len: int) -> StepLimits:
-    return StepLimits(
-        tokens=max(config.max_step_tokens or STEP_TOKENS[choose_device(config).type], config.max_batch_size),
-        sequences=config.max_batch_size,
-        seq_len=max_seq_len,
-    )
+    tokens = config.max_step_tokens or STEP_TOKENS[choose_device(config).type]
+    return StepLimits(max(tokens, config.max_batch_size), config.max_batch_size, max_seq_len)
 
 
 def _prefers_cuda(device: torch.device, config: EngineConfig) -> bool:
@@ -101,7 +98,7 @@ def _start_cuda(weights: DecoderWeights, device: torch.device, dtype: str, limit
 
     from engine.backends.cuda.first_start import start_checked
 
-    return start_checked(weights, Device(device), dtype, limits)
+    return start_checked(weights, device, dtype, limits)
 
 
 def choose_device(config: EngineConfig) -> torch.device:

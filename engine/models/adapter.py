@@ -8,7 +8,7 @@ import torch
 from engine.errors import ModelLoadError
 from engine.models.files import ADAPTER_WEIGHTS, first_file, read_json
 from engine.models.huggingface import FileTensors
-from engine.models.reader import read_floats
+from engine.models.linear import read_floats
 
 ADAPTER_CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."
@@ -16,15 +16,8 @@ _PREFIX = "base_model.model."
 _PLAIN_SETTINGS = {
     *("r", "lora_alpha", "use_rslora", "lora_dropout", "bias", "qalora_group_size", "megatron_core"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *(
-        "peft_type",
-        "peft_version",
-        "task_type",
-        "inference_mode",
-        "auto_mapping",
-        "base_model_name_or_path",
-        "revision",
-    ),
+    *("peft_type", "peft_version", "task_type", "inference_mode", "auto_mapping"),
+    *("base_model_name_or_path", "revision"),
 }
 
 

@@ -75,17 +75,14 @@ class Architecture:
 def unsupported_feature(config: Any) -> str | None:
     if config.model_type not in FAMILIES:
         return f"the model type {config.model_type!r}"
-    rope = config.rope_parameters
+    rope, layer_types = config.rope_parameters, set(getattr(config, "layer_types", None) or ())
     features = {
         f"the activation {config.hidden_act!r}": config.hidden_act not in ("silu", "swish"),
         f"the RoPE type {rope.get('rope_type')!r}": rope.get("rope_type") not in ROPE_TYPES,
         "partial RoPE": rope.get("partial_rotary_factor", 1.0) != 1.0,
         "the checkpoint's quantization": getattr(config, "quantization_config", None) is not None,
-        "a head count that is no multiple of the KV heads": (
-            config.num_attention_heads % config.num_key_value_heads != 0
-        ),
-        "an unknown layer type": not set(getattr(config, "layer_types", None) or ())
-        <= {"full_attention", "sliding_attention"},
+        "a head count that is no multiple of the KV heads": config.num_attention_heads % config.num_key_value_heads > 0,
+        "an unknown layer type": not layer_types <= {"full_attention", "sliding_attention"},
     }
     return next((feature for feature, present in features.items() if present), None)
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from engine.models.reader import Tensors, read_floats
+from engine.errors import ModelLoadError
+from engine.models.reader import Tensors
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,14 @@ class Linear:
 def read_linear(tensors: Tensors, name: str, outputs: int, inputs: int) -> Linear:
     bias = read_floats(tensors, f"{name}.bias", outputs) if f"{name}.bias" in tensors.names else None
     return Linear(read_floats(tensors, f"{name}.weight", outputs, inputs), bias)
+
+
+def read_floats(tensors: Tensors, name: str, *shape: int) -> torch.Tensor:
+    if name not in tensors.names:
+        raise ModelLoadError(f"the checkpoint lacks the tensor {name}")
+    tensor = tensors.read(name).cpu().contiguous()
+    if tensor.shape != shape:
+        raise ModelLoadError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
+    if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise ModelLoadError(f"{name} is stored as {tensor.dtype}, which is not supported")
+    return tensor

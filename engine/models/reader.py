@@ -4,8 +4,6 @@ from typing import Any, Protocol
 
 import torch
 
-from engine.errors import ModelLoadError
-
 
 class Tensors(Protocol):
     """Weights under their Hugging Face names. Those from files can be pickled, without transformers or their data."""
@@ -28,14 +26,3 @@ class ModelReader(Protocol):
 
     def load_tokenizer(self) -> Any:
         """The checkpoint's own, or None."""
-
-
-def read_floats(tensors: Tensors, name: str, *shape: int) -> torch.Tensor:
-    if name not in tensors.names:
-        raise ModelLoadError(f"the checkpoint lacks the tensor {name}")
-    tensor = tensors.read(name).cpu().contiguous()
-    if tensor.shape != shape:
-        raise ModelLoadError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
-    if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        raise ModelLoadError(f"{name} is stored as {tensor.dtype}, which is not supported")
-    return tensor

@@ -1,5 +1,6 @@
 """Our decoder's weights by role, read a layer at a time so that a backend never holds them twice."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -7,9 +8,7 @@ import torch
 
 from engine.models.architecture import Architecture, unsupported_feature
 from engine.models.checkpoint import Checkpoint
-from engine.models.linear import Linear, read_linear
-from engine.models.reader import read_floats
-from engine.models.shard import Shard
+from engine.models.linear import Linear, read_floats, read_linear
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
 # Each role's names in a checkpoint, with the dimensions of their outputs and inputs. A role's parts share one input.
@@ -30,6 +29,29 @@ _QK_NORMS = {"query_norm": ("self_attn.q_norm", "head"), "key_norm": ("self_attn
 class LayerWeights(NamedTuple):
     norms: dict[str, torch.Tensor]
     linears: dict[str, list[Linear]]
+
+
+class Shard:
+    """The part of a model that one decoder holds: here, all of it. Tensor parallelism overrides each method."""
+
+    def narrow(self, whole: Architecture) -> Architecture:
+        """As this shard's KV cache and kernels see the model."""
+        return whole
+
+    def share(self, dimension: str, size: int) -> range:
+        """This shard's part of a dimension that `_LINEARS` names, or of the vocabulary."""
+        return range(size)
+
+    def embed(self, look_up: Callable[[torch.Tensor], torch.Tensor], tokens: torch.Tensor) -> torch.Tensor:
+        """`look_up` takes row numbers in this shard's own embedding."""
+        return look_up(tokens)
+
+    def sum(self, partial: torch.Tensor) -> torch.Tensor:
+        """Completes a projection whose inputs are divided among the shards."""
+        return partial
+
+    def logits(self, hidden: torch.Tensor, head: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        return torch.mm(hidden, head.T, out=out)
 
 
 def missing_from_decoder(checkpoint: Checkpoint) -> str | None:
@@ -98,4 +120,4 @@ class DecoderWeights:
         linear = read_linear(self._tensors, name, *sizes)
         if self._adapter is not None:
             linear = Linear(self._adapter.merge(f"{name}.weight", linear.widened().weight), linear.bias)
-        return linear.part(*map(self.shard.share, dimensions, sizes))
+        return linear.part(*(slice(own.start, own.stop) for own in map(self.shard.share, dimensions, sizes)))

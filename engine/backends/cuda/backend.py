@@ -12,9 +12,8 @@ from engine.backends.cuda.operations import CudaOperations, KernelSetup
 from engine.backends.cuda.sampler import Sampler
 from engine.backends.cuda.transfer import Mirror
 from engine.backends.protocol import BLOCK_SIZE, FROM_HOST, Batch, Forward, StepLimits
-from engine.backends.torch.device import Device
+from engine.backends.torch.backend import DecoderBackend
 from engine.models.architecture import Architecture
-from engine.models.decoder import Decoder
 from engine.models.weights import DecoderWeights
 from engine.sampling.rows import Sampled, SamplingRows
 
@@ -22,21 +21,14 @@ _UPLOAD_BYTES_PER_TOKEN = 96  # its layout and its sampling row
 _UPLOAD_BYTES_FOR_EDITS = 4 * 2**20
 
 
-class CudaBackend:
+class CudaBackend(DecoderBackend):
     name = "cuda"
 
-    def __init__(self, shape: Architecture, device: Device, dtype: str, limits: StepLimits) -> None:
-        self.device = device
-        self.decoder: Decoder | None = None
-        self._setup: KernelSetup | None = None
-        self.use_graphs = True
-        self._shape = shape
-        self._dtype: torch.dtype = getattr(torch, dtype)
-        self._limits = limits
+    def __init__(self, shape: Architecture, where: torch.device, dtype: str, limits: StepLimits) -> None:
+        super().__init__(shape, where, dtype)
+        device, self._limits, self.use_graphs = self.device, limits, True
         self.description = f"cuda ({device.where}, {dtype}{'' if device.is_gpu else ', interpreted'})"
-        self.weight_bytes = shape.parameters * self._dtype.itemsize
-        self.block_bytes = shape.kv_bytes(BLOCK_SIZE, self._dtype)
-
+        self._setup: KernelSetup | None = None
         table_bytes = 4 * limits.sequences * -(-limits.seq_len // BLOCK_SIZE)
         with device.in_use():
             self._inputs = Mirror(
@@ -49,17 +41,14 @@ class CudaBackend:
         self._hidden: torch.Tensor | None = None  # of the last forward pass, unless that was a graph
 
     def load_weights(self, weights: DecoderWeights) -> None:
-        if self.decoder is None:  # the first-start check has loaded them
+        if self.decoder is None:  # or the first-start check has loaded them
             with self.device.in_use():
                 self._setup = KernelSetup(self._shape, self.device.where, self._dtype, self._limits.seq_len)
-                self.decoder = Decoder(weights, self.device.where, self._dtype)
+            super().load_weights(weights)
 
     def release_weights(self) -> None:
-        self.decoder = self._setup = None
-        self.device.return_memory()
-
-    def free_memory(self) -> int:
-        return self.device.free_memory()
+        self._setup = None
+        super().release_weights()
 
     def allocate_cache(self, num_blocks: int) -> None:
         """Also captures the graphs, which hold the addresses of the cache and of the weights."""

@@ -6,7 +6,7 @@ import torch
 from engine.backends.cuda.backend import CudaBackend
 from engine.backends.cuda.sampler import Sampler
 from engine.backends.cuda.transfer import Mirror
-from engine.backends.protocol import BLOCK_SIZE, FROM_HOST, Batch, Forward, StepLimits
+from engine.backends.protocol import BLOCK_SIZE, FROM_HOST, Forward, StepLimits
 from engine.backends.torch.device import Device
 from engine.backends.torch.operations import TorchOperations, empty_cache
 from engine.backends.trial import trial_batch, trial_rows
@@ -28,7 +28,7 @@ class MismatchError(EngineError):
     """The kernels ran, and gave a wrong answer."""
 
 
-def start_checked(weights: DecoderWeights, device: Device, dtype: str, limits: StepLimits) -> CudaBackend:
+def start_checked(weights: DecoderWeights, device: torch.device, dtype: str, limits: StepLimits) -> CudaBackend:
     """A backend with its weights loaded. It has room for the check, however tight the limits are."""
     room = StepLimits(max(limits.tokens, sum(_PROMPTS)), limits.sequences, max(limits.seq_len, 2 * BLOCK_SIZE))
     shape = weights.shard.narrow(weights.architecture)
@@ -36,9 +36,9 @@ def start_checked(weights: DecoderWeights, device: Device, dtype: str, limits: S
     try:
         backend.load_weights(weights)
         backend.allocate_cache(_BLOCKS)
-        with device.in_use():
+        with backend.device.in_use():
             _check_decoder(backend, shape, getattr(torch, dtype), min(len(_PROMPTS), limits.sequences))
-            _check_sampler(device, shape.vocab_size, getattr(torch, dtype))
+            _check_sampler(backend.device, shape.vocab_size, getattr(torch, dtype))
     except BaseException:
         backend.release_weights()
         raise
@@ -59,16 +59,12 @@ def _check_decoder(backend: CudaBackend, shape: Architecture, dtype: torch.dtype
     for name, spans, backend.use_graphs in steps:
         batch = trial_batch(spans, _TABLES[:sequences], shape.vocab_size)
         expected = decoder.logits(decoder.forward(TorchOperations(shape, batch, cache)))
-        error = _distance(_logits(backend, batch), expected)
+        backend.launch(None, Forward(batch, np.full_like(batch.tokens, FROM_HOST)))
+        error = _distance(backend.logits(slice(len(batch.tokens))), expected)
         if not error <= TOLERANCES[dtype]:
             raise MismatchError(
                 f"{name} differs from the torch backend by {error:.3g}, where {TOLERANCES[dtype]} is allowed"
             )
-
-
-def _logits(backend: CudaBackend, batch: Batch) -> torch.Tensor:
-    backend.launch(None, Forward(batch, np.full_like(batch.tokens, FROM_HOST)))
-    return backend.logits(slice(len(batch.tokens)))
 
 
 def _distance(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -1,6 +1,5 @@
 """Decode steps as CUDA graphs, one for each bucket of batch sizes."""
 
-from bisect import bisect_left
 from collections.abc import Callable
 
 import torch
@@ -21,7 +20,6 @@ class DecodeGraphs:
     def __init__(self, device: Device) -> None:
         self._stream = torch.cuda.Stream(device.where) if device.is_gpu else None
         self._replays: dict[int, Callable[[], object]] = {}
-        self._sizes: list[int] = []
 
     def capture(self, sizes: list[int], prepare: Callable[[int], Callable[[], object]]) -> None:
         """`prepare(size)` fills the buffers with a harmless step, and returns the function that runs it."""
@@ -39,15 +37,12 @@ class DecodeGraphs:
                 with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
                     run()
             self._replays[size] = graph.replay
-        self._sizes = sorted(sizes)
 
     def bucket_for(self, batch_size: int) -> int | None:
-        index = bisect_left(self._sizes, batch_size)
-        return self._sizes[index] if index < len(self._sizes) else None
+        return min((size for size in self._replays if size >= batch_size), default=None)
 
     def replay(self, bucket: int) -> None:
         self._replays[bucket]()
 
     def clear(self) -> None:
-        self._sizes = []
         self._replays.clear()

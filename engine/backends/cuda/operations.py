@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from engine.backends.cuda.kernels.activation import gated_silu
 from engine.backends.cuda.kernels.attention import PagedAttention
-from engine.backends.cuda.kernels.embedding import embed
-from engine.backends.cuda.kernels.norm import add_and_norm
 from engine.backends.cuda.kernels.rope import rotate_and_cache
+from engine.backends.cuda.kernels.rowwise import add_and_norm, embed, gated_silu
 from engine.backends.cuda.layout import Layout
 from engine.models.architecture import Architecture, Rope
 
@@ -44,28 +42,10 @@ class CudaOperations:
     def attend(self, index: int, qkv: Tensor, query_norm: Tensor | None, key_norm: Tensor | None) -> Tensor:
         setup, layout, attention = self._setup, self._layout, self._setup.shape.layers[index].attention
         keys, values = self._cache[2 * index], self._cache[2 * index + 1]
-        queries = rotate_and_cache(
-            qkv,
-            keys,
-            values,
-            layout.positions,
-            layout.token_blocks,
-            setup.cos_sin[attention.rope],
-            query_norm=query_norm,
-            key_norm=key_norm,
-            epsilon=setup.shape.norm_epsilon,
-            rotate=attention.rope is not None,
-        )
-        return setup.attention(
-            queries,
-            keys,
-            values,
-            positions=layout.positions,
-            blocks=layout.blocks,
-            decode_tiles=layout.decode_tiles,
-            prefill_tiles=layout.prefill_tiles,
-            window=attention.window,
-        )
+        places = layout.positions, layout.token_blocks, setup.cos_sin[attention.rope]
+        norms = query_norm, key_norm, setup.shape.norm_epsilon
+        queries = rotate_and_cache(qkv, keys, values, *places, *norms, rotate=attention.rope is not None)
+        return setup.attention(queries, keys, values, layout, attention.window)
 
     def gated_silu(self, gate_and_up: Tensor) -> Tensor:
         return gated_silu(gate_and_up)

@@ -1,7 +1,6 @@
 """Several ranks as one backend. Its sizes in bytes are those of all ranks together."""
 
 import tempfile
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,7 +23,7 @@ class Devices(NamedTuple):
     free_at_start: int
 
 
-class TensorParallelBackend:
+class TensorParallelBackend(Group):
     def __init__(self, weights: DecoderWeights, device: torch.device, dtype: str, config: EngineConfig) -> None:
         size, is_gpu = config.tensor_parallel_size, device.type == "cuda"
         shape, torch_dtype = weights.architecture, getattr(torch, dtype)
@@ -33,10 +32,10 @@ class TensorParallelBackend:
         self.weight_bytes = shape.parameters * torch_dtype.itemsize
         self.block_bytes = size * RankShard(shape, 0, size).narrow(shape).kv_bytes(BLOCK_SIZE, torch_dtype)
         self._memories = size if is_gpu else 1
-        self._group = Group(size)
+        super().__init__(size)
         try:
             with tempfile.NamedTemporaryFile(prefix="tideloop-ranks-") as rendezvous:
-                ranks = self._group.call("start", weights, configs, rendezvous.name, timeout=LOAD_TIMEOUT)
+                ranks = self.call("start", weights, configs, rendezvous.name, timeout=LOAD_TIMEOUT)
             if len({rank.name for rank in ranks}) > 1:
                 raise ModelLoadError(f"the ranks chose different backends: {[rank.description for rank in ranks]}")
         except BaseException:
@@ -47,29 +46,23 @@ class TensorParallelBackend:
         self.device = Devices(is_gpu, self._memories * min(rank.free_memory for rank in ranks))
 
     def load_weights(self, weights: DecoderWeights) -> None:
-        self._group.call("load_weights", weights, timeout=LOAD_TIMEOUT)
+        self.call("load_weights", weights, timeout=LOAD_TIMEOUT)
 
     def release_weights(self) -> None:
-        self._group.call("release_weights")
+        self.call("release_weights")
 
     def free_memory(self) -> int:
         """Every rank holds part of every block, so the fullest GPU decides."""
-        return self._memories * min(self._group.call("free_memory"))
+        return self._memories * min(self.call("free_memory"))
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self._group.call("allocate_cache", num_blocks)
+        self.call("allocate_cache", num_blocks)
 
     def release_cache(self) -> None:
-        self._group.call("release_cache")
+        self.call("release_cache")
 
     def step(self, batch: Batch, rows: SamplingRows) -> Sampled:
-        return self._group.call("step", batch, rows)[0]
-
-    def watch(self, on_lost: Callable[[Exception], None]) -> None:
-        self._group.watch(on_lost)
-
-    def close(self) -> None:
-        self._group.close()
+        return self.call("step", batch, rows)[0]
 
 
 def _rank_configs(device: torch.device, dtype: str, config: EngineConfig) -> list[EngineConfig]:

@@ -12,7 +12,7 @@ from torch import distributed
 from torch.nn import functional
 
 from engine.models.architecture import Architecture, DenseMlp
-from engine.models.shard import Shard
+from engine.models.weights import Shard
 
 
 def check_size(shape: Architecture, size: int) -> None:
@@ -26,12 +26,8 @@ def check_size(shape: Architecture, size: int) -> None:
         )
 
 
-def _share(count: int, rank: int, size: int) -> slice:
-    return slice(count * rank // size, count * (rank + 1) // size)
-
-
-def _length(part: slice) -> int:
-    return part.stop - part.start
+def _share(count: int, rank: int, size: int) -> range:
+    return range(count * rank // size, count * (rank + 1) // size)
 
 
 class RankShard(Shard):
@@ -41,18 +37,18 @@ class RankShard(Shard):
         self._whole, self._rank, self._size = whole, rank, size
         self._kv_heads = max(1, whole.num_kv_heads // size)
         self._tokens = _share(whole.vocab_size, rank, size)
-        self._widths = [_length(_share(whole.vocab_size, each, size)) for each in range(size)]
+        self._widths = [len(_share(whole.vocab_size, each, size)) for each in range(size)]
 
     def narrow(self, whole: Architecture) -> Architecture:
-        layers = (replace(each, mlp=DenseMlp(_length(self.share("mlp", each.mlp.size)))) for each in whole.layers)
+        layers = (replace(each, mlp=DenseMlp(len(self.share("mlp", each.mlp.size)))) for each in whole.layers)
         heads = whole.num_heads // self._size
         return replace(whole, num_heads=heads, num_kv_heads=self._kv_heads, layers=tuple(layers))
 
-    def share(self, dimension: str, size: int) -> slice:
+    def share(self, dimension: str, size: int) -> range:
         if dimension == "keys":
             first = self._whole.num_kv_heads * self._rank // self._size
-            return slice(first * self._whole.head_size, (first + self._kv_heads) * self._whole.head_size)
-        return slice(0, size) if dimension == "hidden" else _share(size, self._rank, self._size)
+            return range(first * self._whole.head_size, (first + self._kv_heads) * self._whole.head_size)
+        return range(size) if dimension == "hidden" else _share(size, self._rank, self._size)
 
     def embed(self, look_up: Callable[[torch.Tensor], torch.Tensor], tokens: torch.Tensor) -> torch.Tensor:
         foreign = (tokens < self._tokens.start) | (tokens >= self._tokens.stop)

@@ -14,29 +14,33 @@ from engine.sampling.rows import Sampled, SamplingRows
 LOGIT_SLICE = 64
 
 
-class TorchBackend:
-    name = "torch"
+class DecoderBackend:
+    """What the backends of the Python decoder share."""
+
+    name: str
 
     def __init__(self, shape: Architecture, device: torch.device, dtype: str) -> None:
-        self._shape = shape
-        self.device = Device(device)
-        self._dtype: torch.dtype = getattr(torch, dtype)
-        self._decoder: Decoder | None = None
-        self._cache: torch.Tensor | None = None
-        self.description = f"torch ({device}, {dtype})"
+        self.device, self._shape, self._dtype = Device(device), shape, getattr(torch, dtype)
+        self.decoder: Decoder | None = None
+        self.description = f"{self.name} ({device}, {dtype})"
         self.weight_bytes = shape.parameters * self._dtype.itemsize
         self.block_bytes = shape.kv_bytes(BLOCK_SIZE, self._dtype)
 
     def load_weights(self, weights: DecoderWeights) -> None:
         with self.device.in_use():
-            self._decoder = Decoder(weights, self.device.where, self._dtype)
+            self.decoder = Decoder(weights, self.device.where, self._dtype)
 
     def release_weights(self) -> None:
-        self._decoder = None
+        self.decoder = None
         self.device.return_memory()
 
     def free_memory(self) -> int:
         return self.device.free_memory()
+
+
+class TorchBackend(DecoderBackend):
+    name = "torch"
+    _cache: torch.Tensor | None = None
 
     def allocate_cache(self, num_blocks: int) -> None:
         with self.device.in_use():
@@ -48,10 +52,10 @@ class TorchBackend:
 
     @torch.inference_mode()
     def step(self, batch: Batch, rows: SamplingRows) -> Sampled:
-        assert self._decoder is not None and self._cache is not None
+        assert self.decoder is not None and self._cache is not None
         out = Sampled.empty(rows, self._shape.vocab_size)
         with self.device.in_use():
-            hidden = self._decoder.forward(TorchOperations(self._shape, batch, self._cache))
+            hidden = self.decoder.forward(TorchOperations(self._shape, batch, self._cache))
             for start in range(0, len(hidden), LOGIT_SLICE):
-                sample(self._decoder.logits(hidden[start : start + LOGIT_SLICE]), rows, start, out)
+                sample(self.decoder.logits(hidden[start : start + LOGIT_SLICE]), rows, start, out)
         return out

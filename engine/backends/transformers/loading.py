@@ -1,9 +1,9 @@
 """Makes our own copy of a checkpoint's transformers model, with the adapter merged."""
 
 import copy
-import itertools
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,16 +40,14 @@ class _LazyTensor:
 def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineConfig) -> Any:
     # Most CPUs have no 16-bit arithmetic, and torch is many times slower without it.
     dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
-    settings: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
-    settings["ignore_mismatched_sizes"] = True  # so that they are reported, and named below
-    if device.type != "cpu":
-        settings["device_map"] = {"": device}
+    settings: dict[str, Any] = {"device_map": None if device.type == "cpu" else {"": device}, "dtype": dtype}
+    settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that they can be named below
     settings["generation_config"] = transformers.GenerationConfig()  # the checkpoint's has been read already
     config, folder, tensors = _config(checkpoint, options), _folder_needed(checkpoint), checkpoint.tensors
     # Its threads would read far ahead of the joining of experts, which takes half as much memory again.
     os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     with reading(checkpoint.name):
-        loader = _model_class(checkpoint)
+        loader = _model_class(checkpoint, folder)
         if folder is None:
             settings["state_dict"] = {name: _LazyTensor(tensors, name, device) for name in sorted(tensors.names)}
             if loader.config_class is type(checkpoint.text_config):  # the text part of a multimodal model
@@ -59,16 +57,15 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
         module, report = loader.from_pretrained(folder, config=config, **settings)
         quantization = getattr(checkpoint.config, "quantization_config", None)
         if quantization is not None and not getattr(module, "is_quantized", False):  # transformers only warns
-            raise ModelLoadError(
-                f"transformers cannot apply the quantization {dict(quantization).get('quant_method')!r}"
-            )
+            method = dict(quantization).get("quant_method")
+            raise ModelLoadError(f"transformers cannot apply the quantization {method!r}")
         if missing := report["missing_keys"]:  # transformers fills them with noise
             raise ModelLoadError(f"{checkpoint.name} lacks the tensor {min(missing)}")
         if misfits := report["mismatched_keys"]:
             name, shape, expected = min(misfits)
             raise ModelLoadError(f"{name} has shape {tuple(shape)}, but config.json implies {tuple(expected)}")
         if folder is not None and device.type == "cpu":  # they may still be mapped from a file, which can change
-            for tensor in itertools.chain(module.parameters(), module.buffers()):
+            for tensor in (*module.parameters(), *module.buffers()):
                 tensor.data = tensor.data.clone()
     if checkpoint.adapter is not None:
         with reading(f"the adapter {checkpoint.adapter.folder}"):
@@ -76,7 +73,7 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
     return module.requires_grad_(False)
 
 
-def _folder_needed(checkpoint: Checkpoint) -> Any:
+def _folder_needed(checkpoint: Checkpoint) -> Path | None:
     """Custom code and quantizers look at a folder's other files, and an old pickle can only be read whole."""
     if not isinstance(reader := checkpoint.reader, FolderReader):
         return None
@@ -84,13 +81,13 @@ def _folder_needed(checkpoint: Checkpoint) -> Any:
     return None if is_plain and any(reader.folder.glob("model*.safetensors")) else reader.folder
 
 
-def _model_class(checkpoint: Checkpoint) -> Any:
+def _model_class(checkpoint: Checkpoint, folder: Path | None) -> Any:
+    """The Auto classes cannot do without a folder."""
     if isinstance(checkpoint.reader, MemoryReader):
         return checkpoint.reader.model_class
-    kind, has_folder = type(checkpoint.config), _folder_needed(checkpoint) is not None
-    # The Auto classes cannot do without a folder.
+    kind = type(checkpoint.config)
     if checkpoint.reader.has_own_code or kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM if has_folder else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind]
+        return transformers.AutoModelForCausalLM if folder else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind]
     if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind]
     raise ModelLoadError(f"{checkpoint.name} is not a causal language model: its type is {kind.model_type}")

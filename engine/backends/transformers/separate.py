@@ -1,5 +1,6 @@
 """For any model: each sequence keeps the cache that the model itself makes, be it keys or a recurrent state."""
 
+import copy
 import sys
 from dataclasses import dataclass, field
 from enum import Enum
@@ -7,14 +8,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import DynamicCache
 
 from engine.backends.protocol import BLOCK_SIZE
-from engine.backends.transformers import caches
 from engine.backends.transformers.model import Model
 from engine.backends.transformers.spans import Span, similar_lengths
 
 _MAX_PADDED_TOKENS = 2**15
 _BYTES_PER_TOKEN_ID = 8
+# The cache layers that hold nothing but what is handled here.
+_JOINABLE = {"DynamicLayer", "LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer", "DummyLayer"}
+_PER_TOKEN = ("keys", "values")  # [sequences, heads, tokens, head size]
+_STATES = ("conv_states", "recurrent_states")  # dictionaries of [sequences, ...]
+_COUNTER = "cumulative_length_linear"
 
 
 class Reuse(Enum):
@@ -41,9 +47,9 @@ class Separate:
             self.description += " with no cache"
             return
         short, long = (self._start([0] * length, np.zeros(1, np.int32))[1] for length in (1, 2))
-        if long is None or (batch_decodes and not caches.can_join(long)):
+        if long is None or (batch_decodes and not _can_join(long)):
             raise NotImplementedError("the model's cache is of an unknown kind")
-        self.block_bytes += BLOCK_SIZE * (caches.size(long) - caches.size(short))
+        self.block_bytes += BLOCK_SIZE * (_size(long) - _size(short))
 
     def allocate(self, num_blocks: int) -> None:
         """Blocks only count tokens here. The caches grow with their sequences."""
@@ -79,9 +85,8 @@ class Separate:
             return logits[0]
         sequence.cache = None
         if self._reuse is not Reuse.ANY and not len(span.logit_rows):  # the next chunk would start over anyway
-            return torch.empty(
-                0, self._model.text_config.vocab_size, dtype=self._model.dtype, device=self._model.device
-            )
+            model = self._model
+            return torch.empty(0, model.text_config.vocab_size, dtype=model.dtype, device=model.device)
         logits, sequence.cache = self._start(sequence.tokens, span.logit_rows + span.start)
         return logits[0]
 
@@ -94,8 +99,58 @@ class Separate:
         """The longest comes first."""
         sequences = [self._extend(span) for span in spans]
         tokens, starts = np.stack([span.tokens for span in spans]), np.array([span.start for span in spans])
-        joined = caches.join([sequence.cache for sequence in sequences])
+        joined = _join([sequence.cache for sequence in sequences])
         logits, joined = self._model.run_cached(tokens, np.zeros(1, int), starts, joined)
         for row, (sequence, span) in enumerate(zip(sequences, spans, strict=True)):
-            caches.take_back(sequence.cache, joined, row, span.end)
+            _take_back(sequence.cache, joined, row, span.end)
         return [own[: len(span.logit_rows)] for own, span in zip(logits, spans, strict=True)]
+
+
+def _size(cache: Any, depth: int = 4) -> int:
+    """The bytes of the tensors in a cache of any kind."""
+    if isinstance(cache, torch.Tensor):
+        return cache.nbytes
+    parts = cache if isinstance(cache, list | tuple | dict) else getattr(cache, "__dict__", ())
+    return sum(_size(part, depth - 1) for part in (parts.values() if isinstance(parts, dict) else parts) if depth)
+
+
+def _can_join(cache: Any) -> bool:
+    return type(cache) is DynamicCache and all(type(layer).__name__ in _JOINABLE for layer in cache.layers)
+
+
+def _join(caches: list[Any]) -> Any:
+    """One left-padded batch of several sequences' caches. The longest comes first."""
+    joined = copy.copy(caches[0])
+    joined.layers = [copy.copy(layer) for layer in joined.layers]
+    for layer, *owners in zip(joined.layers, *(cache.layers for cache in caches), strict=True):
+        for name in _PER_TOKEN:
+            if (longest := getattr(layer, name, None)) is not None:
+                padded = longest.new_zeros(len(owners), *longest.shape[1:])
+                for row, owner in zip(padded, owners, strict=True):
+                    own = getattr(owner, name)[0]
+                    row[:, row.shape[1] - own.shape[1] :] = own
+                setattr(layer, name, padded)
+        for name in _STATES:
+            if hasattr(layer, name):
+                states = {
+                    key: None if state is None else torch.cat([getattr(owner, name)[key] for owner in owners])
+                    for key, state in getattr(layer, name).items()
+                }
+                setattr(layer, name, states)
+        if hasattr(layer, _COUNTER):
+            setattr(layer, _COUNTER, getattr(layer, _COUNTER).clone())
+    return joined
+
+
+def _take_back(cache: Any, joined: Any, row: int, length: int) -> None:
+    """Makes `cache` a view of one row of the batch, which has gone on to `length` tokens."""
+    own = slice(row, row + 1)
+    for layer, batch in zip(cache.layers, joined.layers, strict=True):
+        for name in _PER_TOKEN:
+            if (padded := getattr(batch, name, None)) is not None:
+                setattr(layer, name, padded[own, :, -length:])
+        for name in _STATES:
+            for key, state in getattr(batch, name, {}).items():
+                getattr(layer, name)[key] = None if state is None else state[own]
+        if getattr(layer, _COUNTER, 0):
+            getattr(layer, _COUNTER).fill_(length)

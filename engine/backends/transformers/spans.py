@@ -1,15 +1,13 @@
 """A step's flat batch as one span of tokens per sequence."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from engine.backends.protocol import Batch
-
-T = TypeVar("T")
 
 
 class Span(NamedTuple):
@@ -66,9 +64,9 @@ def passes(spans: list[Span], max_logit_rows: int) -> Iterator[list[Span]]:
     yield current
 
 
-def similar_lengths(items: Iterable[T], length: Callable[[T], int], max_padded: int) -> list[list[T]]:
+def similar_lengths(items: Iterable[int], length: Callable[[int], int], max_padded: int) -> list[list[int]]:
     """Groups, longest first. Padding at most doubles an item, and a group of several pads to at most `max_padded`."""
-    groups: list[list[T]] = []
+    groups: list[list[int]] = []
     for item in sorted(items, key=length, reverse=True):
         longest = length(groups[-1][0]) if groups else 0
         if groups and longest <= 2 * length(item) and (len(groups[-1]) + 1) * longest <= max_padded:

@@ -53,15 +53,12 @@ def tune(module: Any, check: Callable[[], None]) -> None:
             setattr(parent, name, layer)
 
 
-def _suits_onednn(dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-
-
 def _faster(layer: Any) -> torch.nn.Module | None:
     if type(layer) is NewGELUActivation:  # eight passes over its input
         return torch.nn.GELU(approximate="tanh")
     if type(layer) in (torch.nn.Linear, Conv1D):
-        weight = layer.weight
-        if weight.is_cpu and _suits_onednn(weight.dtype) and weight.numel() >= MIN_PREPACKED_WEIGHTS:
+        weight, dtype = layer.weight, layer.weight.dtype
+        suits = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        if weight.is_cpu and suits and weight.numel() >= MIN_PREPACKED_WEIGHTS:
             return _Prepacked(layer)
     return None

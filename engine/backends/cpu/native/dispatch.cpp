@@ -1,7 +1,7 @@
-#include "dispatch.h"
-
 #include <stdexcept>
 #include <utility>
+
+#include "machine.h"
 
 namespace tideloop {
 

@@ -1,11 +1,16 @@
 // The kernels and threads that all computation runs on.
 #pragma once
 
-#include "dispatch.h"
+#include <string>
+
 #include "read_ahead.h"
 #include "thread_pool.h"
 
 namespace tideloop {
+
+// Those that this processor runs, fastest first. The last is the emulation, which exists for tests.
+std::vector<std::string> instruction_sets();
+const Kernels& kernels_for(const std::string& instruction_set);
 
 struct Machine {
   Machine(const std::string& instruction_set, int threads)

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from engine.backends.cuda.kernels.checks import require_dense
+from engine.backends.cuda.layout import Layout
 
 TILE_FIELDS = 3
 MAX_SPLITS = 32
@@ -138,21 +139,13 @@ class PagedAttention:
         self.tile_tokens = self._prefill_rows // self._group
 
     def __call__(
-        self,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        *,
-        positions: torch.Tensor,
-        blocks: torch.Tensor,
-        decode_tiles: torch.Tensor,
-        prefill_tiles: torch.Tensor,
-        window: int,
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, layout: Layout[torch.Tensor], window: int
     ) -> torch.Tensor:
         """[tokens, heads * head size]. The rows of padding tokens are left unset."""
-        require_dense(queries, keys, values, positions, blocks, decode_tiles, prefill_tiles)
+        inputs = (queries, keys, values, layout.positions, layout.blocks)
+        decode_tiles, prefill_tiles = layout.decode_tiles, layout.prefill_tiles
+        require_dense(*inputs, decode_tiles, prefill_tiles)
         heads, head_size = self._heads, self._head_size
-        inputs = (queries, keys, values, positions, blocks)
         window = min(window or _NO_WINDOW, _NO_WINDOW)
         out = queries.new_empty(queries.shape[0], heads * head_size)
         constants = {

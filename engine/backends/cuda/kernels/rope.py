@@ -65,15 +65,15 @@ def _rotate_and_cache(
     block = tl.load(token_blocks + token).to(tl.int64)
     if block >= 0:
         row = qkv + token * ((GROUP + 2) * KV_HEADS * HEAD)
-        wave = cos_sin + position.to(tl.int64) * HEAD
+        angles = cos_sin + position.to(tl.int64) * HEAD
         query = row + kv_head * (GROUP * HEAD)
         rotated = queries + (token * KV_HEADS + kv_head) * (GROUP * HEAD)
         _norm_and_rotate(
-            query, rotated, query_norm, wave, EPSILON, GROUP, PADDED_GROUP, HEAD // 2, PADDED_HEAD // 2, ROTATE
+            query, rotated, query_norm, angles, EPSILON, GROUP, PADDED_GROUP, HEAD // 2, PADDED_HEAD // 2, ROTATE
         )
         key = row + (GROUP * KV_HEADS + kv_head) * HEAD
         slot = ((block * KV_HEADS + kv_head) * BLOCK + position % BLOCK) * HEAD
-        _norm_and_rotate(key, keys + slot, key_norm, wave, EPSILON, 1, 1, HEAD // 2, PADDED_HEAD // 2, ROTATE)
+        _norm_and_rotate(key, keys + slot, key_norm, angles, EPSILON, 1, 1, HEAD // 2, PADDED_HEAD // 2, ROTATE)
         dims = tl.arange(0, PADDED_HEAD)
         tl.store(values + slot + dims, tl.load(key + KV_HEADS * HEAD + dims, dims < HEAD), dims < HEAD)
 
@@ -85,7 +85,6 @@ def rotate_and_cache(
     positions: torch.Tensor,
     token_blocks: torch.Tensor,
     cos_sin: torch.Tensor,
-    *,
     query_norm: torch.Tensor | None,
     key_norm: torch.Tensor | None,
     epsilon: float,
@@ -102,16 +101,7 @@ def rotate_and_cache(
     require_dense(qkv, keys, values, positions, token_blocks, cos_sin)
     require_shape(qkv, tokens, (group + 2) * kv_heads * head)
     queries = qkv.new_empty(tokens, group * kv_heads, head)
-    _rotate_and_cache[(tokens, kv_heads)](
-        *(qkv, queries, keys, values, positions, token_blocks, cos_sin, query_norm, key_norm),
-        EPSILON=epsilon,
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        PADDED_GROUP=triton.next_power_of_2(group),
-        HEAD=head,
-        PADDED_HEAD=triton.next_power_of_2(head),
-        BLOCK=block_size,
-        ROTATE=rotate,
-        num_warps=2,
-    )
+    tensors = (qkv, queries, keys, values, positions, token_blocks, cos_sin, query_norm, key_norm)
+    sizes = (kv_heads, group, triton.next_power_of_2(group), head, triton.next_power_of_2(head), block_size)
+    _rotate_and_cache[(tokens, kv_heads)](*tensors, epsilon, *sizes, rotate, num_warps=2)
     return queries

@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine.backends.cuda.kernels import activation, attention, embedding, norm, rope, sampling
+from engine.backends.cuda.kernels import attention, rope, rowwise, sampling
 from engine.backends.cuda.layout import Layout, lay_out
 from engine.backends.cuda.operations import CudaOperations, KernelSetup
 from engine.backends.cuda.sampler import Sampler
@@ -72,7 +72,7 @@ def test_decoder_compiles_once_for_all_batches(compiled, tmp_path, head_size, dt
         layout = Layout(*inputs.upload(lay_out(batch, batch.tokens, setup.attention.tile_tokens)))
         decoder.forward(CudaOperations(setup, layout, cache, torch.zeros(16, dtype=torch.int32)))
         counts.append(sum(map(len, compiled.values())))
-    assert set(compiled) == launched_kernels(activation, attention, embedding, norm, rope)
+    assert set(compiled) == launched_kernels(attention, rope, rowwise)
     assert len(compiled["_attend"]) == 2
     assert len(set(counts)) == 1, "a request would wait for the compiler"
 

@@ -32,8 +32,8 @@ class OverlappedTorch(TorchBackend):
                 self.carried_tokens += 1
             with self.device.in_use():
                 operations = TorchOperations(self._shape, forward.batch._replace(tokens=tokens), self._cache)
-                hidden = self._decoder.forward(operations)
-            self._logits = self._decoder.logits(hidden)
+                hidden = self.decoder.forward(operations)
+            self._logits = self.decoder.logits(hidden)
 
     def collect(self):
         return self._sampled
@@ -150,7 +150,7 @@ def test_out_of_memory_with_a_step_in_flight(load, monkeypatch):
         engine.add_request(name, [3, 4], greedy(4))
     engine.step_modern()
     with monkeypatch.context() as patch:
-        patch.setattr(engine._core.executor.backend._decoder, "forward", raising(torch.OutOfMemoryError("2 GiB")))
+        patch.setattr(engine._core.executor.backend.decoder, "forward", raising(torch.OutOfMemoryError("2 GiB")))
         (failed,) = engine.step_modern()["finished_request_records"]
     assert "out of memory" in failed.error and "gpu_memory_utilization" in failed.error
     assert finish(engine)["b"].generated_tokens == load(False).generate([[3, 4]], greedy(4))[0].generated_tokens
@@ -160,7 +160,7 @@ def test_out_of_memory_with_a_step_in_flight(load, monkeypatch):
 def test_an_error_that_the_device_repeats_ends_the_engine(load, monkeypatch, overlapped):
     engine = load(overlapped)
     backend, fail = engine._core.executor.backend, raising(RuntimeError("CUDA error: an illegal memory access"))
-    monkeypatch.setattr(backend._decoder, "forward", fail)
+    monkeypatch.setattr(backend.decoder, "forward", fail)
     assert engine.generate([[3]], greedy(1))[0].finish_reason == "error" and engine.failure is None
     monkeypatch.setattr(backend.device, "synchronize", fail)
     with pytest.raises(EngineUnavailableError, match="illegal memory access"):

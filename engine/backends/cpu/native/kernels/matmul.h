@@ -1,6 +1,8 @@
 // Rows of activations times one panel of weights.
 #pragma once
 
+#include <type_traits>
+
 #include "../kernels.h"
 #include "rowwise.h"
 #include "tile.h"
@@ -77,12 +79,6 @@ INLINE void finish_row(const PanelJob& job, int panel, int row, float* sums) {
   }
 }
 
-template <bool Dot>
-void multiply_bfloat16(const PanelJob& job, float* sums) {
-  if constexpr (Dot) multiply_chunks<Bfloat16Dot>(job, sums);
-  if constexpr (!Dot) multiply_chunks<WidenedBfloat16>(job, sums);
-}
-
 void multiply_panel(const PanelJob& shared) {
   const PanelJob job = shared;  // a copy, which the stores below cannot alias
   alignas(64) float sums[kMaxPanelRows * kPanel];
@@ -90,20 +86,11 @@ void multiply_panel(const PanelJob& shared) {
     const float* out = job.out + row * job.out_stride;
     for (int i = 0; i < output_floats(job.epilogue); i += 16) __builtin_prefetch(out + i, 1, 2);
   }
-  switch (job.format) {
-    case Format::float32:
-      multiply_chunks<Float32>(job, sums);
-      break;
-    case Format::float16:
-      multiply_chunks<Float16>(job, sums);
-      break;
-    case Format::bfloat16:
-      multiply_bfloat16<kHasBfloat16Dot>(job, sums);
-      break;
-    case Format::int8:
-      multiply_chunks<Int8>(job, sums);
-      break;
-  }
+  using Bfloat16 = std::conditional_t<kHasBfloat16Dot, Bfloat16Dot, WidenedBfloat16>;
+  if (job.format == Format::float32) multiply_chunks<Float32>(job, sums);
+  if (job.format == Format::float16) multiply_chunks<Float16>(job, sums);
+  if (job.format == Format::bfloat16) multiply_chunks<Bfloat16>(job, sums);
+  if (job.format == Format::int8) multiply_chunks<Int8>(job, sums);
   for (int row = 0; row < job.rows; ++row) finish_row(job, 0, row, sums + row * kPanel);
   for (int i = 1; job.spacing && i < kStreams; ++i) finish_row(job, i * job.spacing, 0, sums + i * kPanel);
 }

@@ -9,11 +9,9 @@ from torch.nn import functional
 
 from engine.backends.cuda import sampler as sampler_module
 from engine.backends.cuda.kernels import sampling
-from engine.backends.cuda.kernels.activation import gated_silu
 from engine.backends.cuda.kernels.attention import PagedAttention
-from engine.backends.cuda.kernels.embedding import embed
-from engine.backends.cuda.kernels.norm import add_and_norm
 from engine.backends.cuda.kernels.rope import rotate_and_cache
+from engine.backends.cuda.kernels.rowwise import add_and_norm, embed, gated_silu
 from engine.backends.cuda.layout import Layout, lay_out
 from engine.backends.cuda.sampler import Sampler
 from engine.backends.cuda.transfer import Mirror
@@ -98,8 +96,7 @@ def test_rotate_and_cache(dtype, head, normed, rotate):
 def attend(attention, queries, keys, values, spans, tables, window=0):
     batch = trial_batch(spans, tables, 2)
     layout = Layout(*map(ints, lay_out(batch, batch.tokens, attention.tile_tokens)))
-    tiles = {"decode_tiles": layout.decode_tiles, "prefill_tiles": layout.prefill_tiles}
-    return attention(queries, keys, values, positions=layout.positions, blocks=layout.blocks, window=window, **tiles)
+    return attention(queries, keys, values, layout, window)
 
 
 def plain_attention(queries, history, window=0):
