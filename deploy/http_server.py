@@ -122,6 +122,7 @@ def bounded_config(
         lifespan="off",
         backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_S,
+        timeout_graceful_shutdown=int(2 * GRACE_S),
         proxy_headers=False,
         server_header=False,
         access_log=False,

@@ -16,10 +16,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from setproctitle import setproctitle
+
 from deploy.cli.arguments import fail
 from deploy.cli.engine_flags import load_engine
 from deploy.errors import ServerError
-from deploy.hidden_arguments import hide_arguments
 from deploy.launcher.flags import parse_flags
 from deploy.launcher.logs import Console, log_prompts_of
 
@@ -42,7 +43,8 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.serve_
     console = Console()
     console.take_over_logging(log_requests=not flags.no_request_log)
     if flags.api_key is not None:
-        hide_arguments(os.getpid(), [flags.api_key])
+        # Every user of the machine can read a process's arguments.
+        setproctitle(" ".join(sys.orig_argv).replace(flags.api_key, "***"))
     for note in flags.notes:
         console.say(f"Note: {note}")
 
@@ -96,7 +98,7 @@ def _serve_until_signal(servers: "FrontEnds", signals: queue.SimpleQueue[int], c
         with contextlib.suppress(queue.Empty):
             return signals.get(timeout=_CHECK_INTERVAL_S)
         servers.check()
-        if (problem := servers.health.problem()) != last_problem:
+        if (problem := servers.health.unready_reason()) != last_problem:
             console.say(f"Not ready: {problem}." if problem else "Ready again.")
             last_problem = problem
 

@@ -13,6 +13,7 @@ LOOPBACK = "127.0.0.1"
 API_KEY_VARIABLE = "TIDELOOP_API_KEY"
 TRITON_KEY_HEADER = "triton-access-token"
 MAX_API_KEY_CHARS = 1024
+MAX_REQUEST_BYTES = 64 * 2**20
 HOST_PATTERN = r"[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*\.?"  # a name or an IPv4 address
 
 
@@ -43,7 +44,7 @@ class Listener(NamedTuple):
 
     @property
     def ip(self) -> str:
-        """Given a host name, Triton's HTTP server listens on 255.255.255.255 and says nothing."""
+        """Given a host name, gRPC would listen on its IPv6 addresses too."""
         return socket.gethostbyname(self.address)
 
     def check_free(self) -> None:
@@ -58,16 +59,10 @@ class Listener(NamedTuple):
                     f"cannot listen for {self.protocol} on {self.address}:{self.port}: {reason}"
                 ) from None
 
-    def is_listening(self) -> bool:
-        with socket.socket() as probe:
-            probe.settimeout(1)
-            return probe.connect_ex((self.local_host, self.port)) == 0
-
 
 def check_listeners(listeners: Sequence[Listener]) -> None:
     protocol_on_port: dict[int, str] = {}
     for protocol, address, port in listeners:
-        # Triton's HTTP server takes IPv4 only.
         if not re.fullmatch(HOST_PATTERN, address):
             raise ValueError(f"the {protocol} address must be an IPv4 address or a host name, got {address!r}")
         if not 1 <= port <= 65535:
@@ -88,6 +83,9 @@ class TritonSettings:
     triton_model_version: int
     max_batch_size: int
     max_requests_in_flight: int
+    max_request_bytes: int
+    request_timeout: float
+    admin_routes: bool
     log_verbose: int
     api_key: str | None = field(repr=False)
 
@@ -96,9 +94,11 @@ class TritonSettings:
             raise ValueError("at least one of HTTP and gRPC must be allowed")
         check_listeners(list(self.listeners.values()))
         check_api_key(self.api_key)
-        for name in ("triton_model_version", "max_batch_size", "max_requests_in_flight"):
+        for name in ("triton_model_version", "max_batch_size", "max_requests_in_flight", "max_request_bytes"):
             if (value := getattr(self, name)) < 1:
                 raise ValueError(f"{name} must be at least 1, got {value}")
+        if self.max_request_bytes >= 2**31:
+            raise ValueError(f"max_request_bytes must be under 2 GiB, Triton's own limit, got {self.max_request_bytes}")
 
     @property
     def listeners(self) -> dict[str, Listener]:

@@ -1,16 +1,20 @@
 """Turns a call's rows into prompts, and refuses a call that is past a limit before the engine sees it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from engine import InferenceEngine, InvalidRequestError
+from engine.api.samples import params_per_sample
 from engine.execution.prepare import MAX_CHARACTERS_PER_TOKEN
+from triton_models.deployable import Call
 from triton_models.errors import TritonError
 from triton_models.wire_format import Answer, Row, decode_json, decode_text, refusal
 
 MAX_REPLY_BYTES = 256 * 2**20
+_SMALL_CALL_VALUES = 512
+_SMALL_CALL_BYTES = 4096
 _BYTES_PER_LOGIT = 4
-_BYTES_PER_LISTED_TOKEN = 80  # about what one entry of a top-N list takes as JSON
+_BYTES_PER_LISTED_TOKEN = 80  # about what one entry of a top-N list takes as JSON, by text and by id
 # The outputs with a value for every token of the vocabulary at each new position, and the switch for each.
 _NEW_TOKEN_LOGITS = {
     "logits": "output_logits",
@@ -18,6 +22,14 @@ _NEW_TOKEN_LOGITS = {
     "full_logprob": "all_probs",
     "scores": "output_scores",
 }
+
+
+def is_small(call: Call) -> bool:
+    """Whether it can be decoded on an event loop. Word lists and biases take time to check."""
+    if sum(tensor.size for tensor in call.inputs.values()) > _SMALL_CALL_VALUES:
+        return False
+    texts = [*call.inputs.get("sampling_parameters", ()), *call.parameters.values()]
+    return sum(len(text) for text in texts if isinstance(text, str | bytes)) <= _SMALL_CALL_BYTES
 
 
 def is_quick(rows: Sequence[Row]) -> bool:
@@ -30,6 +42,8 @@ def is_quick(rows: Sequence[Row]) -> bool:
 def admit(engine: InferenceEngine, rows: Sequence[Row]) -> list[Answer]:
     limit = MAX_CHARACTERS_PER_TOKEN * engine.max_seq_len
     for row in rows:
+        if isinstance(row.prompt, list) and len(row.prompt) > engine.max_seq_len:
+            raise TritonError(f"{row.names['prompt']} has {len(row.prompt)} tokens; the limit is {engine.max_seq_len}")
         if len(row.prompt) > limit:
             raise TritonError(f"{row.names['prompt']} has {len(row.prompt)} bytes; the limit is {limit}")
     answers = [answer for row in rows for answer in _sequences(_begin(engine, row))]
@@ -48,26 +62,31 @@ def _lists_prompt_tokens(row: Row) -> bool:
 
 def _begin(engine: InferenceEngine, row: Row) -> Answer:
     name = row.names["prompt"]
-    text = decode_text(name, row.prompt)
-    if not text:
+    if not row.prompt:
         raise TritonError(f"{name} must not be empty")
     try:
-        if row.is_chat:
+        if isinstance(row.prompt, list):
+            if row.is_chat:
+                raise TritonError(f"{name} cannot be used with apply_chat_template, which needs text")
+            if not 0 <= min(row.prompt) <= max(row.prompt) < engine.vocab_size:
+                raise TritonError(f"{name} has a token id outside 0 to {engine.vocab_size - 1}")
+            tokens = row.prompt
+        elif row.is_chat:
             expectation = f"{name} must be a JSON list of messages when apply_chat_template is true"
-            tokens = engine.tokenizer.apply_chat_template(decode_json(text, expectation))
-            return Answer(row, tokens, engine.tokenizer.decode(tokens) if row.echoes else "")
-        return Answer(row, engine.tokenizer.encode(text) if _needs_tokens(row) else text, text if row.echoes else "")
+            tokens = engine.tokenizer.apply_chat_template(decode_json(decode_text(name, row.prompt), expectation))
+        else:
+            text = decode_text(name, row.prompt)
+            return Answer(
+                row, engine.tokenizer.encode(text) if _needs_tokens(row) else text, text if row.echoes else ""
+            )
+        return Answer(row, tokens, engine.tokenizer.decode(tokens) if row.echoes else "")
     except InvalidRequestError as error:
         raise refusal(error, row.names) from None
 
 
-def _sequences(first: Answer) -> Iterator[Answer]:
-    yield first
-    params = first.row.params
-    for index in range(1, first.row.num_sequences):
-        # Under one seed, all the sequences would be the same.
-        own = params if params.seed is None else replace(params, seed=(params.seed + index) % 2**64)
-        yield replace(first, row=replace(first.row, params=own))
+def _sequences(first: Answer) -> list[Answer]:
+    samples = params_per_sample(first.row.params, first.row.num_sequences)
+    return [first, *(replace(first, row=replace(first.row, params=params)) for params in samples[1:])]
 
 
 def _check_reply_size(engine: InferenceEngine, answers: Sequence[Answer]) -> None:

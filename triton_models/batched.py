@@ -10,9 +10,18 @@ from pytriton.model_config import Tensor
 
 from triton_models.deployable import Call
 from triton_models.errors import TritonError
-from triton_models.wire_format import Answer, optional_inputs, text_tensor
+from triton_models.wire_format import (
+    Answer,
+    check_one_prompt_input,
+    optional_inputs,
+    text_tensor,
+    token_list,
+    token_tensor,
+)
 
-PROMPTS = Tensor(name="prompts", shape=(-1,), dtype=bytes)
+PROMPT_INPUTS = (*optional_inputs(bytes, "prompts"), *optional_inputs(np.int32, "input_ids"))
+OUTPUT_IDS_SWITCH = Tensor(name="return_output_ids", shape=(-1,), dtype=np.bool_, optional=True)
+OUTPUT_IDS = Tensor(name="output_ids", shape=(-1,), dtype=np.int32)
 
 
 @dataclass(frozen=True)
@@ -30,20 +39,25 @@ def setting_inputs(settings: Sequence[Setting]) -> tuple[Tensor, ...]:
 
 
 def split_rows(call: Call, skip: Collection[str] = ()) -> list[dict[str, Any]]:
-    """Each row's inputs as Python values."""
+    """Each row's inputs as Python values. Its token ids take the place of its prompt."""
     if call.parameters:  # on /generate, that is what a misspelt input becomes
         raise TritonError(
             f"this model takes no request parameters, and has no input {reprlib.repr(min(call.parameters))}"
         )
-    columns = {name: tensor for name, tensor in call.inputs.items() if name not in skip}
+    check_one_prompt_input(call.inputs, "prompts")
+    columns = {name: tensor for name, tensor in call.inputs.items() if name not in (*skip, "input_ids")}
     for name, tensor in columns.items():
         if tensor.shape[1:] != (1,):
             raise TritonError(f"{name} must have shape [batch, 1], got {list(tensor.shape)}")
-    if not len(columns["prompts"]):
+    rows = (
+        [{} for _ in columns["prompts"]]
+        if "prompts" in columns
+        else [{"prompts": token_list(ids)} for ids in call.inputs["input_ids"]]
+    )
+    if not rows:
         raise TritonError("prompts must have at least one row")
     return [
-        {name: _as_python(tensor[index, 0]) for name, tensor in columns.items()}
-        for index in range(len(columns["prompts"]))
+        row | {name: _as_python(tensor[index, 0]) for name, tensor in columns.items()} for index, row in enumerate(rows)
     ]
 
 
@@ -51,7 +65,7 @@ def read_settings(
     settings: Sequence[Setting], values: Mapping[str, Any], index: int
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """One row's `SamplingParams` fields, and the client's name for each."""
-    fields, names = {}, {"prompt": f"prompts[{index}]"}
+    fields, names = {}, {"prompt": f"{'input_ids' if isinstance(values['prompts'], list) else 'prompts'}[{index}]"}
     for setting in settings:
         sent = [name for name in setting.input_names if name in values]
         if len({values[name] for name in sent}) > 1:
@@ -67,16 +81,8 @@ def text_column(answers: Sequence[Answer]) -> np.ndarray:
     return text_tensor([answer.echo + answer.text for answer in answers])[:, None]
 
 
-def padded(rows: Sequence[np.ndarray | None], padding: float | bytes) -> np.ndarray:
-    """Stacks rows of unequal length, padded on the right. None is a row that did not ask for the output."""
-    present = [row for row in rows if row is not None]
-    # At least one position, as PyTriton cannot carry an empty tensor.
-    length = max(1, *map(len, present))
-    stacked = np.full((len(rows), length, *present[0].shape[1:]), padding, dtype=present[0].dtype)
-    for index, row in enumerate(rows):
-        if row is not None:
-            stacked[index, : len(row)] = row
-    return stacked
+def output_ids(answers: Sequence[Answer]) -> np.ndarray:
+    return token_tensor([each.result.generated_tokens if "output_ids" in each.row.outputs else () for each in answers])
 
 
 def _as_python(value: Any) -> Any:

@@ -52,6 +52,8 @@ class NonBlockingModel:
     answer: Callable[[Call], AsyncGenerator[Tensors, None]]
     decoupled: bool = False
     batched: bool = True
+    # The methods that the deployable's class overrides and this model cannot go through. A server warns of them.
+    bypassed_overrides: Sequence[str] = ()
 
 
 class NonBlockingDeployable(ITritonDeployable):

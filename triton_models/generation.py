@@ -1,6 +1,5 @@
 """Runs a call's rows on the engine. However the call ends, none of them is left running."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 
@@ -16,6 +15,7 @@ from engine import (
     Stream,
     StreamOutput,
 )
+from engine.api.merge import merge_streams
 from triton_models.errors import ErrorCode, TritonError
 from triton_models.wire_format import Answer, refusal
 
@@ -23,15 +23,16 @@ from triton_models.wire_format import Answer, refusal
 def complete(engine: InferenceEngine, answers: Sequence[Answer]) -> None:
     """Blocks until every row has ended. It works inside a running event loop, such as PyTriton's."""
     prompts, params = [answer.prompt for answer in answers], [answer.row.params for answer in answers]
-    with _as_triton_errors():
-        _record_results(answers, engine.generate(prompts, params, abort_on_failure=True))
+    with as_triton_errors():
+        results = engine.generate(prompts, params, wait_for_room=False, abort_on_failure=True)
+    record_results(answers, results)
 
 
 async def async_complete(engine: InferenceEngine, answers: Sequence[Answer]) -> None:
     prompts, params = [answer.prompt for answer in answers], [answer.row.params for answer in answers]
-    with _as_triton_errors():
+    with as_triton_errors():
         results = await engine.async_generate(prompts, params, wait_for_room=False, abort_on_failure=True)
-    _record_results(answers, results)
+    record_results(answers, results)
 
 
 def follow(engine: InferenceEngine, answers: Sequence[Answer]) -> Generator[None, None, None]:
@@ -45,33 +46,19 @@ def follow(engine: InferenceEngine, answers: Sequence[Answer]) -> Generator[None
 async def async_follow(engine: InferenceEngine, answers: Sequence[Answer]) -> AsyncGenerator[None, None]:
     """Yields each time that any row has moved on, so one that is still queued holds up no other."""
     with _open_streams(engine, answers) as streams:
-        if len(streams) == 1:  # the usual case, which needs no task per token
-            async for output in streams[0]:
-                _record(answers, {0: output})
-                yield
-            return
-        reads = {asyncio.create_task(stream.__anext__()): index for index, stream in enumerate(streams)}
-        try:
-            while reads:
-                done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
-                outputs = {reads.pop(read): read.result() for read in done}
+        async with contextlib.aclosing(merge_streams(streams)) as steps:
+            async for outputs in steps:
                 _record(answers, outputs)
-                for index, output in outputs.items():
-                    if not output.finished:
-                        reads[asyncio.create_task(streams[index].__anext__())] = index
                 yield
-        finally:
-            for read in reads:
-                read.cancel()
 
 
 @contextlib.contextmanager
 def _open_streams(engine: InferenceEngine, answers: Sequence[Answer]) -> Iterator[list[Stream]]:
-    with _as_triton_errors(), contextlib.ExitStack() as stack:
+    with as_triton_errors(), contextlib.ExitStack() as stack:
         yield [stack.enter_context(engine.stream(answer.prompt, answer.row.params)) for answer in answers]
 
 
-def _record_results(answers: Sequence[Answer], results: Sequence[InferenceRequest]) -> None:
+def record_results(answers: Sequence[Answer], results: Sequence[InferenceRequest]) -> None:
     outputs = [
         StreamOutput(
             result.generated_text,
@@ -101,7 +88,7 @@ def _record(answers: Sequence[Answer], outputs: Mapping[int, StreamOutput]) -> N
 
 
 @contextlib.contextmanager
-def _as_triton_errors() -> Iterator[None]:
+def as_triton_errors() -> Iterator[None]:
     try:
         yield
     except EngineError as error:

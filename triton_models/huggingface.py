@@ -10,10 +10,13 @@ import torch
 
 from engine import DynamicInferenceEngine
 from engine.config import EngineConfig
-from triton_models import generation, nemo
+from triton_models import nemo
 from triton_models.admission import admit
+from triton_models.generate_override import complete_through
 from triton_models.huggingface_generate import details_of, generate
 from triton_models.llm import LLMDeployable
+from triton_models.overlapping import is_overridden
+from triton_models.wire_format import Answer
 
 logger = logging.getLogger(__name__)
 
@@ -100,6 +103,15 @@ class HuggingFaceLLMDeploy(LLMDeployable):
         """The continuation of each text. The options are those of transformers' `generate`."""
         return generate(self.engine, [text_inputs] if isinstance(text_inputs, str) else text_inputs, options)
 
+    def _complete(self, answers: Sequence[Answer]) -> None:
+        if self._overrides_generate():
+            complete_through(self.generate, self.engine, answers)
+        else:
+            super()._complete(answers)
+
+    def _overrides_generate(self) -> bool:
+        return is_overridden(self, "generate")
+
     def ray_infer_fn(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Like `triton_infer_fn`, with plain Python values, and one setting for all the prompts."""
         values = {name: value for name, value in inputs.items() if value is not None and name != "prompts"}
@@ -111,7 +123,7 @@ class HuggingFaceLLMDeploy(LLMDeployable):
             for index, text in enumerate(texts)
         ]
         answers = admit(self.engine, rows)
-        generation.complete(self.engine, answers)
+        self._complete(answers)
         reply: dict[str, Any] = {"sentences": [answer.echo + answer.text for answer in answers]}
         if values.get("compute_logprob"):
             reply["log_probs"] = list(map(nemo.log_probs, answers))

@@ -1,5 +1,6 @@
 """`HuggingFaceLLMDeploy.generate`: the options and results of transformers' `generate`, on our engine."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,8 +15,8 @@ from engine import (
     Status,
 )
 from engine.coerce import as_int
-from triton_models.batched import padded
 from triton_models.vllm_parameters import MAX_SEQUENCES
+from triton_models.wire_format import padded
 
 _FIELDS = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")},
@@ -28,10 +29,17 @@ _FIELDS = {
 }
 _OTHER_OPTIONS = (
     *("do_sample", "num_return_sequences", "eos_token_id", "echo", "return_full_text", "return_dict_in_generate"),
+    "sampling_params",  # ours: the settings that the other options leave unsaid
     *("pad_token_id", "use_cache"),  # these change no answer
 )
 _TRANSFORMERS_TOP_K = 50
 _TRANSFORMERS_NEW_TOKENS = 20
+
+
+class TokenizedText(str):
+    """A prompt that came as a chat or as token ids. Unless an override changes it, its own tokens are what runs."""
+
+    tokens: list[int]
 
 
 def generate(engine: InferenceEngine, texts: Sequence[str], options: Mapping[str, Any]) -> list[str] | dict[str, Any]:
@@ -42,7 +50,12 @@ def generate(engine: InferenceEngine, texts: Sequence[str], options: Mapping[str
         raise ValueError(f"generate does not support {', '.join(unsupported)}")
     copies = as_int("num_return_sequences", options.get("num_return_sequences", 1), 1, MAX_SEQUENCES)
     prompts = [text for text in texts for _ in range(copies)]
-    results = engine.generate(prompts, _sampling_params(options), abort_on_failure=True)
+    results = engine.generate(
+        [text.tokens if isinstance(text, TokenizedText) else text for text in prompts],
+        _sampling_params(options),
+        wait_for_room="sampling_params" not in options,  # a server's call is refused when the queue is full
+        abort_on_failure=True,
+    )
     if failed := [result for result in results if result.status is Status.FAILED]:
         errors = (result.exception for result in failed if result.exception is not None)
         raise next(errors, EngineUnavailableError("the engine aborted the request"))
@@ -51,7 +64,9 @@ def generate(engine: InferenceEngine, texts: Sequence[str], options: Mapping[str
     sentences = [
         (text if echoes else "") + result.generated_text for text, result in zip(prompts, results, strict=True)
     ]
-    return {"sentences": sentences, **details_of(results)} if options.get("return_dict_in_generate") else sentences
+    if not options.get("return_dict_in_generate"):
+        return sentences
+    return {"sentences": sentences, **details_of(results), "results": results}
 
 
 def _sampling_params(options: Mapping[str, Any]) -> SamplingParams:
@@ -63,7 +78,8 @@ def _sampling_params(options: Mapping[str, Any]) -> SamplingParams:
     if (eos := options.get("eos_token_id")) is not None:
         fields.update(termination_id=-1, stop_token_ids=[eos] if isinstance(eos, int) else eos)
     try:
-        return SamplingParams(**fields)
+        base = options.get("sampling_params")
+        return SamplingParams(**fields) if base is None else dataclasses.replace(base, **fields)
     except InvalidRequestError as error:
         names = {field: name for name, field in _FIELDS.items()} | {"stop_token_ids": "eos_token_id"}
         raise InvalidRequestError(names.get(error.field, error.field), error.problem) from None

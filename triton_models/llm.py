@@ -2,22 +2,29 @@
 
 import asyncio
 import contextlib
+import contextvars
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
+from pytriton.decorators import batch
 from pytriton.model_config import Tensor
 
 from engine import InferenceEngine, SamplingParams
 from triton_models import generation, nemo, nemo_vllm, vllm_backend
-from triton_models.admission import admit, is_quick
+from triton_models.admission import admit, is_quick, is_small
 from triton_models.deployable import Call, NonBlockingDeployable, NonBlockingModel, Tensors
+from triton_models.overlapping import OnTheLoop, OnThreads, is_overridden, off_the_loop
+from triton_models.pytriton_internals import as_pytriton_request
 from triton_models.wire_format import Answer, WireFormat
 
 T = TypeVar("T")
+Requests = Sequence[Mapping[str, np.ndarray]]
 
+_UNARY, _STREAMING = "triton_infer_fn", "triton_infer_fn_streaming"
 FORMATS = {
     "nemo": nemo.UNARY,
     "nemo_stream": nemo.STREAM,
@@ -61,35 +68,76 @@ class LLMDeployable(NonBlockingDeployable):
         formats = {name: primary, **{name + wire.suffix: wire for wire in FORMATS.values()}}
         if primary is nemo.UNARY:
             del formats[name + primary.suffix]
-        return [
-            NonBlockingModel(
-                each_name, wire.inputs, wire.outputs, partial(self._answer, wire), wire.decoupled, wire.batched
-            )
-            for each_name, wire in formats.items()
-        ]
+        return [self._model(each_name, wire) for each_name, wire in formats.items()]
 
-    def triton_infer_fn(self, requests: Sequence[Mapping[str, np.ndarray]]) -> list[Tensors]:  # type: ignore[override]
-        """The blocking form, which a stock PyTriton calls inside its own event loop.
+    def triton_infer_fn(self, requests: Requests) -> list[Tensors]:  # type: ignore[override]
+        """Answers the unary model, under our server and under a stock PyTriton.
 
-        It is called like a `@batch` function, but does the batching itself: `@batch` would give the
-        stop words and the optional outputs of one request to all those merged with it.
+        It hands each request to a `@batch` callable by itself, since `@batch` would give the stop words and the
+        optional outputs of one request to all those merged with it. The engine batches across the calls.
         """
-        return self._complete(self._primary, self._admit_all(self._primary, requests))
+        return self._infer(self._primary, requests)
 
-    def triton_infer_fn_streaming(self, requests: Sequence[Mapping[str, np.ndarray]]) -> Iterator[list[Tensors]]:
+    def triton_infer_fn_streaming(self, requests: Requests) -> Iterator[list[Tensors]]:
         """The blocking form for a decoupled model."""
         wire = self._streaming_format()
-        calls = self._admit_all(wire, requests)
-        if not calls[0][0].row.streams:
-            yield self._complete(wire, calls)
+        calls = [admit(self.engine, wire.decode(_as_call(request), self.request_timeout)) for request in requests]
+        if self._overrides_generate() or not calls[0][0].row.streams:
+            self._complete(list(chain(*calls)))
+            yield [wire.encode(answers, self.engine) for answers in calls]
             return
         with contextlib.closing(generation.follow(self.engine, list(chain(*calls)))) as steps:
             for _ in steps:
                 yield [wire.encode(answers, self.engine) for answers in calls]
 
-    async def _answer(self, wire: WireFormat, call: Call) -> AsyncGenerator[Tensors, None]:
-        rows = wire.decode(call, self.request_timeout)
+    def _model(self, name: str, wire: WireFormat) -> NonBlockingModel:
+        """A subclass's functions take the primary format's tensors, so they answer each model that has those."""
+        overrides = [function for function in (_STREAMING, _UNARY) if is_overridden(self, function)]
+        is_primary = wire.inputs is self._primary.inputs
+        usable = [function for function in overrides if is_primary and (wire.decoupled or function == _UNARY)]
+        answer: Callable[[Call], AsyncGenerator[Tensors, None]]
+        if usable:
+            answer = OnThreads(getattr(self, usable[0]))
+        elif wire.decoupled and not self._overrides_generate():
+            answer = partial(self._stream, wire)
+        else:
+            may_block = self._overrides_generate() or is_overridden(self.engine, "generate")
+            function = self.triton_infer_fn if is_primary else partial(self._infer, wire)
+            answer = (OnThreads if may_block else OnTheLoop)(function)
+        inputs, outputs = (self.get_triton_input, self.get_triton_output) if is_primary else (wire.inputs, wire.outputs)
+        return NonBlockingModel(
+            name, inputs, outputs, answer, wire.decoupled, wire.batched, () if usable else overrides
+        )
+
+    def _infer(self, wire: WireFormat, requests: Requests) -> list[Tensors]:
+        def infer_one(request: Mapping[str, np.ndarray]) -> Tensors:
+            call = _as_call(request)
+            if not wire.batched:
+                return self._answer(wire, call)
+            (reply,) = self._answer_batch([as_pytriton_request(call.inputs, call.parameters)], wire, call.parameters)
+            return reply
+
+        if len(requests) <= 1:
+            return list(map(infer_one, requests))
+        # A stock PyTriton merges requests, and they must run together.
+        with ThreadPoolExecutor(len(requests)) as threads:
+            replies = [threads.submit(contextvars.copy_context().run, infer_one, request) for request in requests]
+        return [reply.result() for reply in replies]
+
+    @batch
+    def _answer_batch(self, wire: WireFormat, parameters: Mapping[str, Any], /, **inputs: np.ndarray) -> Tensors:
+        return self._answer(wire, Call(inputs, parameters))
+
+    def _answer(self, wire: WireFormat, call: Call) -> Tensors:
+        rows = (_directly if is_small(call) else off_the_loop)(wire.decode, call, self.request_timeout)
+        run = _directly if is_quick(rows) else off_the_loop
+        answers = run(admit, self.engine, rows)
+        self._complete(answers)
+        return run(wire.encode, answers, self.engine)
+
+    async def _stream(self, wire: WireFormat, call: Call) -> AsyncGenerator[Tensors, None]:
         # This loop serves every other request too.
+        rows = await (_here if is_small(call) else asyncio.to_thread)(wire.decode, call, self.request_timeout)
         run = _here if is_quick(rows) else asyncio.to_thread
         answers = await run(admit, self.engine, rows)
         if not rows[0].streams:
@@ -101,18 +149,25 @@ class LLMDeployable(NonBlockingDeployable):
                 is_last = all(answer.new.finished for answer in answers)
                 yield await (run if is_last else _here)(wire.encode, answers, self.engine)
 
-    def _admit_all(self, wire: WireFormat, requests: Sequence[Mapping[str, np.ndarray]]) -> list[list[Answer]]:
-        calls = [Call(dict(request.items()), getattr(request, "parameters", None) or {}) for request in requests]
-        return [admit(self.engine, wire.decode(call, self.request_timeout)) for call in calls]
+    def _complete(self, answers: Sequence[Answer]) -> None:
+        generation.complete(self.engine, answers)
 
-    def _complete(self, wire: WireFormat, calls: Sequence[Sequence[Answer]]) -> list[Tensors]:
-        generation.complete(self.engine, list(chain(*calls)))
-        return [wire.encode(answers, self.engine) for answers in calls]
+    def _overrides_generate(self) -> bool:
+        """Whether `_complete` runs a subclass's code, which no model may then bypass."""
+        return False
 
     def _streaming_format(self) -> WireFormat:
         if self._primary is nemo_vllm.FORMAT:
             raise ValueError("streaming cannot be used with primary_format nemo_vllm, which has no streamed form")
         return nemo.STREAM if self._primary is nemo.UNARY else self._primary
+
+
+def _as_call(request: Mapping[str, np.ndarray]) -> Call:
+    return Call(dict(request.items()), getattr(request, "parameters", None) or {})
+
+
+def _directly(function: Callable[..., T], /, *arguments: Any) -> T:
+    return function(*arguments)
 
 
 async def _here(function: Callable[..., T], /, *arguments: Any) -> T:

@@ -12,7 +12,17 @@ from pytriton.model_config import Tensor
 
 from engine import InferenceEngine
 from engine.params import MAX_STRINGS
-from triton_models.batched import PROMPTS, Setting, padded, read_settings, setting_inputs, split_rows, text_column
+from triton_models.batched import (
+    OUTPUT_IDS,
+    OUTPUT_IDS_SWITCH,
+    PROMPT_INPUTS,
+    Setting,
+    output_ids,
+    read_settings,
+    setting_inputs,
+    split_rows,
+    text_column,
+)
 from triton_models.deployable import Call, Tensors
 from triton_models.errors import TritonError
 from triton_models.wire_format import (
@@ -21,6 +31,7 @@ from triton_models.wire_format import (
     WireFormat,
     decode_text,
     optional_inputs,
+    padded,
     sampling_params,
     text_tensor,
 )
@@ -53,7 +64,8 @@ _UNSUPPORTED = {
 }
 
 _INPUTS = (
-    PROMPTS,
+    *PROMPT_INPUTS,
+    OUTPUT_IDS_SWITCH,
     *setting_inputs(_SETTINGS),
     *optional_inputs(np.bool_, "use_greedy", "apply_chat_template", "compute_logprob", "echo", *_LOGIT_SWITCHES),
     *optional_inputs(bytes, *_WORD_LISTS, *_UNSUPPORTED),
@@ -63,6 +75,8 @@ _OUTPUTS = (
     *(Tensor(name=name, shape=(-1,), dtype=bytes) for name in ("sentences", "outputs", "top_logprobs")),
     Tensor(name="log_probs", shape=(-1,), dtype=np.float32),
     *(Tensor(name=name, shape=(-1, -1), dtype=np.float32) for name, _ in _LOGIT_SWITCHES.values()),
+    Tensor(name="top_logprobs_by_id", shape=(-1,), dtype=bytes),
+    OUTPUT_IDS,
 )
 
 
@@ -100,14 +114,14 @@ def decode_row(values: dict[str, Any], index: int, timeout: float | None, stream
             fields[field] = [*fields.get(field, ()), *values[name]]
             names[field] = name
 
-    outputs = set()
+    outputs = {"output_ids"} if values.get("return_output_ids") else set()
     for switch, (output, field) in _LOGIT_SWITCHES.items():
         if values.get(switch):
             outputs.add(output)
             fields[field], names[field] = True, f"{switch}[{index}]"
     echoes = bool(values.get("echo"))
     if fields["top_n_logprobs"]:
-        outputs.add("top_logprobs")
+        outputs |= _TEXT_OUTPUTS.keys()
     # NemoQueryLLMPyTorch reads top_logprobs only if log_probs is there too.
     if fields["top_n_logprobs"] or values.get("compute_logprob"):
         outputs.add("log_probs")
@@ -126,6 +140,11 @@ def top_log_probs(answer: Answer) -> str:
     return json.dumps([*(answer.result.prompt_top_n_logprobs or ()), *(answer.result.generated_top_n_logprobs or ())])
 
 
+def _top_log_probs_by_id(answer: Answer) -> str:
+    return json.dumps([*(answer.result.prompt_top_n_ids or ()), *(answer.result.generated_top_n_ids or ())])
+
+
+_TEXT_OUTPUTS = {"top_logprobs": top_log_probs, "top_logprobs_by_id": _top_log_probs_by_id}
 _NUMERIC_OUTPUTS: dict[str, Callable[[Answer], Any]] = {
     "log_probs": lambda answer: np.array(log_probs(answer), dtype=np.float32),
     "logits": lambda answer: answer.result.generated_logits,
@@ -142,8 +161,10 @@ def _encode(answers: Sequence[Answer], _engine: InferenceEngine) -> Tensors:
         return reply
     # Clients go by which outputs are present, so those that no row asked for are left out.
     for name in frozenset().union(*(answer.row.outputs for answer in answers)):
-        if name == "top_logprobs":
-            reply[name] = text_tensor([top_log_probs(answer) for answer in answers])[:, None]
+        if name in _TEXT_OUTPUTS:
+            reply[name] = text_tensor(list(map(_TEXT_OUTPUTS[name], answers)))[:, None]
+        elif name == "output_ids":
+            reply[name] = output_ids(answers)
         else:
             read = _NUMERIC_OUTPUTS[name]
             reply[name] = padded([read(answer) if name in answer.row.outputs else None for answer in answers], 0)

@@ -11,11 +11,21 @@ from pytriton.model_config import Tensor
 from engine import InferenceEngine, InferenceRequest, InvalidRequestError
 from engine.coerce import as_int
 from engine.params import MAX_TOP_N
-from engine.text.tokenizer import Tokenizer
-from triton_models.batched import PROMPTS, Setting, padded, read_settings, setting_inputs, split_rows, text_column
+from engine.text.top_log_probs import best_by_text
+from triton_models.batched import (
+    OUTPUT_IDS,
+    OUTPUT_IDS_SWITCH,
+    PROMPT_INPUTS,
+    Setting,
+    output_ids,
+    read_settings,
+    setting_inputs,
+    split_rows,
+    text_column,
+)
 from triton_models.deployable import Call, Tensors
 from triton_models.errors import TritonError
-from triton_models.wire_format import Answer, Row, WireFormat, optional_inputs, sampling_params, text_tensor
+from triton_models.wire_format import Answer, Row, WireFormat, optional_inputs, padded, sampling_params, text_tensor
 
 _SETTINGS = (
     Setting("num_tokens_to_generate", ("max_tokens",), np.int64, 16),
@@ -27,8 +37,9 @@ _SETTINGS = (
 )
 _OUTPUT_OF_COUNT = {"n_log_probs": "log_probs", "n_prompt_log_probs": "prompt_log_probs"}
 
-_INPUTS = (PROMPTS, *setting_inputs(_SETTINGS), *optional_inputs(np.int64, *_OUTPUT_OF_COUNT))
-_OUTPUTS = tuple(Tensor(name=name, shape=(-1,), dtype=bytes) for name in ("sentences", *_OUTPUT_OF_COUNT.values()))
+_INPUTS = (*PROMPT_INPUTS, OUTPUT_IDS_SWITCH, *setting_inputs(_SETTINGS), *optional_inputs(np.int64, *_OUTPUT_OF_COUNT))
+_TEXT_OUTPUTS = ("sentences", "log_probs", "prompt_log_probs", "log_probs_by_id", "prompt_log_probs_by_id")
+_OUTPUTS = (*(Tensor(name=name, shape=(-1,), dtype=bytes) for name in _TEXT_OUTPUTS), OUTPUT_IDS)
 
 
 def _decode(call: Call, timeout: float | None) -> list[Row]:
@@ -52,35 +63,37 @@ def _decode_row(values: dict[str, Any], index: int, timeout: float | None) -> Ro
         fields["skip_prompt_log_probs"] = "prompt_log_probs" not in top_n
         fields["top_n_logprobs"] = max(top_n.values())
     params = sampling_params({**fields, "timeout": timeout}, names)
-    return Row(values["prompts"], params, names, outputs=frozenset(top_n), top_n=top_n)
+    outputs = frozenset([*top_n, "output_ids"] if values.get("return_output_ids") else top_n)
+    return Row(values["prompts"], params, names, outputs=outputs, top_n=top_n)
 
 
 def _encode(answers: Sequence[Answer], engine: InferenceEngine) -> Tensors:
+    def by_text(top: dict[int, float]) -> dict[str, float]:
+        return best_by_text((engine.tokenizer.token_text(token), value) for token, value in top.items())
+
     reply = {"sentences": text_column(answers)}
     for name in frozenset().union(*(answer.row.outputs for answer in answers)):
-        rows = [
-            _cells(answer.result, name, answer.row.top_n[name], engine.tokenizer)
-            if name in answer.row.outputs
-            else None
-            for answer in answers
-        ]
-        reply[name] = padded(rows, b"0")
+        if name == "output_ids":
+            reply[name] = output_ids(answers)
+            continue
+        rows = [_tops(each.result, name, each.row.top_n[name]) if name in each.row.top_n else None for each in answers]
+        reply[name] = _cells([None if row is None else list(map(by_text, row)) for row in rows])
+        reply[f"{name}_by_id"] = _cells(rows)
     return reply
 
 
-def _cells(result: InferenceRequest, output: str, top_n: int, tokenizer: Tokenizer) -> np.ndarray:
+def _tops(result: InferenceRequest, output: str, top_n: int) -> list[dict[int, float]]:
     """For each position, the likeliest tokens, and then the actual one if it is not among them."""
     if output == "log_probs":
         tokens, log_probs, tops = result.generated_tokens, result.generated_log_probs, result.generated_top_n_ids
     else:
         tokens, log_probs, tops = result.prompt_tokens[1:], result.prompt_log_probs, result.prompt_top_n_ids
-    cells = []
-    for token, log_prob, top in zip(tokens, log_probs or (), tops or (), strict=True):
-        by_text: dict[str, float] = {}
-        for candidate, value in [*islice(top.items(), top_n), (token, log_prob)]:
-            by_text.setdefault(tokenizer.token_text(candidate), value)
-        cells.append(json.dumps(by_text))
-    return text_tensor(cells)
+    positions = zip(tokens, log_probs or (), tops or (), strict=True)
+    return [dict([*islice(top.items(), top_n), (token, log_prob)]) for token, log_prob, top in positions]
+
+
+def _cells(rows: Sequence[Sequence[object] | None]) -> np.ndarray:
+    return padded([None if row is None else text_tensor(list(map(json.dumps, row))) for row in rows], b"0")
 
 
 FORMAT = WireFormat("_vllm", _INPUTS, _OUTPUTS, _decode, _encode)

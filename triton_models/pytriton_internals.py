@@ -3,33 +3,87 @@
 This module is the reason for the exact version pin. Check it first when raising the pin.
 """
 
+import atexit
 import os
+import shutil
 import sys
 import sysconfig
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pytriton.decorators import TritonContext
-from pytriton.model_config import DeviceKind, Tensor
 from pytriton.model_config.generator import ModelConfigGenerator
-from pytriton.model_config.triton_model_config import TensorSpec, TritonModelConfig
-from pytriton.models.model import _inject_triton_context
+from pytriton.models.manager import ModelManager
+from pytriton.models.model import Model, _inject_triton_context
 from pytriton.proxy.types import Request
 from pytriton.server.triton_server import TritonServer
-from pytriton.triton import TRITONSERVER_DIST_DIR
+from pytriton.triton import TRITONSERVER_DIST_DIR, Triton, TritonConfig, TritonLifecyclePolicy, TritonSecurityConfig
 from pytriton.utils.distribution import get_libs_path, get_stub_path
 
-from triton_models.deployable import Call, NonBlockingModel
 
-TRITON_EXECUTABLE: Path = TRITONSERVER_DIST_DIR / "bin" / "tritonserver"
+class TritonWithProxy(Triton):
+    """`bind` writes each model into a repository under `folder`, with `proxy_files` in place of PyTriton's proxy."""
+
+    def __init__(self, config: TritonConfig, folder: Path, proxy_files: Sequence[Path]) -> None:
+        super().__init__(
+            config=config,
+            workspace=folder / "pytriton",
+            triton_lifecycle_policy=TritonLifecyclePolicy(launch_triton_on_startup=False, local_model_store=True),
+            # A token would be on show in the process list. The front closes those routes.
+            security_config=TritonSecurityConfig(restricted_endpoints=[]),
+        )
+        atexit.unregister(self.stop)  # the caller runs the process
+        self._folder = folder.resolve()
+        self._model_manager = _ProxyWriter(self._workspace.model_store_path, proxy_files)
+
+    def command(self, backends: Path, shared_memory_prefix: str) -> list[str]:
+        """The command that serves the bound models, when run in `folder`."""
+        # PyTriton would copy the whole server. Links take no time.
+        shipped = TRITONSERVER_DIST_DIR / "backends" / "python"
+        stub = get_stub_path(f"{sys.version_info.major}.{sys.version_info.minor}")
+        (backends / "python").mkdir()
+        for file in (shipped / "libtriton_python.so", shipped / "triton_python_backend_utils.py", stub):
+            (backends / "python" / file.name).symlink_to(file)
+        self._triton_server_config.update_config(
+            {
+                # Relative, because both PyTriton and Triton split their arguments at spaces.
+                "model-repository": self._workspace.model_store_path.relative_to(self._folder),
+                "backend-directory": backends.resolve().relative_to(self._folder),
+                # The second counts the threads that carry a proxy's replies, and two of its own send any.
+                "backend-config": [
+                    f"python,shm-region-prefix-name={shared_memory_prefix}",
+                    "python,thread-pool-size=2",
+                ],
+                "pinned-memory-pool-byte-size": 0,
+                "log-info": bool(self._config.log_verbose),
+            }
+        )
+        # Completing a config would start each proxy's interpreter twice.
+        arguments = ["--disable-auto-complete-config", *self._triton_server_config.to_args_list()]
+        return [str(TRITONSERVER_DIST_DIR / "bin" / "tritonserver"), *arguments]
 
 
-def python_backend_files() -> list[Path]:
-    """What Triton's `backends/python` folder must hold to run models on this Python version."""
-    backend = TRITONSERVER_DIST_DIR / "backends" / "python"
-    stub = get_stub_path(f"{sys.version_info.major}.{sys.version_info.minor}")
-    return [backend / "libtriton_python.so", backend / "triton_python_backend_utils.py", stub]
+class _ProxyWriter(ModelManager):
+    def __init__(self, repository: Path, proxy_files: Sequence[Path]) -> None:
+        super().__init__(triton_url="")
+        self._repository = repository
+        self._proxy_files = proxy_files
+
+    def add_model(self, model: Model, load_model: bool = False) -> None:
+        super().add_model(model)
+        config = model._get_triton_model_config()
+        config.backend_parameters = {}  # only PyTriton's proxy reads them, and clients can see them
+        ModelConfigGenerator(config).to_file(self._repository / model.model_name / "config.pbtxt")
+        code_folder = self._repository / model.model_name / str(model.model_version)
+        code_folder.mkdir()
+        for file in self._proxy_files:
+            shutil.copy(file, code_folder)
+        # Decorators such as `@fill_optionals` read the model's config from the context.
+        for function in model.infer_functions:
+            owner = getattr(function, "__self__", function)
+            context = getattr(owner, "__triton_context__", model.triton_context)
+            context.model_configs[function] = config
+            _inject_triton_context(context, function)
 
 
 def triton_environment() -> dict[str, str]:
@@ -41,23 +95,9 @@ def triton_environment() -> dict[str, str]:
     return _with_our_libpython(environment)
 
 
-def write_model_config(path: Path, model: NonBlockingModel, max_batch_size: int, parameters: Mapping[str, str]) -> None:
-    """Writes the `config.pbtxt` that `Triton.bind` would, without a dynamic batcher."""
-    config = _model_config(model, max_batch_size)
-    config.backend_parameters = dict(parameters)
-    ModelConfigGenerator(config).to_file(path)
-
-
-def give_triton_context(function: Callable[..., Any], model: NonBlockingModel, max_batch_size: int) -> None:
-    """As `Triton.bind` does. Decorators such as `@fill_optionals` read the model's config from it."""
-    context = getattr(getattr(function, "__self__", function), "__triton_context__", None) or TritonContext()
-    context.model_configs[function] = _model_config(model, max_batch_size)
-    _inject_triton_context(context, function)
-
-
-def as_pytriton_request(call: Call) -> Request:
+def as_pytriton_request(inputs: Any, parameters: Any) -> Request:
     """What an inference function gets a list of. Decorators edit it in place, so it holds copies."""
-    return Request(dict(call.inputs), dict(call.parameters))
+    return Request(dict(inputs.items()), dict(parameters or {}))
 
 
 def fix_libpython_for_stock_triton() -> None:
@@ -84,21 +124,3 @@ def _with_our_libpython(environment: dict[str, str]) -> dict[str, str]:
 def _prepend(environment: dict[str, str], variable: str, folder: Path) -> None:
     rest = environment.get(variable)
     environment[variable] = f"{folder}{os.pathsep}{rest}" if rest else str(folder)
-
-
-def _model_config(model: NonBlockingModel, max_batch_size: int) -> TritonModelConfig:
-    return TritonModelConfig(
-        model_name=model.name,
-        max_batch_size=max_batch_size,
-        batching=model.batched,
-        decoupled=model.decoupled,
-        instance_group={DeviceKind.KIND_CPU: 1},
-        inputs=[_as_spec(tensor, f"INPUT_{number}") for number, tensor in enumerate(model.inputs, 1)],
-        outputs=[_as_spec(tensor, f"OUTPUT_{number}") for number, tensor in enumerate(model.outputs, 1)],
-    )
-
-
-def _as_spec(tensor: Tensor, default_name: str) -> TensorSpec:
-    return TensorSpec(
-        name=tensor.name or default_name, shape=tensor.shape, dtype=tensor.dtype, optional=tensor.optional
-    )

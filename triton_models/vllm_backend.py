@@ -18,11 +18,14 @@ from triton_models.wire_format import (
     Answer,
     Row,
     WireFormat,
+    check_one_prompt_input,
     decode_json,
     decode_text,
     optional_inputs,
     sampling_params,
     text_tensor,
+    token_list,
+    token_tensor,
 )
 
 MAX_PARAMETER_BYTES = 2**20
@@ -34,20 +37,25 @@ _EXTRA_OUTPUTS = (
     Tensor(name="num_input_tokens", shape=(1,), dtype=np.uint32),
     Tensor(name="num_output_tokens", shape=(-1,), dtype=np.uint32),
     Tensor(name="engine_stats", shape=(1,), dtype=bytes),
+    Tensor(name="output_ids", shape=(-1, -1), dtype=np.int32),
 )
 _OUTPUT_OF_SWITCH = {f"return_{output.name}": str(output.name) for output in _EXTRA_OUTPUTS}
 _SWITCHES = ("stream", "exclude_input_in_output", "apply_chat_template", *_OUTPUT_OF_SWITCH)
 
 _INPUTS = (
-    Tensor(name="text_input", shape=(1,), dtype=bytes),
-    *optional_inputs(bytes, "sampling_parameters", shape=(1,)),
+    *optional_inputs(bytes, "text_input", "sampling_parameters", shape=(1,)),
+    *optional_inputs(np.int32, "input_ids"),
     *optional_inputs(np.bool_, *_SWITCHES, shape=(1,)),
 )
 _OUTPUTS = (Tensor(name="text_output", shape=(-1,), dtype=bytes), *_EXTRA_OUTPUTS)
 
 
 def _decode(call: Call, timeout: float | None) -> list[Row]:
-    values = {name: tensor.item() for name, tensor in call.inputs.items()}
+    check_one_prompt_input(call.inputs, "text_input")
+    values: dict[str, Any] = {
+        name: token_list(each) if name == "input_ids" else each.item() for name, each in call.inputs.items()
+    }
+    prompt_name = "input_ids" if "input_ids" in values else "text_input"
     streams = values.get("stream", False)
     echoes = not values.get("exclude_input_in_output", streams)
     if streams and echoes:
@@ -59,10 +67,10 @@ def _decode(call: Call, timeout: float | None) -> list[Row]:
     top_n = {"logprobs": parameters.logprobs} if "logprobs" in outputs and parameters.logprobs is not None else {}
     if top_n or "cumulative_logprob" in outputs:
         fields.update(return_log_probs=True, skip_prompt_log_probs=True, top_n_logprobs=top_n.get("logprobs", 0))
-    names = {**parameters.names, "prompt": "text_input", "top_n_logprobs": "logprobs"}
+    names = {**parameters.names, "prompt": prompt_name, "top_n_logprobs": "logprobs"}
     params = sampling_params(fields, names)
     is_chat = values.get("apply_chat_template", False)
-    return [Row(values["text_input"], params, names, is_chat, echoes, streams, outputs, top_n, parameters.n)]
+    return [Row(values[prompt_name], params, names, is_chat, echoes, streams, outputs, top_n, parameters.n)]
 
 
 def _parse(data: bytes) -> dict[str, Any]:
@@ -91,6 +99,8 @@ def _encode(answers: Sequence[Answer], engine: InferenceEngine) -> Tensors:
         reply["num_input_tokens"] = np.array(len(first.prompt), dtype=np.uint32)
     if "num_output_tokens" in wanted:
         reply["num_output_tokens"] = np.array([len(answer.new.tokens) for answer in answers], dtype=np.uint32)
+    if "output_ids" in wanted:
+        reply["output_ids"] = token_tensor([answer.new.tokens for answer in answers])
     if "engine_stats" in wanted:
         reply["engine_stats"] = text_tensor([json.dumps(asdict(engine.stats()) | {"max_seq_len": engine.max_seq_len})])
     return reply

@@ -12,12 +12,14 @@ from engine import InferenceEngine, InferenceRequest, InvalidRequestError, Sampl
 from triton_models.deployable import Call, Tensors
 from triton_models.errors import TritonError
 
+NO_TOKEN = -1  # pads a tensor of token ids
+
 
 @dataclass(frozen=True)
 class Row:
     """One prompt of a call, and what is wanted of it."""
 
-    prompt: bytes
+    prompt: bytes | list[int]
     params: SamplingParams
     # What the client calls "prompt" and each field of `params`, for error messages.
     names: Mapping[str, str]
@@ -63,6 +65,32 @@ class WireFormat:
 
 def optional_inputs(dtype: type, *names: str, shape: tuple[int, ...] = (-1,)) -> tuple[Tensor, ...]:
     return tuple(Tensor(name=name, shape=shape, dtype=dtype, optional=True) for name in names)
+
+
+def check_one_prompt_input(inputs: Tensors, text_name: str) -> None:
+    if (text_name in inputs) == ("input_ids" in inputs):
+        raise TritonError(f"a request needs exactly one of the inputs {text_name} and input_ids")
+
+
+def token_list(padded_ids: np.ndarray) -> list[int]:
+    (present,) = np.nonzero(padded_ids != NO_TOKEN)
+    return padded_ids[present[0] : present[-1] + 1].tolist() if len(present) else []
+
+
+def padded(rows: Sequence[np.ndarray | None], padding: float | bytes) -> np.ndarray:
+    """Stacks rows of unequal length, padded on the right. None is a row that did not ask for the output."""
+    present = [row for row in rows if row is not None]
+    # At least one position, as PyTriton cannot carry an empty tensor.
+    length = max(1, *map(len, present))
+    stacked = np.full((len(rows), length, *present[0].shape[1:]), padding, dtype=present[0].dtype)
+    for index, row in enumerate(rows):
+        if row is not None:
+            stacked[index, : len(row)] = row
+    return stacked
+
+
+def token_tensor(rows: Sequence[Sequence[int]]) -> np.ndarray:
+    return padded([np.array(row, dtype=np.int32) for row in rows], NO_TOKEN)
 
 
 def decode_text(name: str, data: bytes) -> str:

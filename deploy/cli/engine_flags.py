@@ -27,7 +27,9 @@ def load_engine(flags: argparse.Namespace) -> "InferenceEngine":
     from engine.config import EngineConfig
 
     names = [field.name for field in dataclasses.fields(EngineConfig)]
-    options = {name: value for name in names if (value := getattr(flags, _FLAG_OF_OPTION.get(name, name))) is not None}
+    options = {
+        name: value for name in names if (value := getattr(flags, _FLAG_OF_OPTION.get(name, name), None)) is not None
+    }
     engine_class = DynamicInferenceEngine if flags.engine == "dynamic" else StaticInferenceEngine
     try:
         return engine_class.from_pretrained(flags.hf_model_id_path, **options)
@@ -48,6 +50,8 @@ def _add_model_flags(parser: argparse.ArgumentParser, required: bool) -> None:
         default="auto",
         help="the type to compute in (default: auto)",
     )
+    add("--tool_format", metavar="FORMAT", help="how the model writes tool calls (default: read from its template)")
+    add("--reasoning_format", metavar="FORMAT", help="how it marks its reasoning (default: read from its template)")
     add("--quantization", choices=("int8",), help="store the weights in fewer bits (default: off)")
 
 

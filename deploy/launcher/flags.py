@@ -8,7 +8,15 @@ from deploy.cli.arguments import ArgumentParser, positive_int, positive_seconds,
 from deploy.cli.engine_flags import add_engine_flags
 from deploy.health import STALL_TIMEOUT_S
 from deploy.launcher.nemo_flags import add_nemo_flags, apply_nemo_flags
-from deploy.settings import API_KEY_VARIABLE, LOOPBACK, Listener, check_api_key, check_listeners, check_model_name
+from deploy.settings import (
+    API_KEY_VARIABLE,
+    LOOPBACK,
+    MAX_REQUEST_BYTES,
+    Listener,
+    check_api_key,
+    check_listeners,
+    check_model_name,
+)
 
 
 def parse_flags(argv: Sequence[str] | None, prog: str) -> argparse.Namespace:
@@ -88,6 +96,18 @@ def _add_operations_flags(parser: ArgumentParser) -> None:
         ("--stall_timeout", positive_seconds, STALL_TIMEOUT_S, "a step this long makes the server not ready"),
     ):
         add(name, type=kind, default=default, metavar="SECONDS", help=f"{meaning} (default: {default:g})")
+    add(
+        "--max_request_bytes",
+        type=positive_int,
+        default=MAX_REQUEST_BYTES,
+        metavar="N",
+        help=f"the largest request to Triton, after decompression (default: {MAX_REQUEST_BYTES})",
+    )
+    add(
+        "--triton_admin_routes",
+        action="store_true",
+        help="open Triton's shared memory, trace, logging and repository index routes, behind the key",
+    )
     add("--no_request_log", action="store_true", help="do not log a line for each request")
     add("--log_prompts", action="store_true", help="log the start of each prompt and of its answer")
     add("-dm", "--debug_mode", action="store_true", help="show Triton's verbose log, and tracebacks")

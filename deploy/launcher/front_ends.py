@@ -34,6 +34,7 @@ class FrontEnds:
                 self._openai = self._openai_server(flags, metrics)
             if starting is not None:
                 starting.result()
+                self.health.server_outage = self._triton_problem
             # Last, because its ready route answers for both.
             self._openai.start()
         except BaseException:
@@ -79,7 +80,7 @@ class FrontEnds:
     def _triton_problem(self) -> str | None:
         if self.triton is None:
             return "PyTriton is not installed"
-        return None if self.triton.ready else "Triton's models are not loaded"
+        return self.triton.outage
 
 
 def _has_pytriton() -> bool:
@@ -114,6 +115,8 @@ def _deploy_triton(
         # Above what the engine holds, so that the limit that clients meet is the one the user set.
         max_requests_in_flight=2
         * (flags.max_queued_requests + flags.max_batch_size * engine.config.data_parallel_size),
+        max_request_bytes=flags.max_request_bytes,
+        admin_routes=flags.triton_admin_routes,
         pytriton_log_verbose=int(flags.debug_mode),
         health=health,
         metrics=metrics,

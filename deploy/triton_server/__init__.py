@@ -1,8 +1,8 @@
-"""PyTriton's Triton server, with a proxy that lets requests overlap.
+"""PyTriton's Triton server, behind a front that bounds its input and with a proxy that lets requests overlap.
 
-PyTriton's own proxy holds back every request until the batch before it is answered, which defeats
-continuous batching. This one hands each request over and returns at once:
+    client ── front/ ══ tritonserver ── proxy/model.py ══ dispatcher.py ── the bound callable
+              (here)    (process.py)    (Triton's stub)   (here)
 
-    client ── tritonserver ── proxy/model.py ══ Unix socket ══ dispatcher.py ── NonBlockingModel.answer
-              (process.py)    (Triton's Python process)        (this process)
+`══` is a Unix socket in a folder that only our user can enter. The front holds the public ports, so they stay open
+while `supervisor.py` replaces a Triton that has died.
 """

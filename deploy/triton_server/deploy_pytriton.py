@@ -1,14 +1,22 @@
 """NeMo's `DeployPyTriton`, on a Triton server whose requests overlap."""
 
 import contextlib
+import logging
 
 from deploy.errors import ServerError
 from deploy.health import Health
 from deploy.metrics import Metrics
-from deploy.settings import LOOPBACK, TritonSettings, check_model_name
-from deploy.triton_server.blocking import blocking_model
+from deploy.settings import LOOPBACK, MAX_REQUEST_BYTES, TritonSettings, check_model_name
 from deploy.triton_server.server import TritonServer
 from triton_models import ITritonDeployable, LLMDeployable, NonBlockingDeployable
+from triton_models.calling import plain_model
+
+logger = logging.getLogger(__name__)
+
+_OTHER_MODE = "Override triton_infer_fn too, or pass streaming=True."
+# For a deployable that is not a language model, which may take a batch of images and has no timeout of its own.
+MAX_TENSOR_REQUEST_BYTES = 2**30
+LONGEST_REQUEST_S = 86_400
 
 
 class DeployPyTriton:
@@ -16,7 +24,8 @@ class DeployPyTriton:
 
     `max_batch_size` is the most rows that one request may have. With `streaming`, the model of this name
     streams its replies. `health` decides when the models are ready, and `metrics` joins Triton's own on
-    `metrics_port`; an `LLMDeployable` gets both by default. Any thread may call any method.
+    `metrics_port`; an `LLMDeployable` gets both by default. `sibling_models=False` serves this name alone, and
+    `admin_routes` opens Triton's shared memory, trace, logging and repository index. Any thread may call any method.
     """
 
     def __init__(
@@ -38,8 +47,13 @@ class DeployPyTriton:
         max_requests_in_flight: int = 20_000,
         health: Health | None = None,
         metrics: Metrics | None = None,
+        max_request_bytes: int | None = None,
+        admin_routes: bool = False,
+        sibling_models: bool = True,
     ) -> None:
         check_model_name(triton_model_name)
+        if max_request_bytes is None:
+            max_request_bytes = MAX_REQUEST_BYTES if isinstance(model, LLMDeployable) else MAX_TENSOR_REQUEST_BYTES
         self._settings = TritonSettings(
             address=address,
             http_port=http_port if allow_http else None,
@@ -48,19 +62,30 @@ class DeployPyTriton:
             triton_model_version=triton_model_version,
             max_batch_size=max_batch_size,
             max_requests_in_flight=max_requests_in_flight,
+            max_request_bytes=max_request_bytes,
+            request_timeout=(isinstance(model, LLMDeployable) and model.request_timeout) or LONGEST_REQUEST_S,
+            admin_routes=admin_routes,
             log_verbose=int(pytriton_log_verbose),
             api_key=api_key,
         )
         if model is None:
             raise TypeError("model must be an ITritonDeployable, got None")
         if isinstance(model, NonBlockingDeployable):
-            self._models = model.non_blocking_models(triton_model_name, streaming)
+            offered = model.non_blocking_models(triton_model_name, streaming)
+            self._models = [each for each in offered if sibling_models or each.name == triton_model_name]
         else:
-            self._models = [blocking_model(model, triton_model_name, streaming, max_batch_size)]
+            self._models = [plain_model(model, triton_model_name, streaming)]
         if isinstance(model, LLMDeployable):
             health = health or Health(model.engine)
             if metrics is None and metrics_port is not None:
                 metrics = Metrics(model.engine, health)
+        for each in self._models:
+            if each.bypassed_overrides:
+                logger.warning(
+                    "The model %s does not go through %s's %s. %s",
+                    *(each.name, type(model).__name__, " or ".join(each.bypassed_overrides)),
+                    "Pass sibling_models=False to leave it out." if each.name != triton_model_name else _OTHER_MODE,
+                )
         self.model = model
         self.triton_model_name = triton_model_name
         self.triton_model_version = triton_model_version
@@ -75,6 +100,11 @@ class DeployPyTriton:
     def ready(self) -> bool:
         """Whether Triton is up, with every model loaded."""
         return self._server is not None and self._server.ready
+
+    @property
+    def outage(self) -> str | None:
+        """Why Triton itself cannot answer, as while it is restarted; or None."""
+        return "deploy() has not been called" if self._server is None else self._server.outage
 
     @property
     def failure(self) -> Exception | None:
@@ -93,7 +123,7 @@ class DeployPyTriton:
             self._settings,
             failure=lambda: self.model.failure if isinstance(self.model, NonBlockingDeployable) else None,
             problem=self._health.problem if self._health else lambda: None,
-            render_metrics=self._metrics.render if self._metrics else None,
+            render_metrics=self._metrics.render if self._metrics else bytes,
         )
 
     def run(self) -> None:
@@ -101,7 +131,7 @@ class DeployPyTriton:
         self._deployed_server().start()
 
     def serve(self) -> None:
-        """Serves until `stop()` or Ctrl-C. Raises `ServerError` if Triton or the engine fails."""
+        """Serves until `stop()` or Ctrl-C. Raises `ServerError` if the engine fails, or Triton keeps failing."""
         server = self._deployed_server()
         try:
             with contextlib.suppress(KeyboardInterrupt):

@@ -1,175 +1,156 @@
-"""Runs each request that a model's proxy forwards as a task of its own."""
+"""Runs each request that a proxy forwards as a task of its own."""
 
 import asyncio
 import contextlib
 import json
 import logging
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections import deque
+from collections.abc import Sequence
 
+from deploy.log_limit import rate_limited
+from deploy.settings import TritonSettings
+from deploy.triton_server.calls import TAG, ClientCall, ClientCalls
 from deploy.triton_server.proxy import channel
+from deploy.triton_server.statistics import ModelStatistics
 from triton_models.deployable import Call, NonBlockingModel, Tensors
 from triton_models.errors import ErrorCode, TritonError
 
-logger = logging.getLogger(__name__)
+logger = rate_limited(__name__)
 request_log = logging.getLogger("deploy.triton_server.requests")
 
-# Triton announces no cancellation: each request in flight has to be asked about. The pause between
-# rounds grows with their number, so that thousands of waiting requests do not take a core.
-_MIN_CANCEL_CHECK_PAUSE_S = 0.25
-_MAX_CANCEL_CHECK_PAUSE_S = 5.0
-_CANCEL_CHECK_PAUSE_PER_REQUEST_S = 0.001
-_HANG_UP_TIMEOUT_S = 2
+_CANCELLED = "CANCELLED"
 _MAX_LOGGED_ID_CHARS = 128
+# The engine's own error, which names the prompt, comes first.
+_TIMEOUT_MARGIN_S = 1
 
 
 class Dispatcher:
-    """Our end of one model's socket. Lives on one event loop.
+    """Our end of the proxies' socket. It lives on one event loop, and outlasts restarts of Triton."""
 
-    New requests are refused while `problem` returns a reason. Each time that Triton loads the model, a new
-    proxy connects, and the one before it may still be finishing its requests.
-    """
+    def __init__(self, models: Sequence[NonBlockingModel], settings: TritonSettings) -> None:
+        self.models = {model.name: model for model in models}
+        self.settings = settings
+        self.calls = ClientCalls()
+        self.statistics = {name: ModelStatistics() for name in self.models}
+        self.proxies: dict[str, Proxy] = {}
 
-    def __init__(self, model: NonBlockingModel, problem: Callable[[], str | None]) -> None:
-        self.model = model
-        self.proxy_died = False
-        self._problem = problem
-        self._listener: asyncio.Server | None = None
-        self._connections: dict[_Connection, asyncio.Task[None]] = {}
-
-    @property
-    def connected(self) -> bool:
-        return bool(self._connections)
-
-    @property
-    def requests_in_flight(self) -> int:
-        """Any thread may ask."""
-        return sum(len(connection.requests) for connection in list(self._connections))
-
-    async def listen(self, socket_path: Path) -> None:
-        with channel.short_address(socket_path) as address:
-            self._listener = await asyncio.start_unix_server(self._accept, address)
-
-    async def close(self) -> None:
-        """Cancels the requests in flight. Returns when the proxy has failed them, and passed on earlier replies."""
-        if self._listener is not None:
-            self._listener.close()
-        if tasks := list(self._connections.values()):
-            for connection in self._connections:
-                connection.hang_up()
-            await asyncio.wait(tasks, timeout=_HANG_UP_TIMEOUT_S)
-
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connection = _Connection(self.model, self._problem, writer)
-        self._connections[connection] = asyncio.create_task(self._serve(connection, reader))
-
-    async def _serve(self, connection: "_Connection", reader: asyncio.StreamReader) -> None:
-        try:
-            await connection.serve(reader)
-        finally:
-            self.proxy_died |= not connection.unloaded
-            del self._connections[connection]
-
-
-class _Connection:
-    """One proxy, and its requests in flight."""
-
-    def __init__(
-        self, model: NonBlockingModel, problem: Callable[[], str | None], writer: asyncio.StreamWriter
-    ) -> None:
-        self.requests: dict[int, asyncio.Task[None]] = {}
-        self.unloaded = False
-        self._model = model
-        self._problem = problem
-        self._writer = writer
-        self._open = True
-        self._cancel_check: asyncio.TimerHandle | None = None
-
-    async def serve(self, reader: asyncio.StreamReader) -> None:
-        try:
-            with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+    async def serve_proxy(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError), contextlib.closing(writer):
+            _, name = await _read(reader)
+            self.proxies[name] = proxy = Proxy(self, self.models[name], writer)
+            try:
                 while True:
-                    (length,) = channel.LENGTH.unpack(await reader.readexactly(channel.LENGTH.size))
-                    self._handle(channel.decode(await reader.readexactly(length)))
-        finally:
-            self.hang_up()
-            self._writer.close()
-            await asyncio.gather(*self.requests.values(), return_exceptions=True)
+                    proxy.handle(await _read(reader))
+            finally:
+                if self.proxies.get(name) is proxy:
+                    del self.proxies[name]
+                proxy.close()
 
-    def hang_up(self) -> None:
-        if self._open:
-            self._open = False
-            for request in self.requests.values():
-                request.cancel()
-            with contextlib.suppress(OSError):
-                self._writer.write_eof()
 
-    def _handle(self, message: tuple) -> None:
+class Proxy:
+    """One model's connection, and its requests in flight."""
+
+    def __init__(self, dispatcher: Dispatcher, model: NonBlockingModel, writer: asyncio.StreamWriter) -> None:
+        self._settings = dispatcher.settings
+        self._calls = dispatcher.calls
+        self._statistics = dispatcher.statistics[model.name]
+        self._model = model
+        self._writer = writer
+        self._requests: set[asyncio.Task[None]] = set()
+        self._pings: deque[asyncio.Event] = deque()
+
+    async def ping(self) -> None:
+        """Returns when the proxy has answered, or has gone."""
+        self._pings.append(answered := asyncio.Event())
+        self._write(channel.PING)
+        await answered.wait()
+
+    def handle(self, message: tuple) -> None:
         match message:
-            case (channel.REQUEST, request_id, *call) if self._open:
-                self.requests[request_id] = asyncio.create_task(self._answer(request_id, *call))
-                if self._cancel_check is None:
-                    self._schedule_cancel_check()
-            case (channel.CANCELLED, request_ids):
-                for request_id in request_ids:
-                    if request := self.requests.pop(request_id, None):
-                        request.cancel()
-                self._schedule_cancel_check()
-            case (channel.UNLOADED,):
-                self.unloaded = True
+            case (channel.BATCH, requests):
+                self._statistics.executions += 1
+                for request in requests:
+                    self._requests.add(task := asyncio.create_task(self._answer(*request)))
+                    task.add_done_callback(self._requests.discard)
+            case (channel.PONG,):
+                self._pings.popleft().set()
 
-    async def _answer(self, request_id: int, inputs: Tensors, parameters: str, client_id: str) -> None:
-        began = time.monotonic()
-        outcome = "OK"
+    def close(self) -> None:
+        self._writer.close()
+        for request in self._requests:
+            request.cancel()
+        for ping in self._pings:
+            ping.set()
+
+    async def _answer(self, request_id: int, inputs: Tensors, parameters_json: str, client_id: str) -> None:
+        arrival = began = time.monotonic_ns()
+        task, client, outcome = asyncio.current_task(), None, "OK"
+        assert task is not None
         try:
-            if problem := self._problem():
-                raise TritonError(problem, ErrorCode.UNAVAILABLE)
-            await self._relay(request_id, Call(inputs, _parse_parameters(parameters), client_id))
+            parameters = _parse_parameters(parameters_json)
+            client = self._calls.get(str(parameters.pop(TAG, "")))
+            if client is None or client.ended:
+                raise asyncio.CancelledError
+            arrival = client.arrival_ns or began
+            client.requests.add(task)
+            await self._relay(request_id, Call(inputs, parameters, client_id), client)
+            client.on_success()
         except TritonError as error:
-            outcome = error.code.value
-            self._write(channel.ERROR, request_id, outcome, str(error))
+            outcome, message = error.code.value, str(error)
         except (Exception, asyncio.CancelledError) as error:
-            if self._open and request_id in self.requests and not self._writer.is_closing():
-                logger.exception("A request to %s failed unexpectedly", self._model.name)
-                outcome = ErrorCode.INTERNAL.value
-                self._write(channel.ERROR, request_id, outcome, f"{type(error).__name__}: {error}")
+            if client is None or client.ended or task.cancelling():
+                outcome, message = _CANCELLED, "the request was cancelled"
             else:
-                outcome = "CANCELLED"  # By us, and the proxy tells the client.
-        finally:
-            self.requests.pop(request_id, None)
+                logger.exception("A request to %s failed unexpectedly", self._model.name)
+                outcome, message = ErrorCode.INTERNAL.value, f"{type(error).__name__}: {error}"
+        if client is not None:
+            client.requests.discard(task)
+        if outcome != "OK":
+            self._write(channel.ERROR, request_id, outcome, message, to=client)
+
+        compute_ns = time.monotonic_ns() - began
+        rows = len(next(iter(inputs.values()))) if self._model.batched else 1
+        self._statistics.record(outcome, rows, began - arrival, compute_ns)
         # Not the error's message, which may quote the prompt.
         logged_id = client_id[:_MAX_LOGGED_ID_CHARS] or f"#{request_id}"
-        request_log.info("triton %s %s %.3f s id=%r", self._model.name, outcome, time.monotonic() - began, logged_id)
+        request_log.info("triton %s %s %.3f s id=%r", self._model.name, outcome, compute_ns / 1e9, logged_id)
 
-    async def _relay(self, request_id: int, call: Call) -> None:
-        async with contextlib.aclosing(self._model.answer(call)) as replies:
-            if not self._model.decoupled:
-                self._write(channel.REPLY, request_id, await anext(replies))
-                return
-            async for reply in replies:
-                self._write(channel.PART, request_id, reply)
-                # The model is not asked for more until the proxy catches up, so a stream buffers one reply.
-                await self._writer.drain()
-                # `drain` returns at once while there is room, and the other requests need their turn.
-                await asyncio.sleep(0)
+    async def _relay(self, request_id: int, call: Call, client: ClientCall) -> None:
+        limit, seconds = self._settings.max_requests_in_flight, self._settings.request_timeout
+        if len(self._requests) > limit:
+            message = f"the server is at its limit of {limit} requests in flight; retry later"
+            raise TritonError(message, ErrorCode.UNAVAILABLE)
+        timeout = asyncio.timeout(seconds + _TIMEOUT_MARGIN_S)
+        try:
+            async with timeout, contextlib.aclosing(self._model.answer(call)) as replies:
+                if not self._model.decoupled:
+                    self._write(channel.REPLY, request_id, await anext(replies), to=client)
+                    return
+                async for reply in replies:
+                    self._write(channel.PART, request_id, reply, to=client)
+                    # The model is not asked for more while the client or the proxy is behind.
+                    await client.wait_for_reader()
+                    await self._writer.drain()
+                    # Both return at once while there is room, and the other requests need their turn.
+                    await asyncio.sleep(0)
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            raise TritonError(f"the request took longer than {seconds:g} s", ErrorCode.UNAVAILABLE) from None
         # With no tensors: PyTriton's client drops those of a final response.
         self._write(channel.REPLY, request_id, None)
 
-    def _write(self, *message: object) -> None:
-        if self._open and not self._writer.is_closing():
+    def _write(self, *message: object, to: ClientCall | None = None) -> None:
+        if not self._writer.is_closing():
             self._writer.write(channel.encode(*message))
+            if to is not None:
+                to.count_reply()
 
-    def _schedule_cancel_check(self) -> None:
-        pause = len(self.requests) * _CANCEL_CHECK_PAUSE_PER_REQUEST_S
-        pause = min(max(pause, _MIN_CANCEL_CHECK_PAUSE_S), _MAX_CANCEL_CHECK_PAUSE_S)
-        self._cancel_check = asyncio.get_running_loop().call_later(pause, self._check_for_cancels)
 
-    def _check_for_cancels(self) -> None:
-        if self.requests:
-            self._write(channel.FIND_CANCELLED)
-        else:
-            self._cancel_check = None
+async def _read(reader: asyncio.StreamReader) -> tuple:
+    (length,) = channel.LENGTH.unpack(await reader.readexactly(channel.LENGTH.size))
+    return channel.decode(await reader.readexactly(length))
 
 
 def _parse_parameters(text: str) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""The folder that Triton runs from: its Python backend, and a model repository of proxies."""
+"""The folder that Triton runs in. It holds PyTriton's workspace, and the sockets that Triton listens on."""
 
 import contextlib
 import fcntl
@@ -7,13 +7,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from deploy.settings import TritonSettings
-from triton_models.deployable import NonBlockingModel
-from triton_models.pytriton_internals import python_backend_files, write_model_config
-
 SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "tideloop-triton-"
-_PROXY_FILES = [Path(__file__).parent / "proxy" / name for name in ("model.py", "channel.py")]
+HTTP_SOCKET = "http.sock"
+METRICS_SOCKET = "metrics.sock"
+GRPC_SOCKET = "grpc.sock:1"  # Triton appends the port to whatever address it is given
 
 
 class Workspace:
@@ -27,36 +25,17 @@ class Workspace:
         with contextlib.suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_EX)
         self.shared_memory_prefix = f"{self.path.name}-"
-        self.model_repository = self.path / "models"
         self.backends = self.path / "backends"
-        self._withdrawn = self.path / "withdrawn"
-        python_backend = self.backends / "python"
-        for folder in (self.model_repository, self._withdrawn, python_backend):
-            folder.mkdir(parents=True)
-        for file in python_backend_files():
-            (python_backend / file.name).symlink_to(file)
+        self.backends.mkdir()
 
-    def add_proxy(self, model: NonBlockingModel, settings: TritonSettings) -> Path:
-        """Puts a proxy for `model` in the repository. Returns the socket that it will connect to."""
-        folder = self.model_repository / model.name
-        code_folder = folder / str(settings.triton_model_version)
-        code_folder.mkdir(parents=True)
-        for file in _PROXY_FILES:
-            shutil.copy(file, code_folder)
-        # A file in the way: Triton would take new bytecode for a change to the model, and load it again.
-        (code_folder / "__pycache__").touch()
-        socket_path = Path(tempfile.mkdtemp(dir=self.path)) / "dispatcher.sock"
-        parameters = {"socket": str(socket_path), "max_requests_in_flight": str(settings.max_requests_in_flight)}
-        write_model_config(folder / "config.pbtxt", model, settings.max_batch_size, parameters)
-        return socket_path
+    def address(self, socket_name: str) -> str:
+        """One that fits the kernel's 107 bytes, however long TMPDIR is."""
+        return f"/proc/self/fd/{self._lock}/{socket_name}"
 
-    def offer_models(self, offered: bool) -> None:
-        """Triton watches the repository. A model that leaves it stops being ready, and finishes what it has."""
-        source, target = self._withdrawn, self.model_repository
-        if not offered:
-            source, target = target, source
-        for folder in list(source.iterdir()):
-            folder.rename(target / folder.name)
+    def clean_up_after_triton(self) -> None:
+        _remove_shared_memory(self.path)
+        for name in (HTTP_SOCKET, METRICS_SOCKET, GRPC_SOCKET):
+            (self.path / name).unlink(missing_ok=True)
 
     def remove(self) -> None:
         _remove(self.path)
@@ -76,6 +55,10 @@ def _remove_abandoned() -> None:
 
 
 def _remove(workspace: Path) -> None:
+    _remove_shared_memory(workspace)
+    shutil.rmtree(workspace, ignore_errors=True)
+
+
+def _remove_shared_memory(workspace: Path) -> None:
     for region in SHARED_MEMORY.glob(f"{workspace.name}-*"):
         region.unlink(missing_ok=True)
-    shutil.rmtree(workspace, ignore_errors=True)

@@ -124,6 +124,21 @@ def test_dropping_an_http_stream_frees_its_request(client, echo):
     wait_until(lambda: echo.held == 0)
 
 
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("infer", {"inputs": [{"name": "prompts", "shape": [1, 1], "datatype": "BYTES", "data": ["hold"]}]}),
+        ("generate", {"prompts": "hold"}),
+    ],
+)
+def test_dropping_a_unary_http_call_frees_its_request(client, echo, route, body):
+    connection = http.client.HTTPConnection("127.0.0.1", client.ports.http, timeout=TIMEOUT_S)
+    connection.request("POST", f"/v2/models/llm/{route}", json.dumps(body))
+    wait_until(lambda: echo.held == 1)
+    connection.close()
+    wait_until(lambda: echo.held == 0)
+
+
 def test_a_grpc_deadline_frees_its_request(client, echo):
     errors = queue.SimpleQueue()
     inputs = triton_inputs(tritonclient.grpc, ["hold"], {})
@@ -209,20 +224,24 @@ def test_an_error_has_its_status_and_fails_one_request(client, echo, prompt, htt
     assert bystander.result() == ["hold"]
 
 
-def test_it_listens_only_on_loopback_and_on_the_given_ports(shared, client):
-    listening = {
+def listening(processes):
+    return {
         (connection.laddr.ip.removeprefix("::ffff:"), connection.laddr.port)
-        for process in shared[2]
+        for process in processes
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
     }
-    assert listening == {("127.0.0.1", port) for port in (client.ports.http, client.ports.grpc, client.ports.metrics)}
+
+
+def test_it_listens_only_on_loopback_and_on_the_given_ports_and_triton_on_none(shared, client):
+    ports = {("127.0.0.1", port) for port in (client.ports.http, client.ports.grpc, client.ports.metrics)}
+    ours = listening([psutil.Process()])
+    assert ports <= ours and {address for address, _ in ours} == {"127.0.0.1"}
+    assert listening(shared[2]) == set()
 
 
 def test_each_model_is_loaded_once(shared):
     triton, *others = shared[2]
-    # By now Triton has looked at its repository for changes.
-    wait_until(lambda: time.time() > triton.create_time() + 3)
     assert set(triton.children()) == set(others[:2])
 
 
@@ -238,7 +257,7 @@ def assert_cannot_administer(api, headers=None):
         api.unregister_system_shared_memory,
         api.get_cuda_shared_memory_status,
     ):
-        with pytest.raises(InferenceServerException, match="restricted"):
+        with pytest.raises(InferenceServerException, match=r"restricted: .*(--triton_admin_routes|its own models)"):
             call(headers=headers)
 
 
@@ -271,9 +290,7 @@ def test_the_key_opens_inference_and_nothing_else_and_is_not_on_show():
         assert "restricted" in str(errors.get(timeout=TIMEOUT_S))
         client.grpc.stop_stream(cancel_requests=True)
 
-        rules = [argument for argument in processes[0].cmdline() if "triton-access-token=" in argument]
-        assert len(rules) == 4
-        assert all(set(rule.partition("triton-access-token=")[2]) == {"*"} for rule in rules)
+        assert not any("restricted" in argument for argument in processes[0].cmdline())
         assert not any(key in " ".join(process.cmdline()) for process in processes)
 
 
@@ -283,17 +300,22 @@ def test_the_models_are_not_ready_during_a_problem_and_finish_what_they_have():
     with running(Echo(with_stream=True), health=health) as (server, client, _):
 
         def readiness():
-            return {client.grpc.is_model_ready(name) for name in server.model_names} | {server.ready}
+            routes = {fetch(client.ports.http, path)[0] == 200 for path in ("/v2/health/ready", "/v2/models/llm/ready")}
+            models = {client.grpc.is_model_ready(name) for name in server.model_names}
+            return routes | models | {server.ready, client.grpc.is_server_ready()}
 
         assert readiness() == {True}
+        assert [client.grpc.is_model_ready(*model) for model in (("llm", "1"), ("llm", "2"), ("other",))] == [1, 0, 0]
+        assert fetch(client.ports.http, "/v2/models/llm/versions/2/ready")[0] == 400
         earlier = client.start(["hold"])
         wait_until(lambda: server.model.held == 1)
         problems.append("stuck")
-        with pytest.raises(InferenceServerException, match=r"UNAVAILABLE\] stuck|no available versions"):
+        with pytest.raises(InferenceServerException, match=r"UNAVAILABLE\] stuck"):
             client.ask(["too late"])
         wait_until(lambda: readiness() == {False})
-        with pytest.raises(InferenceServerException, match="no available versions"):
-            client.ask(["much too late"])
+        with pytest.raises(InferenceServerException, match=r"503\] stuck"):
+            client.ask(["much too late"], "http")
+        assert client.grpc.is_server_live()
         problems.clear()
         wait_until(lambda: readiness() == {True})
         assert client.ask(["back"]) == ["back"]
@@ -320,8 +342,8 @@ def test_the_arguments_are_nemos_in_nemos_order():
 
 
 def test_stop_fails_waiting_clients_and_leaves_nothing_behind(tmp_path, monkeypatch):
-    # Longer than a Unix socket's address may be.
-    temporary = tmp_path / ("long" * 30)
+    # Longer than a Unix socket's address may be, and with spaces.
+    temporary = tmp_path / ("so long" * 20)
     temporary.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     with running(Echo()) as (server, client, _), ThreadPoolExecutor() as threads:
@@ -337,25 +359,12 @@ def test_stop_fails_waiting_clients_and_leaves_nothing_behind(tmp_path, monkeypa
     assert not list(temporary.iterdir())
 
 
-@pytest.fixture(scope="module")
-def same_ports():
-    """Each server that gets these starts where one has just died."""
-    return Ports.free()
-
-
-@pytest.mark.parametrize(
-    ("victim", "message"),
-    [("triton", "killed by signal 9"), ("proxy", "Python process exited"), ("model", "out of order")],
-)
-def test_serve_raises_when_a_part_fails_and_no_client_is_left_waiting(victim, message, same_ports):
-    with running(Echo(), same_ports) as (server, client, processes):
+def test_serve_raises_when_the_model_fails_and_no_client_is_left_waiting():
+    with running(Echo()) as (server, client, _):
         waiting = client.start(["hold"])
         wait_until(lambda: server.model.held == 1)
-        if victim == "model":
-            server.model.failure = RuntimeError("out of order")
-        else:
-            processes[0 if victim == "triton" else 1].kill()
-        with pytest.raises(ServerError, match=message):
+        server.model.failure = RuntimeError("out of order")
+        with pytest.raises(ServerError, match="out of order"):
             server.serve()
         with pytest.raises(InferenceServerException):
             waiting.result()
@@ -378,7 +387,7 @@ def test_a_python_process_that_cannot_start_is_an_error_with_its_reason(tmp_path
 
 
 def test_a_slow_start_is_given_up(monkeypatch):
-    monkeypatch.setattr("deploy.triton_server.server.LOAD_TIMEOUT_S", 0)
+    monkeypatch.setattr("deploy.triton_server.supervisor.LOAD_TIMEOUT_S", 0)
     with pytest.raises(ServerError, match="did not load its models within 0 s"):
         deploy(Echo(), Ports.free()).run()
 

@@ -126,8 +126,10 @@ def test_the_manuals_servers_answer(tiny_model):
         exec(example.replace("model=", f"http_port={ports.http}, grpc_port={ports.grpc}, model="), names)
         return names["answer"]
 
-    with_engine, double = examples("serving.md", "python")
+    with_engine, guarded, double = examples("deployables.md", "python")
     assert answer_of(with_engine, lambda: Client(ports).ask(["Hello"], max_length=2)) != [""]
+    refused = answer_of(guarded, lambda: fetch(ports.http, "/v2/models/llm/generate", {"prompts": "my password"}))
+    assert refused == (400, '{"error":"prompts must not mention passwords"}')
     body = {"inputs": [{"name": "x", "shape": [1, 2], "datatype": "FP32", "data": [1, 4]}]}
     _, reply = answer_of(double, lambda: fetch(ports.http, "/v2/models/double/infer", body))
     assert json.loads(reply)["outputs"][0]["data"] == [2, 8]

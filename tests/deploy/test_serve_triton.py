@@ -1,5 +1,6 @@
 """The launcher as a user runs it: a process, its output, its signals and its exit status."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
@@ -147,12 +149,34 @@ class TestARealModel:
         assert subprocess.run([*check, str(launcher.ports.openai)]).returncode == 0
         assert subprocess.run([*check, str(Ports.free().openai)]).returncode == 1
 
-    def test_it_fails_when_triton_dies(self, launcher):
-        descendants = launcher.descendants()
-        next(process for process in descendants if process.name() == "tritonserver").kill()
+    def test_triton_is_restarted_beside_the_openai_api_until_it_keeps_failing(self, launcher):
+        ports, seen = launcher.ports, set()
+        answer = Client(ports).ask(["Hello"], max_length=4)
+
+        def triton():
+            seen.update(descendants := launcher.descendants())
+            return next((each for each in descendants if not is_gone(each) and each.name() == "tritonserver"), None)
+
+        (frozen := triton()).suspend()
+        wait_until(lambda: readiness(ports) == {False})
+        assert json.loads(complete(ports)[1])["choices"][0]["text"] == answer[0]
+        frozen.kill()
+        launcher.read_until("Restarting Triton: Triton was killed by signal 9")
+        wait_until(lambda: readiness(ports) == {True})
+        assert Client(ports).ask(["Hello"], max_length=4) == answer
+
+        def kill_any_triton():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process := triton():
+                    process.kill()
+            return launcher.process.poll() is not None
+
+        wait_until(kill_any_triton)
         assert launcher.wait() == 1
-        assert launcher.output.endswith("error: Triton was killed by signal 9\n")
-        assert all(is_gone(process) for process in descendants)
+        assert launcher.output.endswith(
+            "error: Triton failed 5 times in a row, and is not restarted again: Triton was killed by signal 9\n"
+        )
+        assert all(is_gone(process) for process in seen)
 
 
 class TestABusyServer:
@@ -193,7 +217,7 @@ class TestABusyServer:
                 launcher.process.terminate()
                 launcher.read_until("Draining: waiting up to 100 s for 2 requests")
                 assert "shutting down" in complete(launcher.ports)[1]
-                with pytest.raises(InferenceServerException, match=r"shutting down|no available versions"):
+                with pytest.raises(InferenceServerException, match="shutting down"):
                     Client(launcher.ports).ask(["Hello"])
                 wait_until(lambda: readiness(launcher.ports) == {False})
             finally:

@@ -5,24 +5,22 @@ that only our user can enter. Messages hold only built-in types and arrays, sinc
 this module under different names.
 """
 
-import contextlib
-import os
 import pickle
 import struct
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+SOCKET = "dispatcher.sock"  # in Triton's working directory
+
 # Proxy to dispatcher.
-REQUEST = "request"  # request id, input tensors, the client's parameters as JSON, the client's id
-CANCELLED = "cancelled"  # request ids; the answer to FIND_CANCELLED
-UNLOADED = "unloaded"  # The proxy is about to hang up, and has not crashed.
+HELLO = "hello"  # the model's name
+BATCH = "batch"  # for each request: its id, input tensors, the client's parameters as JSON, and the client's id
+PONG = "pong"
 
 # Dispatcher to proxy. A request ends with a REPLY or an ERROR.
 PART = "part"  # request id, output tensors
 REPLY = "reply"  # request id, output tensors, or None at the end of a stream
 ERROR = "error"  # request id, name of a Triton error code, message
-FIND_CANCELLED = "find cancelled"
+PING = "ping"
 
 LENGTH = struct.Struct("<Q")
 
@@ -34,13 +32,3 @@ def encode(*message: Any) -> bytes:
 
 def decode(body: bytes) -> tuple[Any, ...]:
     return pickle.loads(body)
-
-
-@contextlib.contextmanager
-def short_address(socket_path: Path) -> Iterator[str]:
-    """An address for the socket that fits the kernel's 107 bytes, however long TMPDIR is."""
-    folder = os.open(socket_path.parent, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{folder}/{socket_path.name}"
-    finally:
-        os.close(folder)

@@ -1,0 +1,236 @@
+"""Triton's gRPC port: checks each request, and passes the messages on as bytes."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from functools import partial
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf import json_format
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.wrappers_pb2 import UInt32Value
+from grpc.aio import ServicerContext as Context
+from tritonclient.grpc import service_pb2 as messages
+
+from deploy.errors import ServerError
+from deploy.http_server import GRACE_S, raise_open_file_limit
+from deploy.settings import TRITON_KEY_HEADER, Listener
+from deploy.triton_server.calls import TAG, ClientCall
+from deploy.triton_server.front import checks
+from deploy.triton_server.front.gate import Access, Gate, HeldBytes, Refusal
+from deploy.triton_server.statistics import correct_route
+
+T = TypeVar("T")
+
+_SERVICE = "/inference.GRPCInferenceService/"
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+_OPEN_METHODS = ("ServerLive", "ServerReady", "ServerMetadata", "ModelReady", "ModelMetadata", "ModelConfig")
+# Triton's other methods are for administration.
+_ACCESS = {
+    **dict.fromkeys((*_OPEN_METHODS, "ModelStatistics", "Check"), Access.OPEN),
+    **dict.fromkeys(("ModelInfer", "ModelStreamInfer"), Access.INFERENCE),
+    **dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload"), Access.MODEL_CONTROL),
+}
+_SERVING, _NOT_SERVING = 1, 2
+_KEY = f"triton-grpc-protocol-{TRITON_KEY_HEADER}"
+_FORWARDED_METADATA = ("triton_grpc_error", "traceparent", "tracestate")
+_CODE_OF_STATUS = {
+    HTTPStatus.BAD_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
+    HTTPStatus.FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
+    HTTPStatus.SERVICE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+}
+_CLIENT_LEFT = (grpc.aio.BaseError, asyncio.InvalidStateError)
+_SHARE_OF_OPEN_FILES = 0.1
+_MAX_MESSAGE_CHARS = 2000  # a client refuses a status with much more
+
+
+def grpc_server(gate: Gate, listener: Listener) -> grpc.aio.Server:
+    calls = 2 * gate.settings.max_requests_in_flight * len(gate.dispatcher.models) + 1000
+    options = {
+        "grpc.max_receive_message_length": gate.settings.max_request_bytes,
+        "grpc.max_allowed_incoming_connections": int(_SHARE_OF_OPEN_FILES * raise_open_file_limit()),
+        "grpc.so_reuseport": False,
+        # Or a burst of more than a thousand calls would have some cancelled before we see them.
+        "grpc.server.max_pending_requests": calls,
+        "grpc.server.max_pending_requests_hard_limit": calls,
+    }
+    server = grpc.aio.server(handlers=[_Relay(gate)], options=list(options.items()), maximum_concurrent_rpcs=calls)
+    try:
+        server.add_insecure_port(f"{listener.ip}:{listener.port}")
+    except RuntimeError:
+        raise ServerError(f"cannot listen for gRPC on {listener.address}:{listener.port}") from None
+    return server
+
+
+class _Relay(grpc.GenericRpcHandler):
+    """No call to Triton is ever cancelled, since Triton 2.51 can crash when a cancel races with a reply.
+
+    When a client leaves, the dispatcher ends its requests, and Triton's replies are read and dropped.
+    """
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self._tasks: set[asyncio.Task[Any]] = set()
+        # Each method takes its requests as a stream, so that the key is checked before any is read.
+        self._handlers = {
+            method: grpc.stream_unary_rpc_method_handler(partial(self._serve, self._unary, method))
+            for method in (_HEALTH_CHECK, *(_SERVICE + name for name in _method_names()))
+        }
+        method = _SERVICE + "ModelStreamInfer"
+        self._handlers[method] = grpc.stream_stream_rpc_method_handler(partial(self._serve, self._stream, method))
+
+    def service(self, details: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler | None:
+        return self._handlers.get(details.method)
+
+    async def _serve(self, relay: Callable[..., Awaitable[Any]], method: str, _requests: Any, context: Context) -> Any:
+        sent = dict(context.invocation_metadata() or ())
+        access = _ACCESS.get(method.rpartition("/")[2], Access.ADMIN)
+        try:
+            key_refusal = f"This protocol is restricted, expecting header '{_KEY}'"
+            self._gate.check_access(access, str(sent.get(_KEY, "")), key_refusal)
+            return await relay(method, [(name, sent[name]) for name in _FORWARDED_METADATA if name in sent], context)
+        except Refusal as refusal:
+            code, message = _CODE_OF_STATUS[refusal.status], str(refusal)
+        except grpc.aio.AioRpcError as error:
+            code, message = error.code(), error.details() or ""
+            supervisor = self._gate.supervisor
+            supervisor.notice_error(message)
+            if not supervisor.running or supervisor.upstream.grpc.get_state() is not grpc.ChannelConnectivity.READY:
+                code, message = grpc.StatusCode.UNAVAILABLE, str(self._gate.triton_lost())
+        return await context.abort(code, message[:_MAX_MESSAGE_CHARS])
+
+    async def _unary(self, method: str, metadata: list[tuple[str, Any]], context: Context) -> bytes:
+        name, timeout = method.rpartition("/")[2], self._gate.settings.request_timeout + GRACE_S
+        request = None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                request = await context.read()
+        if not isinstance(request, bytes):
+            raise Refusal("the call has no request")
+        if (health := self._health(name, request)) is not None:
+            return health.SerializeToString()
+
+        async def forward(*tag: tuple[str, str]) -> bytes:
+            return await self._gate.triton().grpc.unary_unary(method)(request, metadata=[*metadata, *tag])
+
+        with self._gate.holding() as held:
+            held.add(len(request))
+            if name != "ModelInfer":
+                reply = await self._to_its_end(forward())
+                return self._corrected_statistics(reply) if name == "ModelStatistics" else reply
+            with self._gate.dispatcher.calls.open() as call:
+                await self._admit(_parse(messages.ModelInferRequest, request), len(request))
+                return await self._to_its_end(forward((TAG, call.tag)))
+
+    def _health(self, method_name: str, request: bytes) -> Message | None:
+        match method_name:
+            case "ServerLive":
+                return messages.ServerLiveResponse(live=True)
+            case "ServerReady":
+                return messages.ServerReadyResponse(ready=self._gate.unready_reason() is None)
+            case "ModelReady":
+                model = _parse(messages.ModelReadyRequest, request)
+                return messages.ModelReadyResponse(ready=self._gate.unready_reason(model.name, model.version) is None)
+            case "Check":  # gRPC's own health check, whose reply is a number in the first field
+                return UInt32Value(value=_NOT_SERVING if self._gate.unready_reason() else _SERVING)
+        return None
+
+    async def _stream(self, method: str, metadata: list[tuple[str, Any]], context: Context) -> None:
+        with self._gate.dispatcher.calls.open(streams=True, many_requests=True) as call, self._gate.holding() as held:
+            call.on_success = held.release_one
+            client = _StreamClient(context, call, self._gate.settings.request_timeout)
+            requests = self._admitted_requests(client, held)
+            replies = self._gate.triton().grpc.stream_stream(method)(requests, metadata=[*metadata, (TAG, call.tag)])
+            await self._to_its_end(self._pass_back(replies, client, held))
+        if client.stalled:
+            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "a reply was not read within the request timeout")
+
+    async def _admitted_requests(self, client: "_StreamClient", held: HeldBytes) -> AsyncIterator[bytes]:
+        while (data := await client.next_request()) is not None:
+            request = messages.ModelInferRequest()
+            try:
+                await self._admit(request := _parse(messages.ModelInferRequest, data), len(data))
+                if client.call.ended:
+                    return
+                held.add(len(data))
+            except Refusal as refusal:  # as in Triton, the stream's other requests go on
+                reply = messages.ModelStreamInferResponse(error_message=str(refusal))
+                reply.infer_response.id = request.id
+                reply.infer_response.parameters["triton_final_response"].bool_param = True
+                await client.deliver(reply.SerializeToString())
+            else:
+                yield data
+
+    async def _pass_back(self, replies: AsyncIterator[bytes], client: "_StreamClient", held: HeldBytes) -> None:
+        async for reply in replies:
+            if error := messages.ModelStreamInferResponse.FromString(reply).error_message:
+                self._gate.supervisor.notice_error(error)
+                held.release_one()
+            await client.deliver(reply)
+            client.call.count_delivered(1)
+
+    async def _admit(self, request: messages.ModelInferRequest, size: int) -> None:
+        checks.check_counts(inputs=request.inputs, outputs=request.outputs, parameters=request.parameters)
+        tensors = [
+            checks.DeclaredTensor(each.name, each.datatype, list(each.shape), "shared_memory_region" in each.parameters)
+            for each in request.inputs
+        ]
+        checks.check_tensors(tensors, size, self._gate.is_batched(request.model_name))
+        await self._gate.admit(request.model_name)
+
+    def _corrected_statistics(self, reply: bytes) -> bytes:
+        tritons = json_format.MessageToDict(
+            messages.ModelStatisticsResponse.FromString(reply), preserving_proto_field_name=True
+        )
+        corrected = correct_route(tritons, self._gate.dispatcher.statistics)
+        return json_format.ParseDict(corrected, messages.ModelStatisticsResponse()).SerializeToString()
+
+    def _to_its_end(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """The work goes on when the caller is cancelled."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return asyncio.shield(task)
+
+
+class _StreamClient:
+    """The client of a stream, which is given up once it has left a reply unread for `timeout` seconds."""
+
+    def __init__(self, context: Context, call: ClientCall, timeout: float) -> None:
+        self.call = call
+        self.stalled = False
+        self._context = context
+        self._timeout = timeout
+        self._writing = asyncio.Lock()
+
+    async def next_request(self) -> bytes | None:
+        """None at the end. A client that reads no replies gets no further requests in."""
+        async with self._writing:
+            pass
+        with contextlib.suppress(*_CLIENT_LEFT):
+            if not self.call.ended and isinstance(data := await self._context.read(), bytes):
+                return data
+        return None
+
+    async def deliver(self, reply: bytes) -> None:
+        async with self._writing:
+            if self.call.ended:
+                return
+            try:
+                async with asyncio.timeout(self._timeout):
+                    await self._context.write(reply)
+            except (TimeoutError, *_CLIENT_LEFT) as error:
+                self.stalled = isinstance(error, TimeoutError)
+                self.call.end()
+
+
+def _method_names() -> list[str]:
+    return list(messages.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods_by_name)
+
+
+def _parse(message_type: Any, data: bytes) -> Any:
+    try:
+        return message_type.FromString(data)
+    except DecodeError as error:
+        raise Refusal(f"the request cannot be read: {error}") from None
