@@ -10,6 +10,7 @@ import torch
 from engine.models.megatron.parameters import EMBEDDING, Parameters
 from engine.models.megatron.settings import Settings
 from engine.models.megatron.torch_dist import StoredTensor
+from engine.models.megatron.unpickling import allocate
 
 _Step = Callable[[torch.Tensor], torch.Tensor]
 
@@ -187,8 +188,8 @@ class _Gpt2Mapping(_Mapping):
 
 
 def _from_each_group(fused: torch.Tensor, groups: int, rows: slice) -> torch.Tensor:
-    # A copy, as a view would keep the other two parts in memory.
-    return fused.unflatten(0, (groups, -1))[:, rows].clone(memory_format=torch.contiguous_format).flatten(0, 1)
+    part = fused.unflatten(0, (groups, -1))[:, rows]
+    return allocate(part.shape, part.dtype).copy_(part).flatten(0, 1)
 
 
 def _queries_keys_values(fused: torch.Tensor, heads: int) -> torch.Tensor:

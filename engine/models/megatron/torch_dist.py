@@ -10,9 +10,9 @@ import torch
 from engine.errors import ModelLoadError
 from engine.models.files import reading
 from engine.models.megatron.storage import Folder, Span
-from engine.models.megatron.unpickling import read_pickle, read_saved_object
+from engine.models.megatron.unpickling import STORAGES, allocate, read_pickle, read_saved_object, read_saved_tensor
 
-_DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16)}
+_DTYPES = {str(dtype): dtype for dtype in STORAGES}
 _TRAINING_STATE = re.compile(r"(^|\.)(optimizer|opt_param_scheduler|rng_state|rerun_state\w*|_extra_state\d*)([./]|$)")
 _COMMON_STATE = "common_state/shard_0_1"
 
@@ -25,11 +25,10 @@ class Chunk:
     index: tuple[int, ...] = ()  # picks that part on the leading axes
 
     def load(self, dtype: torch.dtype) -> torch.Tensor:
-        with self.span.open() as file:
-            tensor = torch.load(file, map_location="cpu", weights_only=True)
-            if tensor.dtype != dtype or tensor.numel() != math.prod(self.shape):
-                raise ModelLoadError(f"{self.span} does not agree with .metadata; it may be from another save")
-            return tensor.detach().reshape(self.shape)[self.index]
+        tensor = read_saved_tensor(self.span, dtype)
+        if tensor.numel() != math.prod(self.shape):
+            raise ModelLoadError(f"{self.span} does not agree with .metadata; it may be from another save")
+        return tensor.reshape(self.shape)[self.index]
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +61,7 @@ class StoredTensor:
         first = self.chunks[0]
         if len(self.chunks) == 1 and math.prod(first.shape) < 2 * math.prod(self.shape):  # a view wastes little
             return self._inside(first).contiguous()
-        whole = torch.zeros(self.shape, dtype=self.dtype)
+        whole = allocate(self.shape, self.dtype)
         for chunk in self.chunks:
             ranges = zip(chunk.offsets, chunk.shape[len(chunk.index) :], strict=True)
             whole[tuple(slice(max(offset, 0), offset + size) for offset, size in ranges)] = self._inside(chunk)

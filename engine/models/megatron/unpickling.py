@@ -1,11 +1,23 @@
 """Reads a checkpoint's pickles as plain data. Nothing that they name is imported or called."""
 
+import math
+import mmap
 import pickle
 import zipfile
 from typing import IO, Any
 
+import torch
+
 from engine.errors import ModelLoadError
 from engine.models.megatron.storage import Span
+
+STORAGES = {
+    torch.float32: "torch.FloatStorage",
+    torch.bfloat16: "torch.BFloat16Storage",
+    torch.float16: "torch.HalfStorage",
+}
+_BLOCK_BYTES = 2**20
+_SMALLEST_MAPPING = 2**16
 
 # What the index of tensors and a training run's arguments refer to: whole packages, and single names.
 _ALLOWED_PACKAGES = {"torch", "megatron", "transformer_engine", "numpy", "pathlib", "datetime", "collections"}
@@ -53,8 +65,9 @@ class _Unpickler(pickle.Unpickler):
             raise ModelLoadError(f"{self._source} refers to {qualified!r}, which is not allowed in a checkpoint")
         return type(qualified, (Record,), {})
 
-    def persistent_load(self, identity: Any) -> None:
-        """A tensor's data, which settings do not need."""
+    def persistent_load(self, identity: Any) -> Any:
+        """Describes a tensor's storage, whose data is another file of the archive."""
+        return identity
 
 
 def read_pickle(source: Span) -> Any:
@@ -63,10 +76,37 @@ def read_pickle(source: Span) -> Any:
 
 
 def read_saved_object(source: Span) -> Any:
-    """What `torch.save` wrote, without its tensors."""
+    """What `torch.save` wrote, without its tensors' data."""
+    with source.open() as file, zipfile.ZipFile(file) as archive, _member(archive, "data.pkl") as pickled:
+        return _Unpickler(pickled, source).load()
+
+
+def read_saved_tensor(source: Span, dtype: torch.dtype) -> torch.Tensor:
+    """Unlike `torch.load`, this checks the data against its CRC."""
     with source.open() as file, zipfile.ZipFile(file) as archive:
-        entry = archive.getinfo(archive.namelist()[0].partition("/")[0] + "/data.pkl")
-        if entry.compress_type != zipfile.ZIP_STORED:  # it could expand to any size
-            raise ModelLoadError(f"{source} is compressed, so torch.save did not write it")
-        with archive.open(entry) as pickled:
-            return _Unpickler(pickled, source).load()
+        with _member(archive, "data.pkl") as pickled:
+            (_, kind, key, _, count), offset, shape, strides, *_ = _Unpickler(pickled, source).load().arguments
+        if kind.__name__ != STORAGES[dtype] or count * dtype.itemsize > source.size:
+            raise ModelLoadError(f"{source} does not agree with .metadata; it may be from another save")
+        storage = allocate((count,), dtype)
+        with _member(archive, f"data/{key}") as data:
+            for block in storage.view(torch.uint8).split(_BLOCK_BYTES):
+                if data.readinto(block.numpy()) != len(block):
+                    raise ModelLoadError(f"{source} is damaged: a tensor's data ends early")
+        return storage.as_strided(shape, strides, offset)
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Zeros, whose memory returns to the system when they are dropped. `malloc` would keep a tenth of the model."""
+    if (size := math.prod(shape) * dtype.itemsize) < _SMALLEST_MAPPING:
+        return torch.zeros(shape, dtype=dtype)
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> Any:
+    entry = archive.getinfo(f"{archive.namelist()[0].partition('/')[0]}/{name}")
+    if entry.compress_type != zipfile.ZIP_STORED:  # it could expand to any size
+        raise ValueError("it is compressed, so torch.save did not write it")
+    if not entry.CRC:  # torch can be told to compute none
+        del entry.CRC
+    return archive.open(entry)

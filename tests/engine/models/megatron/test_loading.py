@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import torch
+import torch.utils.serialization
 import yaml
 from transformers import AutoTokenizer, Qwen2Tokenizer
 
@@ -14,7 +15,9 @@ from engine import DynamicInferenceEngine, SamplingParams
 from engine.models.megatron import MegatronCheckpoint, is_megatron
 from engine.models.megatron.families import build_config, choose_family
 from engine.models.megatron.settings import Settings
+from engine.models.megatron.storage import Folder
 from engine.models.megatron.torch_dist import Chunk, StoredTensor
+from engine.models.megatron.unpickling import STORAGES, read_saved_tensor
 from tests.engine.models.megatron.support import (
     FAMILIES,
     FIXTURES,
@@ -140,6 +143,15 @@ def test_opening_reads_no_weights_and_a_tensor_reads_only_its_own_chunks(monkeyp
     assert not loaded
     assert tensors.read("model.layers.1.mlp.up_proj.weight").shape == (48, 32)
     assert loaded == [(1, 24, 32)] * 2
+
+
+@pytest.mark.parametrize("dtype", STORAGES)
+@pytest.mark.parametrize("with_checksums", [True, False])
+def test_a_saved_tensor_is_read_as_torch_reads_it(dtype, with_checksums, tmp_path):
+    tensor = torch.randn(300, 200).to(dtype)[7:].t()
+    with torch.utils.serialization.config.patch({"save.compute_crc32": with_checksums}):
+        torch.save(tensor, tmp_path / "saved")
+    assert torch.equal(read_saved_tensor(Folder(tmp_path).file("saved"), dtype), tensor)
 
 
 def test_chunks_that_span_several_experts_are_cut_apart(monkeypatch):

@@ -96,6 +96,15 @@ def test_a_shard_that_changes_after_opening_is_named(run):
         tensors.read("model.norm.weight")
 
 
+def test_a_changed_bit_in_the_weights_is_noticed(run):
+    tensors, name = MegatronCheckpoint(run).tensors, "model.norm.weight"
+    data = tensors.read(name).view(torch.uint8).numpy().tobytes()
+    for shard in run.rglob("*.distcp"):
+        shard.write_bytes(shard.read_bytes().replace(data, bytes([data[0] ^ 1]) + data[1:]))
+    with pytest.raises(ModelLoadError, match=r"\.distcp: BadZipFile: Bad CRC-32"):
+        tensors.read(name)
+
+
 def test_settings_past_the_size_limit_are_not_read(run, monkeypatch):
     monkeypatch.setattr(storage, "MAX_SETTINGS_BYTES", 200)
     assert_refused(run, r"run_config.yaml has \d+ bytes, and the limit is 200")
@@ -175,7 +184,7 @@ def test_nothing_in_a_checkpoint_runs(tmp_path):
         with (root / place.relative_path).open("r+b") as shard:
             shard.seek(place.offset)
             shard.write(saved.getvalue()[: place.length].ljust(place.length, b"\0"))
-    with pytest.raises(ModelLoadError, match="distcp: UnpicklingError"):
+    with pytest.raises(ModelLoadError, match=f"distcp {not_allowed}"):
         tensors.read("transformer.ln_f.weight")
 
     torch.save({"args": payload}, root / "common.pt")
