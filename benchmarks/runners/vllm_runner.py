@@ -12,7 +12,7 @@ from vllm.sampling_params import RequestOutputKind
 from benchmarks.runners.base import Completion, Runner
 from benchmarks.workloads import LONGEST_REQUEST, MAX_CONCURRENT_REQUESTS, TEMPERATURE, TOP_P, Request
 
-_MEMORY = {
+_MEMORY: dict[str, dict[str, float]] = {
     # Enough that no workload is preempted, on any of the models, even in fp32.
     "cpu": {"kv_cache_memory_bytes": 3 * 2**29, "enable_prefix_caching": False},
     "cuda": {"gpu_memory_utilization": 0.85},

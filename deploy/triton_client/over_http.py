@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 import aiohttp
+from aiohttp.http_exceptions import LineTooLong
 
 from deploy.settings import TRITON_KEY_HEADER
 from deploy.triton_client.client import DATATYPES, Replies, TritonClient, Values
@@ -57,6 +58,8 @@ class HttpClient(TritonClient):
                 response.raise_for_status()
         except TimeoutError:
             raise self._refusal(f"no answer within {self.timeout:g} s") from None
+        except LineTooLong:
+            raise self._refusal(f"the reply is longer than {MAX_REPLY_BYTES:,} bytes") from None
         except (aiohttp.ClientResponseError, ValueError):  # its text is that reply, which may be binary
             raise self._unreachable(_NO_TRITON) from None
         except (aiohttp.ClientError, OSError) as error:

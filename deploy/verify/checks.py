@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from deploy.triton_client import Connect, TritonClient
+from deploy.triton_client.client import Values
 from deploy.verify.reference import Reference
 
 CALLS_AT_ONCE = 16
@@ -115,7 +116,7 @@ class Checks:
 
     async def _ask(self, client: TritonClient, prompt: str, stream: bool) -> GreedyOutput:
         parameters = {**_GREEDY, "max_tokens": self._length, "logprobs": 0}
-        outputs = {"exclude_input_in_output": True, "return_logprobs": True, "return_num_input_tokens": True}
+        outputs: Values = {"exclude_input_in_output": True, "return_logprobs": True, "return_num_input_tokens": True}
         answer = GreedyOutput()
         async for reply in client.generate(prompt, parameters, stream=stream, **outputs):
             answer.text += reply["text_output"]

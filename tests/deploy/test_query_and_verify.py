@@ -136,6 +136,12 @@ def test_the_servers_refusal_is_one_line(urls, error_line, protocol, mode):
     assert "restricted" in error_line(urls[protocol], "--api_key=wrong", *mode)
 
 
+@pytest.mark.parametrize("mode", [[], ["--stream"]])
+def test_a_reply_past_the_limit_is_one_line(urls, error_line, monkeypatch, mode):
+    monkeypatch.setattr("deploy.triton_client.over_http.MAX_REPLY_BYTES", 20)
+    assert "the reply is longer than 20 bytes" in error_line(urls["http"], *mode)
+
+
 @every_way
 def test_an_absent_or_silent_server_is_one_line(error_line, protocol, mode):
     port = Ports.free().http
