@@ -1,118 +1,33 @@
 """What a request may hold. A field that is not listed is refused; `docs/openai.md` explains each."""
 
-from typing import Annotated, Any, Literal, TypeVar
+# ruff: noqa: RUF012 (Pydantic copies a default for each request)
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from typing import Annotated, Any, Literal, NamedTuple
 
-from engine.params import MAX_TOKEN_LIST
+from pydantic import Field, field_validator
+
+from deploy.openai.parts import Items, Message, Part, ResponseFormat, Schema, StreamOptions, StructuredOutputs, Tool
+from engine.params import MAX_TOKEN_LIST, MAX_TOP_N
 
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
-MAX_PARTS = 1024  # of one message
 MAX_MESSAGES = 16384
 MAX_TOOLS = 128
-MAX_FIELDS = 256
 
-T = TypeVar("T")
-# One report is enough. A million would hold up the server.
-Items = Annotated[list[T], Field(fail_fast=True)]
-Parts = Annotated[list[T], Field(max_length=MAX_PARTS, fail_fast=True)]
 Count = Annotated[int, Field(ge=0)]
+TopN = Annotated[int, Field(ge=0, le=MAX_TOP_N)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
-Schema = dict[str, Any]
-# From the engine's fields to a request's, for errors.
-_NAMES = {"num_tokens_to_generate": "max_tokens", "stop_words": "stop", "json_schema": "response_format"}
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ANY_OBJECT = {"type": "object"}
 
 
-class Part(BaseModel):
-    """Clients send back the messages that they were given, so unknown fields of a part are passed over."""
+class Constraint(NamedTuple):
+    """What one field of a request holds the answer to."""
 
-    model_config = ConfigDict(strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        if len(fields) > MAX_FIELDS:
-            raise ValueError(f"has {len(fields)} fields; the limit is {MAX_FIELDS}")
-        return {name: value for name, value in fields.items() if value is not None}
-
-
-class TextPart(Part):
-    type: Literal["text"]
-    text: str
-
-
-class FunctionCall(Part):
-    name: str
-    arguments: str
-
-
-class ToolCall(Part):
-    id: str
-    type: Literal["function"] = "function"
-    function: FunctionCall
-
-
-class Message(Part):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Parts[TextPart] = ""
-    name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Parts[ToolCall] | None = None
-    tool_call_id: str | None = None
-    audio: None = None
-    function_call: None = None
-
-    @property
-    def text(self) -> str:
-        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-
-
-class Function(Part):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
-    description: str | None = None
-    parameters: Schema = {}
-    strict: bool = False
-
-    @field_validator("parameters")
-    @classmethod
-    def _is_object(cls, parameters: Schema) -> Schema:
-        if parameters.get("type", "object") != "object":
-            raise ValueError("must be the schema of an object")
-        return parameters
-
-
-class Tool(Part):
-    type: Literal["function"]
-    function: Function
-
-
-# These two refuse unknown fields, or a schema in the wrong place would go unenforced.
-class JsonSchema(Part, extra="forbid"):
-    name: str | None = None
-    description: str | None = None
-    strict: bool = False
-    definition: Schema = Field({}, alias="schema")
-
-
-class ResponseFormat(Part, extra="forbid"):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _has_schema(self) -> "ResponseFormat":
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError("must have a json_schema field if, and only if, its type is json_schema")
-        return self
-
-
-class StreamOptions(Part, extra="forbid"):
-    include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    field: str
+    kind: str  # json, regex, choice or grammar
+    value: Any
 
 
 class Body(Part, extra="forbid"):
@@ -120,7 +35,8 @@ class Body(Part, extra="forbid"):
 
 
 class GenerationBody(Body):
-    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    """What every route that generates takes."""
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
@@ -137,7 +53,10 @@ class GenerationBody(Body):
     frequency_penalty: Penalty = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Annotated[dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)] = {}
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    allowed_token_ids: Items[int] | None = None
+    bad_words: Items[str] | None = None
+    skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputs = StructuredOutputs()
     prompt_cache_key: str | None = None
     priority: int = 0
     # These change no answer.
@@ -147,8 +66,6 @@ class GenerationBody(Body):
     service_tier: str | None = None
     prompt_cache_retention: str | None = None
     prompt_cache_options: dict[str, Any] | None = None
-    store: Literal[False] = False
-    skip_special_tokens: Literal[True] = True
     spaces_between_special_tokens: bool = False
 
     @field_validator("logit_bias", mode="before")
@@ -164,20 +81,71 @@ class GenerationBody(Body):
         return 1
 
     @property
-    def field_names(self) -> dict[str, str]:
-        return _NAMES | {"top_n_logprobs": "logprobs"}
+    def answers_per_prompt(self) -> int:
+        return 1
 
     @property
-    def answer_schema(self) -> Schema | None:
-        if self.response_format.json_schema is not None:
-            return self.response_format.json_schema.definition
-        return {"type": "object"} if self.response_format.type == "json_object" else None
+    def constraints(self) -> list[Constraint]:
+        given = self.structured_outputs
+        values = {"json": given.definition, "regex": given.regex, "choice": given.choice, "grammar": given.grammar}
+        found = [Constraint(f"structured_outputs.{kind}", kind, value) for kind, value in values.items()]
+        found += [Constraint("structured_outputs.json_object", "json", ANY_OBJECT if given.json_object else None)]
+        return [constraint for constraint in found if constraint.value is not None]
+
+    @property
+    def field_names(self) -> dict[str, str]:
+        """From the engine's fields to this request's, for errors."""
+        constraint = next((each.field for each in self.constraints), "tools")
+        return {"stop_words": "stop", "json_schema": constraint, "grammar": constraint}
 
 
-class CompletionBody(GenerationBody):
+class ChoicesBody(GenerationBody):
+    """What both completion routes take."""
+
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    guided_json: Schema | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[Items[str], Field(min_length=1)] | None = None
+    guided_grammar: str | None = None
+    prompt_logprobs: TopN | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    store: bool = False  # no route reads a stored completion
+
+    @property
+    def answers_per_prompt(self) -> int:
+        return self.n
+
+    @property
+    def top_n(self) -> int | None:
+        """How many alternatives to list beside each new token. None if no log-probs are wanted."""
+        raise NotImplementedError
+
+    @property
+    def constraints(self) -> list[Constraint]:
+        wanted = self.response_format
+        schema = wanted.json_schema.definition if wanted.json_schema else ANY_OBJECT
+        found = [Constraint("response_format", "json", None if wanted.type == "text" else schema)]
+        for kind in ("json", "regex", "choice", "grammar"):
+            found.append(Constraint(f"guided_{kind}", kind, getattr(self, f"guided_{kind}")))
+        return [constraint for constraint in found if constraint.value is not None] + super().constraints
+
+    @property
+    def field_names(self) -> dict[str, str]:
+        top_n = (
+            "prompt_logprobs" if (self.prompt_logprobs or 0) > (self.top_n or 0) or self.top_n is None else "logprobs"
+        )
+        return super().field_names | {"num_tokens_to_generate": "max_tokens", "top_n_logprobs": top_n}
+
+
+class CompletionBody(ChoicesBody):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
+    add_special_tokens: bool = True
     max_tokens: Count = 16
-    logprobs: Count | None = None
+    logprobs: TopN | None = None
     echo: bool = False
     best_of: int | None = None
     suffix: Literal[""] = ""
@@ -198,6 +166,10 @@ class CompletionBody(GenerationBody):
     def num_prompts(self) -> int:
         return len(self.prompts)
 
+    @property
+    def top_n(self) -> int | None:
+        return self.logprobs
+
 
 class Conversation(Body):
     """What the chat template reads."""
@@ -205,31 +177,41 @@ class Conversation(Body):
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
     chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    add_special_tokens: bool | None = None
 
 
-class ChatBody(GenerationBody, Conversation):
+class ChatBody(ChoicesBody, Conversation):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: Count = 0
+    logprobs: bool | TopN = False  # NeMo's examples send a number, as to /v1/completions
+    top_logprobs: TopN | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     modalities: Items[Literal["text"]] = ["text"]
 
     @property
+    def top_n(self) -> int | None:
+        if not self.logprobs:
+            return None
+        return self.top_logprobs if self.top_logprobs is not None else 0 if self.logprobs is True else self.logprobs
+
+    @property
     def field_names(self) -> dict[str, str]:
-        length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        own = {"prompt": "messages", "top_n_logprobs": "top_logprobs", "num_tokens_to_generate": length}
-        return _NAMES | own | {"grammar": "tools" if self.tools and self.tool_choice != "none" else "response_format"}
+        names = super().field_names | {"prompt": "messages"}
+        if self.max_completion_tokens is not None:
+            names["num_tokens_to_generate"] = "max_completion_tokens"
+        if self.top_logprobs and names["top_n_logprobs"] == "logprobs":
+            names["top_n_logprobs"] = "top_logprobs"
+        return names | ({"grammar": "tools"} if self.tools and self.tool_choice != "none" else {})
 
 
 class TokenizeBody(Conversation):
     prompt: str | None = None
-    add_special_tokens: bool = True
     messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True)] = []
+    return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):

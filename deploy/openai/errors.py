@@ -10,6 +10,7 @@ from engine import EngineError, EngineUnavailableError, InvalidRequestError, Que
 from engine.errors import PromptTooLongError
 
 MAX_MESSAGE_CHARACTERS = 1000
+MAX_LOGGED_PARAM_CHARACTERS = 100
 RETRY_AFTER_S = 1
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -37,6 +38,12 @@ class ApiError(Exception):
         message, param = message[:MAX_MESSAGE_CHARACTERS], param and param[:MAX_MESSAGE_CHARACTERS]
         self.body = ErrorReply(error=ErrorDetail(message=message, type=kind, param=param, code=code)).model_dump()
 
+    @property
+    def summary(self) -> str:
+        """For the log. It names the field, and leaves out the message, which can quote what the client sent."""
+        param = self.body["error"]["param"]
+        return f"error {self.status}" + (f" in {param[:MAX_LOGGED_PARAM_CHARACTERS]!a}" if param else "")
+
     def response(self) -> JSONResponse:
         return JSONResponse(self.body, self.status, self.headers)
 
@@ -50,7 +57,7 @@ def from_engine(error: EngineError, names: Mapping[str, str]) -> ApiError:
     match error:
         case InvalidRequestError():
             code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
-            return invalid(names.get(error.field, error.field), error.problem, code)
+            return invalid(names.get(error.field.partition("[")[0], error.field), error.problem, code)
         case QueueFullError():
             return ApiError(429, str(error), code="queue_full")
         case RequestTimeoutError():

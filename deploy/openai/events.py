@@ -21,6 +21,7 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
+        scope["state"]["error_event"] = self._run.error_event  # for the gate, which sends every error
 
         async def deliver(events: bytes) -> None:
             nonlocal started

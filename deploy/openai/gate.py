@@ -63,12 +63,12 @@ class Gate:
 
         error = await self._try_serving(exchange, scope, headers, receive, send_with_id)
         if error is not None or path not in KEYLESS_PATHS:
-            outcome = "ok" if error is None else "disconnected" if exchange.disconnected else f"error {error.status}"
+            outcome = "ok" if error is None else "disconnected" if exchange.disconnected else error.summary
             logger.info("%r %a: %s after %.3f s", exchange.id, path[:100], outcome, time.monotonic() - arrival)
         if error is None:
             return
         if exchange.replying:  # only a stream can fail this late
-            await send({"type": "http.response.body", "body": event(error.body)})
+            await send({"type": "http.response.body", "body": scope["state"].get("error_event", event)(error.body)})
         else:
             await error.response()(scope, receive, send_with_id)
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from deploy.openai.bodies import GenerationBody
-from deploy.openai.reply import Json as Json
+from deploy.openai.bodies import ChoicesBody, GenerationBody
+from deploy.openai.constraints import constraint_params
+from deploy.openai.errors import invalid
 from deploy.openai.reply import Reply
 from engine import SamplingParams
 from engine.coerce import INT32_MAX
@@ -36,10 +37,27 @@ def sampling_params(body: GenerationBody, **own: Any) -> SamplingParams:
         "frequency_penalty": body.frequency_penalty,
         "repetition_penalty": body.repetition_penalty,
         "logit_bias": {int(token): bias for token, bias in body.logit_bias.items()} or None,
-        "json_schema": body.answer_schema,
+        "allowed_token_ids": body.allowed_token_ids,
+        "bad_words": body.bad_words or None,
+        "skip_special_tokens": body.skip_special_tokens,
         "prompt_cache_key": body.prompt_cache_key or None,
         "priority": body.priority,
         "skip_prompt_log_probs": True,
         "streaming_interval": 1 if body.stream else ALL_AT_ONCE,
     }
-    return SamplingParams(**common | own)
+    return SamplingParams(**common | constraint_params(body) | own)
+
+
+def choices_params(body: ChoicesBody, max_tokens: int | None, scores_prompt: bool = False) -> SamplingParams:
+    if body.prompt_logprobs is not None and body.stream:
+        raise invalid("prompt_logprobs", "cannot be set with stream")
+    scores_prompt |= body.prompt_logprobs is not None
+    return sampling_params(
+        body,
+        num_tokens_to_generate=max_tokens,
+        return_log_probs=scores_prompt or body.top_n is not None,
+        top_n_logprobs=max(body.top_n or 0, body.prompt_logprobs or 0),
+        skip_prompt_log_probs=not scores_prompt,
+        # The prompt's log-probs come first in the reply, and the engine gives them last.
+        **({"streaming_interval": ALL_AT_ONCE} if scores_prompt else {}),
+    )

@@ -6,11 +6,14 @@ objects at once, and the thread that writes it lets the others run.
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from deploy.openai.reply import Json
 from engine import InferenceRequest, InvalidRequestError, SamplingParams, StreamOutput
 from engine.params import with_changes
+from engine.text.offsets import Offset
+from engine.text.output import shown_in_text
 from engine.text.tokenizer import Tokenizer
 from engine.text.top_log_probs import best_by_text
 
@@ -54,34 +57,60 @@ def prompt_positions(result: InferenceRequest) -> list[Position]:
 class LogProbFormat:
     """One request's. It works out each token's name once."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.label = functools.cache(lambda token: _label(tokenizer.token_bytes(token)))
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, top_n: int | None, as_ids: bool = False) -> None:
+        self._is_shown = shown_in_text(tokenizer, params)
+        self._top_n = top_n
+        self._name = functools.cache(lambda token: _label(tokenizer.token_bytes(token)))
+        self._label = "token_id:{}".format if as_ids else self._name
         self._bytes = functools.cache(lambda token: list(tokenizer.token_bytes(token)))
 
     def entries(self, positions: Iterable[Position]) -> Iterator[Json]:
         """A chat's list."""
         for token, log_prob, top in positions:
-            if log_prob is not None and self._tokenizer.has_text(token):
-                yield {**self._entry(token, log_prob), "top_logprobs": [self._entry(*other) for other in top.items()]}
+            if log_prob is not None and self._is_shown(token):
+                others = [self._entry(*other) for other in islice(top.items(), self._top_n)]
+                yield {**self._entry(token, log_prob), "top_logprobs": others}
 
-    def table(self, positions: Sequence[Position], offsets: list[int]) -> Json:
+    def table(self, positions: Sequence[Position], offsets: Sequence[Offset]) -> Json:
         """A completion's columns. The token that ends an answer has a row too: lm-eval counts on it."""
+        labels = [
+            self._label(position.token).removeprefix(" " * offset.lacks_space)
+            for position, offset in zip(positions, offsets, strict=True)
+        ]
         return {
-            "tokens": [self.label(position.token) for position in positions],
+            "tokens": labels,
             "token_logprobs": [log_prob and max(LOWEST_LOG_PROB, log_prob) for _, log_prob, _ in positions],
-            "top_logprobs": (self._top(position) for position in positions),
-            "text_offset": offsets,
+            "top_logprobs": (self._top(position, label) for position, label in zip(positions, labels, strict=True)),
+            "text_offset": [offset.start for offset in offsets],
         }
 
-    def _top(self, position: Position) -> dict[str, float] | None:
+    def by_id(self, positions: Iterable[Position], top_n: int) -> Iterator[Json | None]:
+        """vLLM's `prompt_logprobs`: the token, then the likeliest. One that is not among those has no rank."""
+        for token, log_prob, top in positions:
+            if log_prob is None:
+                yield None
+                continue
+            ranks = {each: rank for rank, each in enumerate(top, 1)}
+            yield {
+                str(each): {
+                    "logprob": max(LOWEST_LOG_PROB, value),
+                    "rank": ranks.get(each),
+                    "decoded_token": self._name(each),
+                }
+                for each, value in [(token, log_prob), *islice(top.items(), top_n)]
+            }
+
+    def _top(self, position: Position, own_label: str) -> dict[str, float] | None:
         if position.log_prob is None:
             return None
-        ranked = [*position.top.items(), (position.token, position.log_prob)]
-        return best_by_text((self.label(token), max(LOWEST_LOG_PROB, value)) for token, value in ranked)
+        ranked = [*islice(position.top.items(), self._top_n), (position.token, position.log_prob)]
+        return best_by_text(
+            (own_label if token == position.token else self._label(token), max(LOWEST_LOG_PROB, value))
+            for token, value in ranked
+        )
 
     def _entry(self, token: int, log_prob: float) -> Json:
-        return {"token": self.label(token), "logprob": max(LOWEST_LOG_PROB, log_prob), "bytes": self._bytes(token)}
+        return {"token": self._label(token), "logprob": max(LOWEST_LOG_PROB, log_prob), "bytes": self._bytes(token)}
 
 
 def _label(data: bytes) -> str:

@@ -54,6 +54,9 @@ class Run:
                 while data := await self._render(outputs, _next_write, events):
                     await deliver(data)
 
+    def error_event(self, error: Json) -> bytes:
+        return self._job.reply.error_event(error)
+
     async def _outputs(self) -> AsyncGenerator[Outputs, None]:
         try:
             samples = await asyncio.get_running_loop().run_in_executor(self.preparing, self._prepare)
@@ -70,7 +73,7 @@ class Run:
             raise from_engine(error, self.body.field_names) from None
 
     def _prepare(self) -> list[SamplingParams]:
-        n, limit = self.body.n, min(MAX_CHOICES, self.engine.config.max_queued_requests)
+        n, limit = self.body.answers_per_prompt, min(MAX_CHOICES, self.engine.config.max_queued_requests)
         if (count := self.body.num_prompts * n) > limit:  # it would never find room, so a 429 would mislead
             raise invalid("n" if n > 1 else "prompt", f"asks for {count} answers in all; the limit is {limit}")
         self._job = job = self.make_job()
@@ -79,7 +82,7 @@ class Run:
 
     async def _render(self, outputs: Outputs, render: Callable[..., T], *arguments: Any) -> T:
         tokens = sum(each.result.generated_length if each.result else len(each.tokens) for each in outputs.values())
-        entries = (tokens + self._job.reply.prompt_tokens_shown(outputs)) * (1 + self._job.params.top_n_logprobs)
+        entries = (tokens + self._job.reply.extra_tokens(outputs)) * (1 + self._job.params.top_n_logprobs)
         if entries <= MAX_ENTRIES_ON_LOOP:
             return render(*arguments)
         return await asyncio.get_running_loop().run_in_executor(self.rendering, render, *arguments)

@@ -12,6 +12,8 @@ from deploy.errors import ServerError
 from deploy.health import Health
 from deploy.http_server import BACKLOG, GRACE_S, BoundedServer, bounded_config
 from deploy.metrics import Metrics
+from deploy.openai.cors import allow_origins
+from deploy.openai.defaults import checked_defaults
 from deploy.openai.errors import ApiError
 from deploy.openai.gate import Exchange, Gate
 from deploy.openai.routes import Routes
@@ -40,6 +42,8 @@ class OpenAIServer:
         health: Health | None = None,
         metrics: Metrics | None = None,
         triton_problem: Callable[[], str | None] | None = None,
+        cors_origins: Sequence[str] = (),
+        use_generation_config: bool = False,
     ) -> None:
         if isinstance(model_names, str) or not model_names:
             raise ValueError(f"model_names must be a non-empty list of names, got {model_names!r}")
@@ -51,11 +55,12 @@ class OpenAIServer:
         self._engine = engine
         self._exchanges: set[Exchange] = set()
         health = health or Health(engine)
-        routes = Routes(
-            engine, model_names, request_timeout, health, metrics or Metrics(engine, health), triton_problem
-        )
+        defaults = checked_defaults(engine) if use_generation_config else {}
+        metrics = metrics or Metrics(engine, health)
+        routes = Routes(engine, model_names, request_timeout, health, metrics, triton_problem, defaults)
         self.app = routes.app()
         self.app.add_middleware(Gate, api_key=api_key, exchanges=self._exchanges)
+        allow_origins(self.app, cors_origins)
         config = bounded_config(self.app, request_timeout, lambda status, message: ApiError(status, message).body)
         self._uvicorn = _Uvicorn(config, self._exchanges)
         self._thread: threading.Thread | None = None
@@ -68,7 +73,8 @@ class OpenAIServer:
         """Returns once the server is listening, or raises `ServerError`."""
         if self._thread is not None:
             raise ServerError("this OpenAI server was started before; make a new one")
-        self._engine.tokenizer.vocabulary()  # built later, it would hold up every request
+        # Worked out on first use, these would hold up the first requests.
+        _ = self._engine.tokenizer.vocabulary(), self._engine.chat_template.description
         family = socket.AF_INET6 if ":" in self.address else socket.AF_INET
         try:
             listener = socket.create_server((self.address, self.port), family=family, backlog=BACKLOG)

@@ -21,7 +21,8 @@ async def merge_streams(
     try:
         while unread or reads:
             for index in unread:
-                reads[read := asyncio.ensure_future(anext(streams[index]))] = index
+                read: asyncio.Future[StreamOutput] = asyncio.ensure_future(anext(streams[index]))
+                reads[read] = index
                 read.add_done_callback(done.put_nowait)
             ready = [await done.get(), *(done.get_nowait() for _ in range(done.qsize()))]
             outputs = {reads.pop(read): read.result() for read in ready}

@@ -18,7 +18,6 @@ from deploy.openai.chat import chat_job
 from deploy.openai.completions import completion_job
 from deploy.openai.errors import ApiError, from_validation
 from deploy.openai.run import Run
-from deploy.openai.template import ChatTemplate
 from engine import InferenceEngine
 
 
@@ -26,7 +25,6 @@ class _EngineTarget:
     def __init__(self, engine: InferenceEngine, timeout: float) -> None:
         self._engine = engine
         self._timeout = timeout
-        self._template = ChatTemplate(engine.tokenizer, engine.max_seq_len)
         self._room = asyncio.Semaphore(engine.config.max_queued_requests)
 
     async def __call__(self, body: Body, request_id: str, is_retry: bool) -> Generation:
@@ -43,7 +41,7 @@ class _EngineTarget:
         try:
             if "messages" in body:
                 chat = ChatBody.model_validate(body)
-                return Run(self._engine, chat, partial(chat_job, chat, self._template, ""), deadline)
+                return Run(self._engine, chat, partial(chat_job, chat, self._engine, ""), deadline)
             body = {"max_tokens": self._engine.max_seq_len, **body}  # in place of the API's 16
             text = CompletionBody.model_validate(body)
             return Run(self._engine, text, partial(completion_job, text, self._engine, ""), deadline)

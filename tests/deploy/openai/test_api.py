@@ -10,17 +10,11 @@ import pytest
 
 from deploy.openai.gate import MAX_BODY_BYTES
 from engine import SamplingParams
-from tests.deploy.openai.support import CLOCK, HELLO, WEATHER, load, serving, validated
+from tests.deploy.openai.support import CLOCK, HELLO, WEATHER, validated
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
-
-
-@pytest.fixture(scope="module")
-def api(tiny_model):
-    with load(tiny_model, max_seq_len=512) as engine, serving(engine) as api:
-        yield api
 
 
 def greedy(api, prompt, **options):
@@ -218,7 +212,12 @@ def test_the_small_routes_and_nemos(api):
     assert [validated(model).id for model in api.client.models.list()] == ["llm", "org/model"]
     assert api.client.models.retrieve("org/model").max_model_len == 512
     reply = api.http.post("/tokenize", json={"prompt": "Good day"}).json()
-    assert reply == {"count": 2, "max_model_len": 512, "tokens": api.engine.tokenizer.encode("Good day")}
+    assert reply == {
+        "count": 2,
+        "max_model_len": 512,
+        "tokens": api.engine.tokenizer.encode("Good day"),
+        "token_strs": None,
+    }
     assert api.http.get("/v1/health").json() == api.http.get("/health").json() == {"status": "ok"}
     assert api.http.head("/health").status_code == 200
     assert api.http.get("/v1/triton_health").status_code == 503
@@ -227,6 +226,33 @@ def test_the_small_routes_and_nemos(api):
     choice = api.http.post("/v1/completions/", json={"prompt": "Hello", "logprobs": None, **nemo}).json()["choices"][0]
     assert (choice["text"], choice["logprobs"]) == (greedy(api, "Hello").generated_text, None)
     assert api.http.post("/v1/chat/completions/", json={"messages": HELLO, **nemo}).json()["model"] == "org/model"
+
+
+def test_nemos_chat_request_may_give_a_number_for_logprobs(api):
+    nemo = {"model": "llm", "messages": HELLO, "max_tokens": 2, "temperature": 0.0, "top_p": 0.0, "top_k": 0}
+
+    def log_probs(value):
+        return api.http.post("/v1/chat/completions/", json=nemo | {"logprobs": value}).json()["choices"][0]["logprobs"]
+
+    assert [len(entry["top_logprobs"]) for entry in log_probs(1)["content"]] == [1, 1]
+    assert [len(entry["top_logprobs"]) for entry in log_probs(True)["content"]] == [0, 0]
+    assert log_probs(0) is None
+
+
+def test_what_clients_replay_and_set_by_habit_is_taken(api):
+    def prompt(*messages):
+        tokens = api.http.post("/tokenize", json={"messages": [*HELLO, *messages]}).json()["tokens"]
+        return api.engine.tokenizer.decode(tokens)
+
+    def answer(*parts, **fields):
+        return {"role": "assistant", "content": [*parts], **fields}
+
+    plain = prompt({"role": "assistant", "content": "No."})
+    assert prompt(answer({"type": "refusal", "refusal": "No."})) == prompt(answer(refusal="No.")) == plain
+    for thought in ("Hm.", [{"type": "text", "text": "Hm."}]):
+        assert prompt(answer({"type": "thinking", "thinking": thought}, {"type": "text", "text": "No."})) == plain
+    assert "<|im_start|>critic\nToo long.<|im_end|>" in prompt({"role": "critic", "content": "Too long."})
+    assert api.chat(store=True, reasoning_effort="high", **GREEDY).choices == api.chat(**GREEDY).choices
 
 
 def schema_format(schema):
@@ -253,7 +279,23 @@ BAD_FIELDS = [
     (CHAT, {"messages": [HELLO[0] | dict.fromkeys(range(255))]}, "messages[0]", "257 fields; the limit is 256"),
     (CHAT, {"audio": {"voice": "alloy"}}, "audio", "is not supported"),
     (CHAT, {"modalities": ["audio"]}, "modalities[0]", "only be 'text'"),
-    (CHAT, {"reasoning_effort": "high"}, "reasoning_effort", "does not think"),
+    (CHAT, {"reasoning_effort": "huge"}, "reasoning_effort", "only be 'none'"),
+    (CHAT, {"messages": [{"role": "a\nb", "content": "a"}]}, "messages[0].role", "pattern"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages[0].content[0]", "needs a text"),
+    (CHAT, {"logprobs": 129}, "logprobs", "128"),
+    (CHAT, {"prompt_logprobs": -1}, "prompt_logprobs", "greater than or equal to 0"),
+    (CHAT, {"prompt_logprobs": 1, "stream": True}, "prompt_logprobs", "cannot be set with stream"),
+    (CHAT, {"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex", "with response_format"),
+    (CHAT, {"structured_outputs": {"structural_tag": "a"}}, "structured_outputs.structural_tag", "not supported"),
+    (TEXT, {"structured_outputs": {"regex": "[.*"}}, "structured_outputs.regex", "cannot be used"),
+    (TEXT, {"structured_outputs": {"choice": []}}, "structured_outputs.choice", "at least 1"),
+    (TEXT, {"structured_outputs": {"grammar": "root ::= b"}}, "structured_outputs.grammar", "neither GBNF nor Lark"),
+    (TEXT, {"guided_grammar": "a" * (2**18 + 1)}, "guided_grammar", "the limit is 262144"),
+    (TEXT, {"guided_json": "{"}, "guided_json", "not valid JSON"),
+    (TEXT, {"allowed_token_ids": [99999]}, "allowed_token_ids", "outside 0 to"),
+    (TEXT, {"bad_words": [""]}, "bad_words", "must not be empty"),
+    (TEXT, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "greater than or equal to 1"),
+    (TEXT, {"prompt": ""}, "prompt", "must not be empty"),
     (CHAT, {"n": 129}, "n", "128"),
     (CHAT, {"temperature": "hot"}, "temperature", "number"),
     (CHAT, {"top_p": 1.5}, "top_p", "from 0 to 1"),
@@ -352,3 +394,13 @@ def test_a_request_id_is_echoed_and_logged_unless_it_is_unsafe(api, caplog):
     made = {echoed(unsafe) for unsafe in (b"a\tb", b"a b", b"a\x85b", b"a" * 201, b"")}
     assert len(made) == 5
     assert all(request_id.startswith("req_") for request_id in made)
+
+
+def test_the_log_names_the_field_behind_a_400_but_not_its_value(api, caplog):
+    caplog.set_level(logging.INFO, "deploy.openai")
+    api.http.post(TEXT, json={"prompt": "a", "top_p": 7.25}, headers={"X-Request-Id": "one"})
+    api.http.post(TEXT, json={"prompt": "a", "x\n" + "y" * 500: 1}, headers={"X-Request-Id": "two"})
+    assert [message.partition(" after ")[0] for message in caplog.messages if "error" in message] == [
+        "'one' '/v1/completions': error 400 in 'top_p'",
+        "'two' '/v1/completions': error 400 in 'x\\n" + "y" * 98 + "'",
+    ]

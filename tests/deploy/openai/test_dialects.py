@@ -5,14 +5,9 @@ import json
 import jsonschema
 import pytest
 import torch
-from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from deploy.openai.bodies import ChatBody
-from deploy.openai.chat import chat_job
-from deploy.openai.template import ChatTemplate
-from engine.text.tokenizer import Tokenizer as EngineTokenizer
 from tests.checkpoints import TINY
 from tests.deploy.openai.support import CLOCK, WEATHER, load, serving, validated
 
@@ -163,48 +158,3 @@ def test_earlier_calls_reach_the_template_in_its_own_form(apis, name, key):
     prompt = apis[name].engine.tokenizer.decode(tokens)
     assert prompt.startswith("weather clock ?")
     assert prompt.count(f'{{"name": "weather", "{key}": {OSLO}}}') == 2
-
-
-STRICT = [{"type": "function", "function": WEATHER["function"] | {"strict": True}}]
-LOOSE = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS | {"not": {"const": 1}}}}]
-CALL = f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>'
-BARE = f'{{"name": "weather", "parameters": {OSLO}}}'
-NO = '{"no": true}'
-GRAMMARS = [
-    ("qwen", {"response_format": YES_OR_NO}, [NO, f"<think>a</think>\n\n{NO}"], ["a", "<think>a</think>b"]),
-    (
-        "qwen",
-        {"response_format": YES_OR_NO, "chat_template_kwargs": {"opened": True}},
-        [f"a</think>{NO}"],
-        [NO, f"a</think>b</think>{NO}"],
-    ),
-    (
-        "qwen",
-        {"tools": LOOSE, "tool_choice": "required"},
-        [CALL, f"<think>a</think>{CALL}\n{CALL}"],
-        ["", f"a{CALL}", CALL.replace("city", "town"), CALL.replace("weather", "clock")],
-    ),
-    ("qwen", {"tools": TOOLS, "tool_choice": WEATHER}, [CALL], [f"{CALL}\n{CALL}"]),
-    ("qwen", {"tools": STRICT}, ["a", CALL, f"<think>a</think>b\n{CALL}"], [CALL.replace('"Oslo"', "1")]),
-    ("qwen", {"tools": TOOLS, "response_format": YES_OR_NO}, [NO, CALL], ["a"]),
-    ("llama", {"tools": TOOLS, "tool_choice": "required"}, [BARE, f"<|python_tag|>{BARE}"], ["a", CALL]),
-    ("llama", {"tools": STRICT}, ["a {}", BARE], [BARE.replace('"Oslo"', "1")]),
-    ("llama", {"tools": TOOLS, "response_format": YES_OR_NO}, [NO, BARE], ["a"]),
-]
-
-
-@pytest.mark.parametrize("markers", [[], MARKERS], ids=["text", "tokens"])
-@pytest.mark.parametrize(("name", "fields", "allowed", "barred"), GRAMMARS)
-def test_what_each_grammar_allows(markers, name, fields, allowed, barred):
-    pretrained = byte_tokenizer(markers)
-    pretrained.chat_template = TEMPLATES[name]
-    tokenizer = EngineTokenizer(pretrained)
-    tokenizer.describe_model(len(pretrained), [pretrained.eos_token_id])
-    job = chat_job(ChatBody.model_validate({"messages": ASK, **fields}), ChatTemplate(tokenizer, 256), "llm")
-
-    def accepts(text):
-        matcher = LLMatcher(tokenizer.vocabulary(), job.params.grammar, log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
-        return matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()
-
-    assert [text for text in allowed + barred if accepts(text)] == allowed

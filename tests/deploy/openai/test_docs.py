@@ -5,6 +5,7 @@ import re
 import subprocess
 
 from deploy.openai.bodies import ChatBody, CompletionBody, TokenizeBody
+from deploy.openai.responses.body import ResponsesBody
 from tests.checkpoints import SMOLLM
 from tests.deploy.openai.support import load, serving
 from tests.engine.support import ROOT
@@ -22,13 +23,13 @@ def test_the_examples_run(tiny_model, capsys):
         for program in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
             exec(program, {"__name__": "example"})
             printed.append(capsys.readouterr().out)
-    streamed, parsed, called, own_server = printed
-    assert streamed
+    streamed, parsed, called, continued, own_server = printed
+    assert streamed and continued
     assert re.fullmatch(r"mood='(good|bad)' would_return=(True|False)\n", parsed)
     assert '{"city": "' in called and "name='get_weather'" in called
     assert own_server.startswith("http://127.0.0.1:")
 
 
 def test_the_page_names_every_field():
-    fields = {name for body in (ChatBody, CompletionBody, TokenizeBody) for name in body.model_fields}
+    fields = {name for body in (ChatBody, CompletionBody, ResponsesBody, TokenizeBody) for name in body.model_fields}
     assert [name for name in fields if not re.search(f"`{name}[`.]", PAGE)] == []

@@ -8,26 +8,20 @@ import pytest
 
 from deploy.openai import log_probs, reply
 from engine import SamplingParams
-from tests.deploy.openai.support import load, raw_request, serving
+from tests.deploy.openai.support import raw_request
 from tests.waiting import TIMEOUT_S
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
-
-
-@pytest.fixture(scope="module")
-def api(tiny_model):
-    with load(tiny_model, max_seq_len=1024) as engine, serving(engine) as api:
-        yield api
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_too_many_log_probs_are_refused_before_they_run(api, stream):
     steps = api.engine.stats().steps
     with pytest.raises(openai.BadRequestError, match="2064000 log-probs in all; the limit is 1048576") as caught:
-        api.chat(n=32, max_tokens=500, logprobs=True, top_logprobs=128, stream=stream)
+        api.chat(n=40, max_tokens=400, logprobs=True, top_logprobs=128, stream=stream)
     assert caught.value.param == "top_logprobs"
     with pytest.raises(openai.BadRequestError, match="1161000 log-probs") as caught:
-        api.complete([[1] * 1000] * 9, echo=True, max_tokens=0, logprobs=128, stream=stream)
+        api.complete([[1] * 500] * 18, echo=True, max_tokens=0, logprobs=128, stream=stream)
     assert (caught.value.param, api.engine.stats().steps) == ("logprobs", steps)
 
 
@@ -35,18 +29,18 @@ def test_a_length_that_is_unset_or_past_the_context_counts_as_what_fits(api, mon
     monkeypatch.setattr(log_probs, "MAX_LOG_PROBS", 60)
     answer = api.chat(n=2, logprobs=True, top_logprobs=2, extra_body={"ignore_eos": True})
     assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (20, "length")
-    assert api.complete([1] * 1020, max_tokens=10**6, logprobs=14).usage.total_tokens <= 1024
+    assert api.complete([1] * 508, max_tokens=10**6, logprobs=14).usage.total_tokens <= 512
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_small_requests_are_served_while_large_replies_are_rendered(api, monkeypatch, stream):
     rendering, release, top = threading.Semaphore(0), threading.Event(), log_probs.LogProbFormat._top
 
-    def held(self, position):
+    def held(self, position, label):
         if len(position.top) == 128 and not release.is_set():
             rendering.release()
             release.wait(TIMEOUT_S)
-        return top(self, position)
+        return top(self, position, label)
 
     monkeypatch.setattr(log_probs.LogProbFormat, "_top", held)
     with api.connect() as first, api.connect() as second:
@@ -75,7 +69,7 @@ def test_a_replys_log_probs_are_never_all_objects_at_once(api):
                 alive.append(0)
             yield position
 
-    data = reply.event({"content": log_probs.LogProbFormat(api.engine.tokenizer).entries(watched())})
+    data = reply.event({"content": log_probs.LogProbFormat(api.engine.tokenizer, params, 128).entries(watched())})
     assert data.count(b'"logprob"') > 39 * 128 and max(alive) <= 2 * 129
 
 

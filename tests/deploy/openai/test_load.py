@@ -166,7 +166,17 @@ def test_an_offer_of_http2_is_passed_over(engine):
     assert (status, body["usage"]["total_tokens"]) == (200, 2)
 
 
-@pytest.mark.parametrize("bad", [{"model_names": "llm"}, {"api_key": " key"}, {"request_timeout": float("inf")}])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"model_names": "llm"},
+        {"api_key": " key"},
+        {"request_timeout": float("inf")},
+        {"cors_origins": "*"},
+        {"cors_origins": ["localhost:3000"]},
+        {"cors_origins": ["http://a.test/chat"]},
+    ],
+)
 def test_a_bad_setting_is_named_at_once(engine, bad):
     with pytest.raises(ValueError, match=f"^{next(iter(bad))} must"):
         OpenAIServer(engine, **bad)
@@ -181,6 +191,21 @@ def test_the_key_guards_all_but_health_and_metrics(engine):
         for header in (b"", b"key", b"Basic key", b"Bearer \xff"):
             assert api.http.post("/tokenize", headers={"Authorization": header}).status_code == 401
         assert [api.http.get(path).status_code for path in ("/health", "/metrics", "/openapi.json")] == [200, 200, 401]
+
+
+def test_browsers_are_let_in_only_from_the_listed_origins(engine):
+    def preflight(api, origin):
+        asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+        return api.http.options("/v1/responses", headers={"Origin": origin, **asked})
+
+    with serving(engine) as api:
+        assert "Access-Control-Allow-Origin" not in preflight(api, "https://app.test").headers
+    with serving(engine, api_key="key", cors_origins=["https://App.test:443/"]) as api:
+        allowed = preflight(api, "https://app.test")
+        assert (allowed.status_code, allowed.headers["Access-Control-Allow-Headers"]) == (200, "authorization")
+        assert "Access-Control-Allow-Origin" not in preflight(api, "https://other.test").headers
+        refused = api.http.get("/v1/models", headers={"Origin": "https://app.test"})
+        assert (refused.status_code, refused.headers["Access-Control-Allow-Origin"]) == (401, "https://app.test")
 
 
 def test_a_server_that_is_not_ready_turns_work_away(engine):

@@ -62,6 +62,7 @@ def test_lm_eval_scores_the_same_through_the_api_as_through_transformers(api, ti
 GOOD_BODIES = {
     "/v1/chat/completions": {"messages": HELLO, "max_tokens": 2},
     "/v1/completions": {"prompt": "a", "max_tokens": 2},
+    "/v1/responses": {"input": "a", "max_output_tokens": 2},
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [1]},
 }

@@ -1,11 +1,9 @@
 """Detokenizing, stop strings and chat templates, with a byte-level and a SentencePiece tokenizer."""
 
 import pytest
-import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
-from tokenizers import decoders, models, normalizers, processors
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer
 
 from engine import InvalidRequestError, SamplingParams
 from engine.text.offsets import DecodedOffsets, offsets_in
@@ -14,27 +12,11 @@ from engine.text.stop_strings import StopStrings
 from engine.text.tokenizer import Tokenizer
 from tests.checkpoints import save_tiny
 from tests.engine.support import add, greedy
+from tests.engine.text.support import sentencepiece
 
 FRAGMENTS = ["a", "b", " ", "  ", " the", "\n", ".", "é", "中", "文", "日本語", "🙂", "👩‍👩‍👧", "\ufffd."]
 TEXTS = st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=12).map("".join)
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "你好 🙂"}]
-
-
-def sentencepiece():
-    """Built as Llama 2's is: a mark for spaces, byte fallback, and BOS before every text."""
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abthe.中"]
-    merges = [("▁", "t"), ("▁t", "h"), ("▁th", "e"), ("▁", "a"), ("▁", "▁")]
-    vocabulary = {piece: index for index, piece in enumerate(pieces + list(map("".join, merges)))}
-    core = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
-    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    core.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    )
-    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    template = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}"
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=template
-    )
 
 
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
