@@ -74,7 +74,8 @@ def _python(name, thing):
     # Users receive these, and do not build them.
     if not name.endswith(("Engine", "Stream", "StreamOutput", "EngineStats", "Summary", "Error")):
         api[f"{name}()"] = _parameters(thing)
-    methods = {member: method for member in members if inspect.isroutine(method := getattr(thing, member))}
+    attributes = {member: getattr(thing, member) for member in members}
+    methods = {member: each for member, each in attributes.items() if inspect.isroutine(each) and callable(each)}
     return api | {f"{name}.{member}()": parts for member, method in methods.items() if (parts := _parameters(method))}
 
 

@@ -190,8 +190,13 @@ class _Relay(grpc.GenericRpcHandler):
     def _to_its_end(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """The work goes on when the caller is cancelled."""
         self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._forget)
         return asyncio.shield(task)
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # or asyncio would log each error whose client has left
 
 
 class _StreamClient:
