@@ -29,6 +29,8 @@ class EngineConfig:
     trust_remote_code: bool = False
     tokenizer: Any = None
     adapter: Any = None
+    tool_format: str = "auto"
+    reasoning_format: str = "auto"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from engine.api.chat import ChatMethods
 from engine.api.stream import Stream
 from engine.api.submit import checked_id, generate, new_request, submit
+from engine.chat.formats import check_formats
 from engine.coerce import as_int
 from engine.concurrency.sync_async import Closeable, Procedure, run_async, run_blocking, wait_until
 from engine.config import EngineConfig
@@ -56,6 +57,7 @@ class InferenceEngine(ChatMethods, Closeable):
     def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> Self:
         """Loads a hub id or a folder. The options are the fields of `EngineConfig`."""
         config = EngineConfig(**options)
+        check_formats(config.tool_format, config.reasoning_format)  # before the slow part
         if config.data_parallel_size > 1 or config.ray_address is not None:
             return cls(Fleet(model, config, cls._scheduler_type), config)
         return cls(load_model(model, config), config)

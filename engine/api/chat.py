@@ -25,7 +25,8 @@ class ChatMethods:
     @cached_property
     def chat_template(self) -> ChatTemplate:
         engine = cast("InferenceEngine", self)
-        return ChatTemplate(engine.tokenizer, engine.max_seq_len)
+        formats = engine.config.tool_format, engine.config.reasoning_format
+        return ChatTemplate(engine.tokenizer, engine.max_seq_len, *formats)
 
     def chat(
         self,

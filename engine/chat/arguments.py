@@ -21,7 +21,7 @@ class Ending:
     """What follows the arguments, for a syntax that has no closing bracket."""
 
     tail: str
-    next_call: str  # the tail and the head of another call
+    overruns: tuple[str, ...]  # the tail and what follows it: inside a value, a sign that it was never closed
 
 
 class Arguments(ABC):
@@ -147,13 +147,13 @@ class TaggedArguments(Arguments):
             while not text.unread and not text.ended:
                 yield
             text.consume(int(text.unread.startswith("\n")))
-        markers = [self.after_value.rstrip(), closer, ending.next_call]
+        markers = [self.after_value.rstrip(), closer, *ending.overruns]
         while marker := (yield from text.copy_until(markers, sink, strip=False)):
-            if marker == ending.next_call:  # this value was never closed
+            if marker in ending.overruns:
                 raise MalformedError
             text.consume(len(marker))
             for follower in (words(self.before_key)[0], words(ending.tail)[0]):
-                if (yield from text.peek(follower)) or follower.startswith(text.unread.strip()):
+                if (yield from text.peek(follower)) or text.ends_within(follower):
                     return
             sink(marker)  # the value itself holds the closing tag
         raise TextEndedError
@@ -165,7 +165,7 @@ class TaggedArguments(Arguments):
             options = []
             found = tool.document.alternatives(schema)
             for shape in (shape for shape in found if "string" in shapes.types_of(shape)):
-                if string := values.raw_string(shape, self.after_value, (ending.next_call,)):
+                if string := values.raw_string(shape, self.after_value, ending.overruns):
                     options.append(f"{lark.literal(self.before_string or self.before_value)} {string}")
             others = sorted(tool.document.types(schema) - {"string"})
             if others and (value := values.value({"allOf": [schema, {"type": others}]})):

@@ -76,9 +76,13 @@ class ArrivingText:
         return True
 
     def expect(self, literal: str) -> Step[None]:
-        if not (yield from self.take(literal)):
-            is_cut = "".join(literal.split()).startswith("".join(self.unread.split()))
-            raise TextEndedError if is_cut else MalformedError
+        for word in words(literal):
+            if not (yield from self.take(word)):
+                raise TextEndedError if self.ends_within(word) else MalformedError
+
+    def ends_within(self, marker: str) -> bool:
+        """Whether the text ended before the marker could be finished."""
+        return self.ended and marker.startswith(self.unread.lstrip())
 
     def take_run(self, characters: re.Pattern[str]) -> Step[str]:
         """`characters` matches any number of them."""

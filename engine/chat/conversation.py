@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import re
+from typing import Any
 
 from engine.chat.arguments import to_json
 from engine.chat.formats import TOOL_FORMATS, ToolFormat
@@ -43,6 +44,20 @@ def without_system_role(messages: list[Json]) -> list[Json]:
             group = [{"role": "user", "content": "\n\n".join(filter(None, (each["content"] for each in group)))}]
         merged += group
     return merged
+
+
+def with_printable_schemas(value: Any, key: str = "") -> Any:
+    """For a template that spells out schemas, and takes each property for an object and an enum's default for text."""
+    if isinstance(value, list):
+        return [with_printable_schemas(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if key == "properties":
+        return {name: with_printable_schemas(each) if isinstance(each, dict) else {} for name, each in value.items()}
+    changed = {name: with_printable_schemas(each, name) for name, each in value.items()}
+    if not isinstance(value.get("default", ""), str) and value.keys() & {"enum", "oneOf"}:
+        changed["default"] = to_json(value["default"])
+    return changed
 
 
 def _tools_note(functions: list[Json], layout: ToolFormat) -> str:

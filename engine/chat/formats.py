@@ -36,7 +36,8 @@ class ToolFormat:
 
     @property
     def ending(self) -> Ending:
-        return Ending(self.tail, self.tail.lstrip() + (self.separator or "") + self.head.rstrip())
+        followers = [(self.separator or "") + self.head.rstrip(), self.closer]
+        return Ending(self.tail, tuple(self.tail + follower for follower in followers if follower))
 
     @property
     def literals(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The grammar that holds a reply to its tools and to the answer's format, after any thinking."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,9 @@ from engine.chat.request import ChatRequest
 from engine.chat.tools import Tool
 from engine.errors import InvalidRequestError
 from engine.schemas import Lark, SchemaError
-from engine.schemas.grammar import answer_rule, refusing_deep_schemas
+from engine.schemas.grammar import answer_rule
 from engine.schemas.lark import either, regex
+from engine.schemas.limits import limited
 from engine.schemas.patterns import ANYTHING
 
 MAX_FORCED_CALLS = 16
@@ -60,7 +62,7 @@ class ReplyGrammar:
             return either(options)
         lead = layout.opener + layout.head
         text = lark.text(without=layout.triggers) if may_talk else None
-        call = self._call(with_head=False)
+        call = self._call()
         calls = f"{lark.text_then(text, lead) if text else lark.literal(lead)} {call}"
         more = f"{lark.literal((layout.separator or '') + layout.head)} {call}"
         # A model that would go on in prose starts with a newline. It can then stop, and need not call again.
@@ -88,18 +90,20 @@ class ReplyGrammar:
         heads = either(literal(header.format(tool.name) + before) for header in channels.call_headers)
         return f"{heads} {self._arguments(tool)} {literal(layout.after_arguments + layout.closer)}"
 
-    def _call(self, *, with_head: bool = True) -> str:
+    def _call(self) -> str:
+        """Without its head."""
         layout, lark = self._layout, self._lark
-        skipped = 0 if with_head else len(layout.head)
-        options = (
-            f"{lark.literal(layout.before_arguments(tool.name)[skipped:])} {self._arguments(tool)}"
-            for tool in self._tools.values()
-        )
+        options = []
+        for tool in self._tools.values():
+            start = layout.before_arguments(tool.name).removeprefix(layout.head)
+            # In JSON's own lexemes, so that an answer in JSON can start alike.
+            parts = re.findall(r'"[^"]*"|[^"]+', start) if layout.arguments_key else [start]
+            options.append(" ".join([*map(lark.literal, parts), self._arguments(tool)]))
         return lark.define("call", f"{either(options)} {lark.literal(layout.after_arguments)}")
 
     def _arguments(self, tool: Tool) -> str:
         try:
-            with refusing_deep_schemas():
+            with limited():
                 if (arguments := self._layout.arguments.grammar(self._lark, tool, self._layout.ending)) is None:
                     raise SchemaError("no arguments fit it")
         except SchemaError as error:

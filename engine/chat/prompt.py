@@ -13,6 +13,7 @@ from engine.chat.parser import ReplyParser, Thinking
 from engine.chat.request import ChatRequest
 from engine.chat.tools import Tool
 from engine.params import SamplingParams, with_changes
+from engine.schemas.limits import limited
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class ChatPrompt:
         holds_calls = self.tools and (request.must_call or is_strict or not request.parallel_tool_calls)
         if holds_calls or (params.is_guided and (self.tools or self.thinking is not Thinking.NEVER)):
             schema = None if params.json_schema is None else json.loads(params.json_schema)
-            grammar = ReplyGrammar(dialect, request, self.tools, self.thinking).write(schema, params.grammar)
+            with limited():  # for all the tools together
+                grammar = ReplyGrammar(dialect, request, self.tools, self.thinking).write(schema, params.grammar)
             changes |= {"json_schema": None, "grammar": grammar}
         return with_changes(params, **changes) if changes else params
 

@@ -33,13 +33,13 @@ class ToolSupport:
     result_role: str | None = None
 
 
-def recognise_tools(template: JinjaTemplate, wanted: str) -> ToolSupport:
+def recognise_tools(template: JinjaTemplate, added_tokens: dict[str, int], wanted: str) -> ToolSupport:
     """`wanted` is a format's name, or "auto"."""
     written = {as_text: _with_calls(template, as_text=as_text) for as_text in (False, True)}
     shown, as_text = next(
         ((name, as_text) for as_text, text in written.items() if (name := _format_in(text))), (None, False)
     )
-    hinted = (name for name, each in TOOL_FORMATS.items() if any(hint in template.source for hint in each.hints))
+    hinted = (name for name, layout in TOOL_FORMATS.items() if _is_hinted(layout, template.source, added_tokens))
     own = shown or (None if "probe7called" in written[False] else next(hinted, None))
     name = wanted if wanted != "auto" else own or FALLBACK_FORMAT
     # A template whose calls we do not recognise is taken at the user's word.
@@ -72,6 +72,11 @@ def recognise_reasoning(template: JinjaTemplate, added_tokens: dict[str, int], t
             elif each.close in place or (place is template.source and each.open in place):
                 return name
     return None
+
+
+def _is_hinted(layout: ToolFormat, source: str, added_tokens: dict[str, int]) -> bool:
+    """A distilled model may have its teacher's template without the tokens, and then never learnt the format."""
+    return any(hint in source and (hint in added_tokens or hint not in layout.triggers) for hint in layout.hints)
 
 
 def _with_calls(

@@ -5,7 +5,7 @@ import json
 from functools import cached_property
 from typing import Any
 
-from engine.chat.conversation import RESULT_CLOSE, RESULT_OPEN, fitted, without_system_role
+from engine.chat.conversation import RESULT_CLOSE, RESULT_OPEN, fitted, with_printable_schemas, without_system_role
 from engine.chat.dialect import Dialect
 from engine.chat.formats import REASONING_FORMATS, TOOL_FORMATS, Channels, ThoughtTags, check_formats
 from engine.chat.parser import Thinking
@@ -61,11 +61,13 @@ class ChatTemplate:
         options = guard(options) | {"tools": definitions}
         if self._jinja.content_form("system") is None:
             guarded = without_system_role(guarded)
-        if request.continue_final_message:
-            text, thinking = self._continued(guarded, options)
-        else:
-            text = self._jinja.render(guarded, **options)
-            thinking = self._thinking_after(text)
+        render = self._continued if request.continue_final_message else self._answered
+        try:
+            text, thinking = render(guarded, options)
+        except InvalidRequestError:
+            if (printable := with_printable_schemas(definitions)) == definitions:
+                raise
+            text, thinking = render(guarded, options | {"tools": printable})
         return ChatPrompt(self._jinja.encode(text), request, tools, self._dialect, thinking)
 
     def check_length(self, field: str, text: str) -> None:
@@ -85,7 +87,7 @@ class ChatTemplate:
 
     @cached_property
     def _support(self) -> ToolSupport:
-        return recognise_tools(self._jinja, self._wanted_tools)
+        return recognise_tools(self._jinja, self.tokenizer.pretrained.get_added_vocab(), self._wanted_tools)
 
     @cached_property
     def _dialect(self) -> Dialect:
@@ -151,6 +153,10 @@ class ChatTemplate:
         else:
             opened, closed = reasoning.open, reasoning.close
         return Thinking.OPEN if tail.endswith(opened) else Thinking.NEVER if tail.endswith(closed) else Thinking.MAYBE
+
+    def _answered(self, messages: list[Json], options: Json) -> tuple[str, Thinking]:
+        text = self._jinja.render(messages, **options)
+        return text, self._thinking_after(text)
 
     def _continued(self, messages: list[Json], options: Json) -> tuple[str, Thinking]:
         """The prompt ends inside the last message: in its thought, if it has that and no content."""

@@ -1,6 +1,5 @@
 """A function that the model may call."""
 
-import contextlib
 import inspect
 import re
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from typing import Any
 
 from engine.errors import InvalidRequestError, describe
 from engine.schemas import Document, SchemaError, Shape, shapes
+from engine.schemas.limits import limited
 
 NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
@@ -24,6 +24,8 @@ class Tool:
         if not isinstance(name := function.get("name"), str) or not NAME.fullmatch(name):
             raise InvalidRequestError(field, f"must have a name that matches {NAME.pattern}, got {name!r:.140}")
         self.name = name
+        self._types: dict[str, set[str]] = {}
+        self._is_readable = True
         self.is_strict = bool(function.get("strict"))
         self.function = {key: value for key, value in function.items() if key != "strict" and value is not None}
         self._parameters = self.function.get("parameters", {})
@@ -43,9 +45,14 @@ class Tool:
 
     def types_of(self, argument: str) -> set[str]:
         """Empty if the schema does not say."""
-        with contextlib.suppress(SchemaError, RecursionError):
-            return set().union(*(self.document.types(shapes.property_schema(each, argument)) for each in self.shapes))
-        return set()
+        if argument not in self._types and self._is_readable:
+            try:
+                with limited():
+                    schemas = [shapes.property_schema(shape, argument) for shape in self.shapes]
+                    self._types[argument] = self.document.types({"anyOf": schemas})
+            except SchemaError:  # without a grammar, a tool's schema may be anything
+                self._is_readable = False
+        return self._types.get(argument, set())
 
 
 def _described(function: Any, field: str) -> dict[str, Any]:

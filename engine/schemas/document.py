@@ -6,11 +6,10 @@ from typing import Any
 
 from engine.schemas import shapes
 from engine.schemas.keywords import simplify
+from engine.schemas.limits import check_time
 from engine.schemas.references import bundle
 from engine.schemas.subschemas import Schema, SchemaError, Shape
 
-# Unions inside intersections multiply, and this runs under the GIL.
-MAX_STEPS = 200_000
 COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
 _MAX_COMPARED_DEPTH = 3
 _BRANCH = "branch"  # marks a shape with the branch of `oneOf` that it came from
@@ -22,7 +21,6 @@ class Document:
     def __init__(self, schema: Any, *, exact: bool) -> None:
         self.exact = exact
         self.root, self.definitions = bundle(schema, functools.partial(simplify, exact=exact))
-        self._steps = 0
         self._expanded: dict[str, list[Shape] | None] = {}
 
     def alternatives(self, schema: Schema) -> list[Shape]:
@@ -30,7 +28,7 @@ class Document:
         if isinstance(schema, bool):
             return [{}] if schema else []
         own = {key: value for key, value in schema.items() if key not in (*COMBINATORS, "unevaluatedProperties")}
-        self.spend(1 + len(own.get("enum", ())) // 8)
+        check_time()
         groups: list[list[Shape]] = []
         # Properties are written in the order in which the schema comes to them.
         for keyword, value in schema.items():
@@ -54,11 +52,6 @@ class Document:
     def types(self, schema: Schema) -> set[str]:
         return set().union(*map(shapes.types_of, self.alternatives(schema)))
 
-    def spend(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps > MAX_STEPS:
-            raise SchemaError(f"it has too many combinations of alternatives; the limit is {MAX_STEPS} steps")
-
     def _referred(self, reference: str) -> list[Shape]:
         if reference not in self._expanded:
             self._expanded[reference] = None
@@ -70,7 +63,7 @@ class Document:
     def _combined(self, firsts: list[Shape], seconds: list[Shape]) -> list[Shape]:
         found = []
         for first, second in itertools.product(firsts, seconds):
-            self.spend(1 + sum(map(_size, (first, second))))
+            check_time()
             if (both := shapes.intersection(first, second)) is not None:
                 found.append(both)
         return found
@@ -107,7 +100,7 @@ class Document:
 
     def _are_disjoint(self, first: Shape, second: Shape, depth: int = 0) -> bool:
         """False if in doubt."""
-        self.spend(1)
+        check_time()
         if not (common := shapes.types_of(first) & shapes.types_of(second)):
             return True
         if common == {"object"}:
@@ -132,10 +125,3 @@ def _have_distinct_constants(found: list[Shape]) -> bool:
 def _requiring(shape: Shape, tag: str) -> Shape:
     """A tag with a default is not listed as required, but it is what tells the branches apart."""
     return shape | {"required": list(dict.fromkeys([*shape.get("required", ()), tag]))}
-
-
-def _size(shape: Shape) -> int:
-    return (
-        len(shape.get("properties", ())) * (1 + len(shape.get("patternProperties", ())))
-        + len(shape.get("enum", ())) // 8
-    )

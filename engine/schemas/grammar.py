@@ -4,7 +4,6 @@ llguidance compiles plain JSON itself. The structure is spelled out here only on
 would round, and for models that write a call's arguments in a notation of their own.
 """
 
-import contextlib
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from engine.schemas.document import Document
 from engine.schemas.integers import integer_pattern
 from engine.schemas.keywords import BOUNDS, TYPES
 from engine.schemas.lark import Lark, either, escaped, quoted, regex
+from engine.schemas.limits import check_time, limited
 from engine.schemas.plain import has_large_bound, has_large_integer, plain_schema
 from engine.schemas.subschemas import Schema, SchemaError, Shape
 
@@ -43,21 +43,13 @@ def schema_grammar(source: str) -> str:
 
 
 def answer_rule(lark: Lark, schema: dict[str, Any]) -> str:
-    with refusing_deep_schemas():
+    with limited():
         if not isinstance(options := schema.get("x-guidance", {}), dict):
             raise SchemaError("x-guidance must be an object")
         document = Document(schema, exact=not (options.get("lenient") or options.get("coerce_one_of")))
         if (rule := ValueGrammar(lark, document, options=options).value(document.root)) is None:
             raise SchemaError("no text fits it")
         return rule
-
-
-@contextlib.contextmanager
-def refusing_deep_schemas() -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        raise SchemaError("it has too long a chain of references, rules or properties") from None
 
 
 class ValueGrammar:
@@ -106,7 +98,6 @@ class ValueGrammar:
         names = list(dict.fromkeys([*shape.get("properties", ()), *required]))
         if self._notation.quote is not None:
             names.sort(key=str.lower)
-        self.document.spend(len(names))
         entries: list[tuple[str, bool]] = []
         for name in names:
             key = quoted(json.dumps(name, ensure_ascii=False) if quoted_keys else name)
@@ -131,12 +122,12 @@ class ValueGrammar:
 
     def _other_members(self, shape: Shape, names: list[str], member: Member, quoted_keys: bool) -> str | None:
         by_pattern = shape.get("patternProperties", {})
-        self.document.spend(len(by_pattern) ** 2)
         wholes = {key: regex(patterns.whole_match(key)) for key in by_pattern}
         options = []
         for own, schema in [*by_pattern.items(), (None, shape.get("additionalProperties", True))]:
             if schema is False:
                 continue
+            check_time()
             terms = [regex(_QUOTED_KEY if quoted_keys else _BARE_KEY)]
             terms += [whole if key == own else f"~{whole}" for key, whole in wholes.items()]
             terms += [f"~{regex('|'.join(map(escaped, names)))}"] if names else []

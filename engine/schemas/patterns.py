@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import pydantic_core
 
+from engine.schemas.limits import check_time
 from engine.schemas.subschemas import SchemaError
 
 ANYTHING = "(?s:.*)"
@@ -80,6 +81,7 @@ def whole_match(pattern: str) -> str:
 
 
 def matches(pattern: str, text: str) -> bool:
+    check_time()
     if (validator := _validator(pattern)) is None:
         raise SchemaError(f"pattern {pattern!r:.100} is no regular expression")
     return validator.isinstance_python(text)
@@ -120,6 +122,7 @@ def _validator(pattern: str) -> pydantic_core.SchemaValidator | None:
     """Pydantic has Rust's engine, which unlike Python's takes linear time on any pattern."""
     from llguidance import regex_to_lark
 
+    check_time()
     try:
         return pydantic_core.SchemaValidator(pydantic_core.core_schema.str_schema(pattern=regex_to_lark(pattern, "dw")))
     except pydantic_core.SchemaError:

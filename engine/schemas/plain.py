@@ -5,6 +5,7 @@ from typing import Any
 
 from engine.schemas.document import COMBINATORS, Document
 from engine.schemas.keywords import BOUNDS
+from engine.schemas.limits import check_time
 from engine.schemas.subschemas import Schema, SchemaError, Shape, map_subschemas, subschemas
 
 LARGEST_EXACT = 2**53  # llguidance keeps numbers as doubles
@@ -16,7 +17,7 @@ def has_large_integer(document: Document, schema: Schema) -> bool:
     while pending:
         if isinstance(part := pending.pop(), bool):
             continue
-        document.spend(1)
+        check_time()
         if _is_large(part.get("enum")) or (has_large_bound(part) and "number" not in part.get("type", ())):
             return True
         pending += subschemas(part)
@@ -53,7 +54,7 @@ def plain_schema(document: Document, schema: Schema) -> dict[str, Any]:
         return refer(json.dumps(part), part)
 
     def of_shape(shape: Shape) -> Shape:
-        document.spend(1)
+        check_time()
         return map_subschemas(_within_doubles(shape, document.exact), convert)
 
     def expand(part: Schema) -> Schema:

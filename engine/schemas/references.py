@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urldefrag, urljoin
 
+from engine.schemas.limits import check_time
 from engine.schemas.subschemas import Schema, SchemaError, map_subschemas
 
 MAX_REFERENCE_CHAIN = 64
@@ -58,6 +59,7 @@ class _Bundler:
             return schema
         if not isinstance(schema, dict):
             raise SchemaError(f"a schema must be an object or a boolean, got {schema!r:.60}")
+        check_time()
         resource = self._resource_of.get(id(schema), resource)
         if "$ref" in schema:
             siblings = {} if self._ref_stands_alone else schema

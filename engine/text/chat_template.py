@@ -21,14 +21,13 @@ class JinjaTemplate:
         self._template = template
         source = template or pretrained.chat_template or ""
         self.source: str = "\n".join(source.values()) if isinstance(source, Mapping) else source
-        listed = [self.source, other_text, *(getattr(pretrained, "chat_control_tokens", None) or ())]
-        written = "\0".join(listed)
+        listed = getattr(pretrained, "chat_control_tokens", None) or ()
         self.control_tokens = ControlTokens(
             pretrained,
             (
                 token.content
                 for token in pretrained.added_tokens_decoder.values()
-                if token.special or (token.content in written and token.content.strip())
+                if token.special or token.content in listed or _is_marker_in(token.content, self.source + other_text)
             ),
         )
         self.content_form = functools.lru_cache(_CACHED_ROLES)(self._content_form)
@@ -96,6 +95,11 @@ class JinjaTemplate:
             return _PROBE in self._run(messages)
         except Exception:
             return False
+
+
+def _is_marker_in(token: str, text: str) -> bool:
+    """Some tokenizers add ordinary words, whitespace and punctuation as tokens too."""
+    return token in text and len(token) > 2 and token.startswith(("<", "[", "\uff5c"))
 
 
 def _content(text: str, form: ContentForm | None) -> str | list[Json]:

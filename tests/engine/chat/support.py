@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from engine.chat import ChatTemplate
+from engine.chat.formats import REASONING_FORMATS, TOOL_FORMATS, has_channels
 from engine.text.tokenizer import Tokenizer as EngineTokenizer
 
 END = "<|eos|>"
@@ -30,6 +31,20 @@ def tool(name, strict=False, **properties):
 
 def call(name, arguments, call_id="call_1"):
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+
+
+def written(name, *calls):
+    """A reply with these calls, in the named format."""
+    layout, functions = TOOL_FORMATS[name], [{"name": each, "arguments": arguments} for each, arguments in calls]
+    if not has_channels(name):
+        return layout.write(functions)
+    channels = REASONING_FORMATS[name]
+    bodies = (
+        json.dumps(each["arguments"]) if channels.recipient_pattern else layout.write([each]) for each in functions
+    )
+    return channels.between.join(
+        channels.call_headers[0].format(each[0]) + body for each, body in zip(calls, bodies, strict=True)
+    )
 
 
 def byte_tokenizer(special=(), added=(), template=None):

@@ -56,8 +56,8 @@ def load(name):
     return template_of((FOLDER / f"{name}.jinja").read_text())
 
 
-def text_of(template, messages, **options):
-    return template.tokenizer.decode(template.prepare(ChatRequest(messages, TOOLS, **options)).tokens)
+# Shapes of schema on which some templates trip.
+AWKWARD = tool("pick", size={"type": "integer", "enum": [1, 2], "default": 1}, anything=True)
 
 
 def test_the_templates_are_installed():
@@ -138,6 +138,7 @@ def check_history(template):
         {"role": "assistant", "content": "Done."},
         {"role": "user", "content": [{"type": "text", "text": "Next?"}]},
     ]
-    text = text_of(template, messages, reasoning_effort="minimal")
+    prompt = template.prepare(ChatRequest(messages, [*TOOLS, AWKWARD], reasoning_effort="minimal"))
+    text = template.tokenizer.decode(prompt.tokens)
     wanted = ["Be brief.", "Where is it?", "clock", "digits", "Oslo", "Lima", "Result a", "Result b", "Done.", "Next?"]
     assert [each for each in wanted if each not in text] == []
