@@ -52,14 +52,15 @@ class CpuBackend:
     def load_weights(self, source: DecoderWeights, /) -> None:
         machine = _native.Machine(self._instruction_set, self._threads)
         weights = _native.Weights(machine, _description(self._shape), _native.Format[self._format])
+        weights.add_embedding([_linear(source.embedding())])
+        weights.add_head([] if self._shape.tied_head else [_linear(source.head())], source.final_norm().tolist())
         for index in range(len(self._shape.layers)):
             norms, linears = source.layer(index)
             weights.add_layer(
                 **{role: norm.tolist() for role, norm in norms.items()},
                 **{role: list(map(_linear, parts)) for role, parts in linears.items()},
             )
-        head = [] if self._shape.tied_head else [_linear(source.head())]
-        weights.finish([_linear(source.embedding())], head, source.final_norm().tolist())
+            del linears  # before the next layer is read
         self._machine, self._weights = machine, weights
 
     def release_weights(self) -> None:

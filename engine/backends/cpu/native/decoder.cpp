@@ -31,7 +31,8 @@ Decoder::Decoder(Machine& machine, const Weights& weights, Format cache_format, 
       gated_(std::ranges::max(shape_.layers, {}, [](const Layer& layer) { return layer.mlp.size; }).mlp.size),
       angles_(shape_.head_size),
       logits_(shape_.vocab_size) {
-  if (weights.final_norm.empty()) throw std::invalid_argument("the weights are not complete");
+  const bool is_complete = !weights.final_norm.empty() && weights.layers.size() == shape_.layers.size();
+  if (!is_complete) throw std::invalid_argument("the weights are not complete");
   if (cache_format == Format::int8 || (cache_format == Format::bfloat16 && !machine.kernels.encodes_bfloat16)) {
     throw std::invalid_argument("these kernels cannot read a KV cache in that format");
   }

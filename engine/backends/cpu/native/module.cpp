@@ -116,7 +116,8 @@ NB_MODULE(_native, module) {
       .def(nb::init<Machine&, Architecture, Format>(), nb::keep_alive<1, 2>())
       .def("add_layer", &Weights::add_layer, "qkv"_a, "output"_a, "gate_up"_a, "down"_a, "attention_norm"_a,
            "mlp_norm"_a, "query_norm"_a = Norm(), "key_norm"_a = Norm(), Released())
-      .def("finish", &Weights::finish, Released());
+      .def("add_embedding", &Weights::add_embedding, Released())
+      .def("add_head", &Weights::add_head, Released());
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<Machine&, const Weights&, Format, int>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("step", step);

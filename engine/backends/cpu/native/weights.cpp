@@ -33,6 +33,14 @@ Matrix Weights::pack(const Parts& parts, int outputs, int inputs, bool interleav
   return matrix;
 }
 
+void Weights::add_embedding(const Parts& parts) { embedding = pack(parts, shape.vocab_size, shape.hidden_size); }
+
+void Weights::add_head(const Parts& parts, Norm norm) {
+  require(used_ > 0 && layers.empty() && parts.empty() == shape.tied_head && int(norm.size()) == shape.hidden_size);
+  head = shape.tied_head ? embedding : pack(parts, shape.vocab_size, shape.hidden_size);
+  final_norm = std::move(norm);
+}
+
 void Weights::add_layer(const Parts& qkv, const Parts& output, const Parts& gate_up, const Parts& down,
                         Norm attention_norm, Norm mlp_norm, Norm query_norm, Norm key_norm) {
   const auto& [attention, mlp] = shape.layers.at(layers.size());
@@ -42,14 +50,6 @@ void Weights::add_layer(const Parts& qkv, const Parts& output, const Parts& gate
   layers.push_back({attention_norm, mlp_norm, query_norm, key_norm, pack(qkv, shape.qkv_size(), hidden),
                     pack(output, hidden, shape.query_size()), pack(gate_up, mlp.gate_up_size(), hidden, true),
                     pack(down, hidden, mlp.size)});
-}
-
-void Weights::finish(const Parts& embedding_parts, const Parts& head_parts, Norm norm) {
-  require(layers.size() == shape.layers.size() && int(norm.size()) == shape.hidden_size);
-  require(head_parts.empty() == shape.tied_head);
-  head = pack(shape.tied_head ? embedding_parts : head_parts, shape.vocab_size, shape.hidden_size);
-  embedding = shape.tied_head ? head : pack(embedding_parts, shape.vocab_size, shape.hidden_size);
-  final_norm = std::move(norm);
 }
 
 }  // namespace tideloop

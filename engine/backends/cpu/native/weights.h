@@ -1,4 +1,4 @@
-// A decoder's packed weights, in one mapping and in the order in which a step reads them.
+// A decoder's packed weights, in one mapping.
 #pragma once
 
 #include <optional>
@@ -55,10 +55,11 @@ class Weights {
  public:
   Weights(Machine& machine, Architecture shape, Format format);
 
+  // In this order, so that the largest sources are dropped before most of the model is in memory.
+  void add_embedding(const Parts& parts);
+  void add_head(const Parts& parts, Norm norm);  // a tied head has no parts, and shares the embedding's matrix
   void add_layer(const Parts& qkv, const Parts& output, const Parts& gate_up, const Parts& down, Norm attention_norm,
                  Norm mlp_norm, Norm query_norm, Norm key_norm);
-  // A tied head has no parts: the embedding is stored once and serves as both.
-  void finish(const Parts& embedding_parts, const Parts& head_parts, Norm norm);
 
   size_t bytes() const { return pages_.size(); }
 

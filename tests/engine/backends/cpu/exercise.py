@@ -26,11 +26,12 @@ def build(name, machine, weight_format):
     ]
     shape = _native.Architecture(VOCAB, HIDDEN, HEADS, KV_HEADS, HEAD, 1e-5, False, layers)
     weights = _native.Weights(machine, shape, weight_format)
+    weights.add_embedding([linear(VOCAB, HIDDEN)])
+    weights.add_head([linear(VOCAB, HIDDEN)], [1.0] * HIDDEN)
     for mlp in mlp_sizes:
         qkv, gate_up = [linear(size, HIDDEN) for size in (queries, keys, keys)], [linear(mlp, HIDDEN)] * 2
         norms = [[1.0] * size for size in (HIDDEN, HIDDEN, HEAD, HEAD)]
         weights.add_layer(qkv, [linear(HIDDEN, queries)], gate_up, [linear(HIDDEN, mlp)], *norms)
-    weights.finish([linear(VOCAB, HIDDEN)], [linear(VOCAB, HIDDEN)], [1.0] * HIDDEN)
     own = ("float32", "bfloat16") if _native.multiplies_bfloat16(name) else ("float32",)
     cache_format = weight_format if weight_format.name in own else _native.Format.float16
     return _native.Decoder(machine, weights, cache_format, 8)
