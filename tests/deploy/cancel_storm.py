@@ -78,13 +78,19 @@ async def _call(service, streams, fate, delay):
         if streams
         else service.ModelInfer(request, timeout=timeout)
     )
-    if fate == "cancel":
+    # These wait for their first reply, so that they reach the engine however busy the machine is.
+    cancels_late = fate == "cancel" and streams and delay > 0.005
+    if fate == "cancel" and not cancels_late:
         asyncio.get_running_loop().call_later(delay, call.cancel)
     try:
         if not streams:
             await call
-        elif errors := [reply.error_message async for reply in call if reply.error_message]:
-            return fate, errors[0]
+        else:
+            async for reply in call:
+                if reply.error_message:
+                    return fate, reply.error_message
+                if cancels_late:
+                    call.cancel()
     except (grpc.aio.AioRpcError, asyncio.CancelledError):
         pass
     status = (await call.code()).name

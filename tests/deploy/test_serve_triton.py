@@ -202,11 +202,11 @@ class TestABusyServer:
             triton_call, openai_call = pause_with_two_requests(launcher, threads)
             try:
                 wait_until(lambda: readiness(launcher.ports) == {False})
+                launcher.read_until("Not ready: the engine has made no progress for over 5 s.")
             finally:
                 launcher.process.send_signal(signal.SIGUSR2)
         assert triton_call.result() == [json.loads(openai_call.result()[1])["choices"][0]["text"]]
         wait_until(lambda: readiness(launcher.ports) == {True})
-        assert "Not ready: the engine has made no progress for over 5 s." in launcher.output
         assert Client(launcher.ports).ask(["Hello"], max_length=4) == triton_call.result()
 
     def test_sigterm_refuses_new_requests_and_finishes_those_in_flight(self, launcher):
