@@ -15,7 +15,7 @@ from engine.models.adapter import ADAPTER_CONFIG, Adapter
 from engine.models.configuration import require_causal
 from engine.models.files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, find_folder, first_file, reading
 from engine.models.huggingface import MODEL_FILES, FolderReader, MemoryReader, read_tokenizer
-from engine.models.megatron import MegatronCheckpoint, is_megatron
+from engine.models.megatron import is_megatron
 from engine.models.reader import ModelReader
 
 ModelSource = str | os.PathLike[str] | torch.nn.Module
@@ -77,6 +77,8 @@ class Checkpoint:
         """The one place that tells the formats apart."""
         folder = self._locate(name, MODEL_WEIGHTS + ADAPTER_WEIGHTS)
         if is_megatron(self._paths[name]):
+            from engine.models.megatron.checkpoint import MegatronCheckpoint  # slow to import
+
             return MegatronCheckpoint(folder, self._given_tokenizer)
         if not (folder / ADAPTER_CONFIG).is_file():
             return FolderReader(name, folder, self._options.trust_remote_code)
