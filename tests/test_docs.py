@@ -49,6 +49,15 @@ def test_the_table_of_limits_agrees_with_the_code():
     assert constants > 40
 
 
+def test_the_architecture_page_matches_the_tree():
+    named = set(
+        re.findall(r"`((?:engine|deploy|triton_models|tests)/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
+    )
+    assert [path for path in named if not (ROOT / path).exists()] == []
+    packages = [*ROOT.glob("engine/*/__init__.py"), *ROOT.glob("deploy/*/__init__.py")]
+    assert {f"{package.parent.relative_to(ROOT)}/" for package in packages} - named == set()
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
