@@ -88,6 +88,7 @@ class CallReader:
             yield from self.take_opener()
             yield from self.read_call()
         except MalformedError:
+            self._log.withdraw()
             return False
         return True
 

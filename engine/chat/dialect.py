@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from engine.chat.formats import ReasoningFormat, ThoughtTags, ToolFormat
+from engine.chat.formats import TOOL_FORMATS, ReasoningFormat, ThoughtTags, ToolFormat, has_channels
 from engine.text.tokenizer import Tokenizer
 
 
@@ -15,6 +15,8 @@ class Dialect:
         self.tool_format = tool_format
         self.reasoning_format = reasoning_format
         self.is_own = is_own  # whether the model was trained on the tool format
+        # Whether a call is a message of its own, which it is not if the tool format was overridden.
+        self.has_call_messages = any(tool_format is TOOL_FORMATS[name] for name in filter(has_channels, TOOL_FORMATS))
         self.added_tokens: dict[str, int] = tokenizer.pretrained.get_added_vocab()
         self.call_markers = self._tokens_in(tool_format.literals)
         self.thought_markers = self._tokens_in(reasoning_format.literals if reasoning_format else [])

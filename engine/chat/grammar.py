@@ -76,7 +76,9 @@ class ReplyGrammar:
         thought = lark.text_then(lark.text(without=channels.ends), channels.between)
         header = "" if self._thinking is Thinking.NEVER else lark.literal(channels.answer_header)
         options = [] if self._request.must_call else [f"{header} {formatted or text}"]
-        if self._tools:
+        if self._tools and not self._dialect.has_call_messages:
+            options = [f"{header} {self._answer(formatted)}"]
+        elif self._tools:
             call = lark.define("call", " | ".join(self._call_message(channels, tool) for tool in self._tools.values()))
             calls = f"{call} {self._repeated(f'{lark.literal(channels.between)} {call}')}"
             options.append(calls if header else f"{lark.literal(channels.between)} {calls}")

@@ -12,6 +12,7 @@ from engine.chat.tools import Tool
 from engine.result import StreamOutput
 from engine.text.tokenizer import Tokenizer
 
+MAX_BROKEN_CALLS = 32  # each may have been read to the end of the text, and is then read again
 _HEADER_START = re.compile(r"\s*(<\||to(=|$))")
 
 
@@ -111,10 +112,10 @@ class ReplyParser:
     def _read_thought(self, close: str) -> Step[None]:
         """A call in a thought is a draft, unless the model stops without closing the thought."""
         text = self._text
-        triggers = self._format.triggers if self._tools else []
+        triggers, drafts = self._format.triggers if self._tools else [], CallLog()
         while (marker := (yield from text.copy_until([close, *triggers], self._add_reasoning))) in triggers:
             start = text.position
-            if (yield from CallReader(text, self._format, self._tools, CallLog()).has_call()):
+            if (yield from CallReader(text, self._format, self._tools, drafts).has_call()):
                 is_closed = yield from text.copy_until([close], lambda piece: None)
                 text.rewind(start)
                 if not is_closed and not self._is_cut_short:
@@ -123,6 +124,7 @@ class ReplyParser:
             else:
                 text.rewind(start)
                 self._add_reasoning((yield from text.skip_space()) + text.consume(len(marker)))
+                triggers = triggers if drafts.broken < MAX_BROKEN_CALLS else []
         yield from text.take(close)
 
     def _read_answer(self, ends: Sequence[str]) -> Step[None]:
@@ -133,6 +135,7 @@ class ReplyParser:
         while True:
             # After a broken call, the calls that shared its opener can still be found.
             starts = [*triggers, *self._reader.restarts] if self._log.broken else triggers
+            starts = starts if self._log.broken < MAX_BROKEN_CALLS else []
             if (marker := (yield from text.copy_until([*starts, *ends], self._add_content))) not in starts:
                 return
             if not (yield from self._read_calls()):

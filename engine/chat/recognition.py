@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from engine.chat.formats import REASONING_FORMATS, TOOL_FORMATS, Channels, ToolFormat, has_channels
+from engine.chat.formats import REASONING_FORMATS, TOOL_FORMATS, Channels, ToolFormat
 from engine.chat.request import Json
 from engine.text.chat_template import JinjaTemplate
 
@@ -60,13 +60,11 @@ def recognise_tools(template: JinjaTemplate, added_tokens: dict[str, int], wante
     )
 
 
-def recognise_reasoning(template: JinjaTemplate, added_tokens: dict[str, int], tool_format: str) -> str | None:
-    if has_channels(tool_format):
-        return tool_format
+def recognise_reasoning(template: JinjaTemplate, added_tokens: dict[str, int]) -> str | None:
     for place in (template.source, added_tokens):
         for name, each in REASONING_FORMATS.items():
             if isinstance(each, Channels):
-                # Also a template that has no tools, or whose tool format was overridden.
+                # For a template that has no tools, or whose tool format was overridden.
                 if place is template.source and each.answer_header in place and each.start in place:
                     return name
             elif each.close in place or (place is template.source and each.open in place):

@@ -44,9 +44,9 @@ class ChatTemplate:
 
     @cached_property
     def reasoning_format(self) -> str:
-        if self._wanted_reasoning != "auto":
-            return self._wanted_reasoning
-        return recognise_reasoning(self._jinja, self.tokenizer.pretrained.get_added_vocab(), self.tool_format) or "none"
+        if (wanted := check_formats(self.tool_format, self._wanted_reasoning)[1]) != "auto":
+            return wanted
+        return recognise_reasoning(self._jinja, self.tokenizer.pretrained.get_added_vocab()) or "none"
 
     def prepare(self, request: ChatRequest) -> ChatPrompt:
         """Releases the GIL only while it tokenizes, so run it off an event loop."""
@@ -130,9 +130,11 @@ class ChatTemplate:
     @cached_property
     def _effort_options(self) -> dict[str, Json]:
         """A template that knows only some efforts gets the nearest, and the greater of two."""
+        # DeepSeek's switch has a name that other templates use for a message's thought.
+        names = ["enable_thinking", *(["thinking"] if " thinking is defined" in self._jinja.source else [])]
 
         def options(effort: str, level: str | None) -> Json:
-            switches = dict.fromkeys(["enable_thinking", "thinking"], effort != "none")
+            switches = dict.fromkeys(names, effort != "none")
             return switches | {"reasoning_effort": level} if level else switches
 
         def nearest(effort: str) -> Json:

@@ -136,7 +136,8 @@ def _settle_format(schema: dict[str, Any]) -> bool:
     name = schema.pop("format")
     if name in _FORMAT_PATTERNS:
         schema.setdefault("pattern", _FORMAT_PATTERNS[name])
-    return name in _LABEL_FORMATS or "pattern" in schema or "string" not in schema.get("type", TYPES)
+    has_pattern = any(isinstance(part, dict) and "pattern" in part for part in (schema, *schema.get("allOf", ())))
+    return name in _LABEL_FORMATS or has_pattern or "string" not in schema.get("type", TYPES)
 
 
 def _is_short_decimal(number: float) -> bool:

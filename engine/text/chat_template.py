@@ -10,6 +10,7 @@ from engine.text.control_tokens import ControlTokens
 Json = dict[str, Any]
 ContentForm = Literal["string", "parts"]
 
+_FORMS: list[ContentForm] = ["string", "parts"]
 _PROBE = "probe7text"
 _CACHED_ROLES = 32
 
@@ -66,14 +67,21 @@ class JinjaTemplate:
         is_text_parts = isinstance(content, list) and all(
             isinstance(part, Mapping) and "text" in part for part in content
         )
-        if is_text_parts and self.content_form(message["role"]) == "string":
+        if is_text_parts and self.content_form(message["role"]) == "string" and not self._reads_both_forms:
             return {**message, "content": "\n".join(part["text"] for part in message["content"])}
         return dict(message)
 
+    @functools.cached_property
+    def _reads_both_forms(self) -> bool:
+        try:
+            string, parts = (self._run([{"role": "user", "content": _content(_PROBE, form)}]) for form in _FORMS)
+        except Exception:
+            return False
+        return string == parts
+
     def _content_form(self, role: str) -> ContentForm | None:
         """None if the template drops or refuses messages of this role."""
-        forms: list[ContentForm] = ["string", "parts"]
-        for form in forms:
+        for form in _FORMS:
             user_form = form if role == "user" else self.content_form("user")
             user = {"role": "user", "content": _content("?", user_form)}
             message = {"role": role, "content": _content(_PROBE, form)}

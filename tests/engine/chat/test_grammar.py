@@ -115,6 +115,16 @@ def test_forced_calls_can_stop_after_a_newline_and_are_bounded():
     assert not reply.accepts("\n".join([one] * (MAX_FORCED_CALLS + 1)))
 
 
+def test_another_tool_format_goes_inside_the_answer_of_a_model_with_channels():
+    template = template_of(f"{{# <|start|>assistant{FINAL}<|end|> #}}{PLAIN}", tool_format="hermes")
+    reply, text = forced(template, WEATHER), ANALYSIS + FINAL + CALL
+    assert reply.accepts(text) and parse(reply.prompt.new_parser(), [text]) == (
+        "a",
+        "",
+        [("weather", '{"city": "Oslo"}')],
+    )
+
+
 PARAMETERS = {"type": "object", "properties": {"city": TEXT | {"maxLength": 12}}, "required": ["city"]}
 WEATHER = function(PARAMETERS, name="weather")
 TOOLS = [WEATHER, function({}, name="clock")]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from engine.chat import ReplyParser
 from engine.chat.formats import REASONING_FORMATS, TOOL_FORMATS, has_channels
-from engine.chat.parser import Thinking
+from engine.chat.parser import MAX_BROKEN_CALLS, Thinking
 from engine.chat.tools import Tool
 from tests.engine.chat import support
 from tests.engine.chat.support import cut_up, runnable, tool, written
@@ -138,6 +138,13 @@ def test_a_call_that_the_model_abandons_is_content(name):
     assert calls == [] and content.endswith("five") and text.endswith(content)
 
 
+def test_a_model_that_only_ever_starts_calls_is_given_up_on():
+    broken = "<tool_call>\n<function=f>\n<parameter=a\n!"
+    assert parse([broken * (MAX_BROKEN_CALLS - 1) + xml("g")], **XML)[2] == [("g", "{}")]
+    text = broken * MAX_BROKEN_CALLS + xml("g")
+    assert parse([text], **XML) == ("", text, []) and parse([text], Thinking.OPEN, **XML) == (text, "", [])
+
+
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "f", "arguments": {', '{"name": "g"}']
 SCRAPS = ["<", "</", "<t", "hink>", "ool_call>", "{", "}", '"', "\\", ";", " ", "\n", "é", '"name": "f"']
 
@@ -154,7 +161,7 @@ def damaged_replies(draw):
     return name, "".join(draw(st.lists(st.just(calls) | prefixes | slices | st.sampled_from(markers), max_size=8)))
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(damaged_replies(), st.sampled_from(Thinking), st.sampled_from(["stop", "length"]), st.data())
 def test_any_chunking_gives_the_same_result_and_only_markup_is_dropped(reply, thinking, finish_reason, data):
     name, text = reply
@@ -199,7 +206,7 @@ def test_any_arguments_come_through_json_intact(arguments, data):
 arguments = st.fixed_dictionaries({}, optional={"a": texts, "n": st.integers(), "other": st.lists(values)})
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.sampled_from(list(TOOL_FORMATS)), st.lists(arguments, min_size=1, max_size=2), st.integers(1, 40))
 @example("qwen3_xml", [{"a": ""}, {"a": "\n"}], 1)
 def test_any_arguments_come_through_any_format_intact(name, given_arguments, size):

@@ -115,6 +115,12 @@ def test_text_reaches_a_template_that_wants_parts_or_a_string(content, given):
     assert template.tokenizer.apply_chat_template(messages) == tokens_of(template, messages)
 
 
+def test_the_tokenizers_own_method_leaves_parts_to_a_template_that_reads_both_forms():
+    tokenizer = template_of(source(content="{{ message.content if message.content is string }}" + PARTS)).tokenizer
+    messages = [{"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]}]
+    assert tokenizer.decode(tokenizer.apply_chat_template(messages)).startswith("user:ab")
+
+
 def test_roles_are_passed_on_merged_or_refused_but_never_dropped():
     only_two = template_of(source(content="{{ message.content if message.role in ['user', 'assistant'] }}"))
     assert (

@@ -102,6 +102,12 @@ EXACT = {
     ),
     "zod's record": ({"type": "object", "propertyNames": TEXT, "additionalProperties": INT}, [{"a": 1}], [{"a": "b"}]),
     "zod's format": (TEXT | {"format": "cuid", "pattern": r"^[cC][^\s-]{2,}$"}, ["cab"], ["ab"]),
+    "zod's two checks": (
+        TEXT | {"format": "ends_with", "allOf": [{"pattern": "^a"}, {"pattern": "b$"}]},
+        ["ab"],
+        ["a"],
+    ),
+    "date": (TEXT | {"format": "date"}, ["2024-02-29", "2000-02-29"], ["2023-02-29", "1900-02-29", "2024-04-31"]),
     "draft-07 tuple": (
         {"$schema": DRAFT_7, "type": "array", "items": [INT, FLAG], "additionalItems": False},
         [[1, True]],

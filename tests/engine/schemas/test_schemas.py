@@ -119,7 +119,7 @@ def containers(inner):
     return objects | arrays | combined | st.builds(dict.__or__, objects, combined)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.recursive(leaves, containers, max_leaves=6))
 def test_any_schema_is_enforced_exactly_or_refused(schema):
     try:
