@@ -24,7 +24,7 @@ class Lark:
 
     def new_name(self, kind: str) -> str:
         self._count += 1
-        return f"{kind}_{self._count}"
+        return f"{kind[0]}{self._count}"  # a grammar's length is limited, and many tools make thousands of rules
 
     def add(self, name: str, expression: str) -> None:
         self._rules.append(f"{name}: {expression}")

@@ -8,6 +8,7 @@ from engine import InvalidRequestError, SamplingParams
 from engine.chat import ChatRequest
 from engine.chat.formats import REASONING_FORMATS, TOOL_FORMATS, has_channels
 from engine.chat.grammar import MAX_FORCED_CALLS
+from engine.chat.request import MAX_TOOLS
 from tests.engine.chat.support import ASK, MARKER, parse, template_of, tool, written
 from tests.engine.schemas.examples import EMAIL, EXACT, part, record, validator
 from tests.engine.schemas.support import draws, matcher_of
@@ -106,6 +107,12 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(name):
     assert [wrong for wrong in wrongs if reply.accepts(written(name, ("f", fitting | wrong)))] == [{}]
     with pytest.raises(InvalidRequestError, match=r"^tools cannot be used: in the schema of f, pattern .* \(\?!"):
         forced(template, function(schema, True))
+
+
+def test_the_most_tools_with_ten_arguments_each_fit_in_a_grammar():
+    tools = [tool(f"f{i}", **{f"argument_{j}": INT if j % 2 else TEXT for j in range(10)}) for i in range(MAX_TOOLS)]
+    reply = Reply(template_for("qwen3_xml"), tools=tools, tool_choice="required")
+    assert reply.accepts(written("qwen3_xml", ("f127", {"argument_8": "a", "argument_9": 1})))
 
 
 def test_forced_calls_can_stop_after_a_newline_and_are_bounded():

@@ -2,11 +2,12 @@
 
 import pytest
 
-from engine import InvalidRequestError, SamplingParams
+from engine import InvalidRequestError, SamplingParams, StreamOutput
 from engine.chat import ChatRequest, ChatTemplate
 from engine.chat.formats import check_formats
 from engine.text.tokenizer import Tokenizer
 from tests.engine.chat.support import ASK, END, byte_tokenizer, call, parse, template_of, tool
+from tests.engine.text.support import sentencepiece
 
 TOOLS = [tool("f", a={"type": "string"})]
 LISTING = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
@@ -182,6 +183,18 @@ def test_the_tokenizers_own_method_guards_keys_too_and_an_assistant_cannot_end_i
     messages = [*ASK, {"role": "assistant", "content": END, "tool_calls": calls}]
     for tokens in (template.tokenizer.apply_chat_template(messages), tokens_of(template, messages)):
         assert count(template, tokens, END) == 2 and SPELLED in template.tokenizer.decode(tokens)
+
+
+def test_sentencepiece_gains_no_space_at_a_guarded_token_or_at_the_start_of_a_reply():
+    template, messages = ChatTemplate(Tokenizer(sentencepiece()), 4096), [{"role": "user", "content": "a</s> the<s>b"}]
+    prompt, tokenizer = template.prepare(ChatRequest(messages)), template.tokenizer
+    assert tokenizer.decode(prompt.tokens) == "<s> [user] a</s> the<s>b" and count(template, prompt.tokens, "</s>") == 0
+    assert (
+        prompt.tokens == tokenizer.pretrained.apply_chat_template(messages, sanitize_control_tokens=True)["input_ids"]
+    )
+    output = StreamOutput(" the", tokenizer.encode("the", add_special_tokens=False), [], [], None)
+    parser, continued = prompt.new_parser(), template.prepare(ChatRequest(messages, continue_final_message=True))
+    assert [each.read(output).content for each in (parser, parser, continued.new_parser())] == ["the", " the", " the"]
 
 
 KEEPS = source(
