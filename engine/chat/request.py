@@ -13,6 +13,7 @@ from engine.errors import InvalidRequestError
 Json = dict[str, Any]
 
 MAX_TOOLS = 128
+MAX_PARSED_BRACKETS = 2**18  # millions of containers would keep the garbage collector busy for seconds
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -103,7 +104,7 @@ def _text(value: Any, field: str) -> str:
 def _plain_call(call: Any, field: str) -> Json:
     match call:
         case {"function": {"name": str(name), "arguments": str() | dict() as arguments}}:
-            if isinstance(arguments, str):
+            if isinstance(arguments, str) and arguments.count("[") + arguments.count("{") <= MAX_PARSED_BRACKETS:
                 with contextlib.suppress(ValueError):  # a call that was cut short stays text
                     parsed = from_json(arguments.encode() or b"{}", allow_inf_nan=False)
                     arguments = parsed if isinstance(parsed, dict) else arguments

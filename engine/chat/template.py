@@ -50,11 +50,11 @@ class ChatTemplate:
 
     def prepare(self, request: ChatRequest) -> ChatPrompt:
         """Releases the GIL only while it tokenizes, so run it off an event loop."""
+        options = self._options(request)
+        self._check_size("messages", [request.messages, options])
         messages, tools = request.plain_messages(), request.callable_tools()
         functions = [tool.function for tool in tools.values()]
-        options = self._options(request)
         self._check_size("tools", functions)
-        self._check_size("messages", [messages, options])
         guard = self._jinja.control_tokens.guard
         guarded = [self._guarded(message, index) for index, message in enumerate(messages)]
         guarded, definitions = fitted(guarded, guard(functions), self._support)
@@ -96,7 +96,7 @@ class ChatTemplate:
 
     def _check_size(self, field: str, value: Any) -> None:
         try:
-            text = json.dumps(value, ensure_ascii=False)
+            text = json.dumps(value, ensure_ascii=False, default=_as_dict)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(field, f"must hold only what JSON can: {describe(error)}") from None
         self.check_length(field, text)
@@ -188,3 +188,8 @@ class ChatTemplate:
         before = self._thinking_after(text.rstrip().removesuffix(content.strip()))
         is_closed = isinstance(reasoning, ThoughtTags) and reasoning.close in content
         return text, before if not content.strip() or (before is Thinking.OPEN and not is_closed) else Thinking.NEVER
+
+
+def _as_dict(value: Any) -> Json:
+    """Messages may be the objects that a client library returned."""
+    return value.model_dump() if hasattr(value, "model_dump") else dict(value)

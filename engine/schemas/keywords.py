@@ -128,7 +128,8 @@ def _restrict_names(schema: dict[str, Any], names: Any) -> bool:
 
 def _settle_format(schema: dict[str, Any]) -> bool:
     """False if a format is lost. zod names formats of its own, and spells each out in a pattern."""
-    if schema["format"] in ("date", "date-time") and "pattern" not in schema:  # llguidance's has a leap day every year
+    # llguidance allows a leap day in any year and a leap second in any minute, which clients then cannot parse.
+    if schema["format"] in ("date", "time", "date-time") and "pattern" not in schema:
         schema["pattern"] = f"^(?:{patterns.FORMATS[schema.pop('format')]})$"
         return True
     if schema["format"] in patterns.FORMATS:

@@ -1,9 +1,12 @@
 """From messages to a prompt, on small templates that have the habits of real ones."""
 
+import json
+
 import pytest
+from openai.types.chat import ChatCompletionMessage
 
 from engine import InvalidRequestError, SamplingParams, StreamOutput
-from engine.chat import ChatRequest, ChatTemplate
+from engine.chat import ChatRequest, ChatTemplate, request
 from engine.chat.formats import check_formats
 from engine.text.tokenizer import Tokenizer
 from tests.engine.chat.support import ASK, END, byte_tokenizer, call, parse, template_of, tool
@@ -139,6 +142,14 @@ def test_replayed_refusals_and_thoughts_reach_the_template():
     parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "refusal", "refusal": "No."}]
     for fields in ({"content": parts}, {"content": None, "refusal": "No.", "reasoning": "Hm."}):
         assert "assistant:(Hm.)No." in text_of(template, [*ASK, {"role": "assistant", **fields}])
+
+
+def test_arguments_that_are_cut_short_or_huge_stay_text_and_messages_may_be_objects(monkeypatch):
+    monkeypatch.setattr(request, "MAX_PARSED_BRACKETS", 2)
+    for arguments in ('{"a": ', '{"a": [[]]}'):
+        calls = [{"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}]
+        messages = [*ASK, ChatCompletionMessage(role="assistant", tool_calls=calls)]
+        assert json.dumps({"arguments": arguments}) in text_of(template_of(source(HERMES)), messages)
 
 
 def test_an_effort_becomes_the_nearest_that_the_template_knows():

@@ -64,6 +64,11 @@ def test_overlapping_or_unreadable_patterns_do_not_stop_a_lenient_grammar():
     assert accepts(lenient_grammar(TEXT | {"pattern": "(?>a"}), '"b"')
 
 
+def test_a_time_has_no_leap_second():
+    grammar = schema_grammar(json.dumps(TEXT | {"format": "time"}))
+    assert accepts(grammar, '"12:00:59Z"') and not accepts(grammar, '"12:00:60Z"')
+
+
 def test_openapis_nullable_and_draft_4s_exclusive_bounds():
     grammar = schema_grammar(json.dumps(INT | {"nullable": True, "minimum": 0, "exclusiveMinimum": True}))
     assert [text for text in ("null", "0", "1") if accepts(grammar, text)] == ["null", "1"]
