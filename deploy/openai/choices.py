@@ -34,6 +34,7 @@ class ChoicesReply(Reply):
         self._log_probs = log_probs
         self._lengths: dict[int, int] = {}  # of the answers that have begun
         self._results: dict[int, InferenceRequest] = {}
+        self._reasoning_tokens = 0
         self._reports_every_token = body.top_n is not None or body.return_token_ids
         reply_id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": reply_id, "object": self.objects[body.stream], "created": int(time.time()), "model": model}
@@ -71,6 +72,7 @@ class ChoicesReply(Reply):
             self._lengths[index] = self._lengths.get(index, 0) + len(output.tokens)
             if output.result is not None:
                 self._results[index] = output.result
+                self._reasoning_tokens += self._choices[index].reasoning_tokens(output.result)
             if (choice := self._choices[index].render(output, self._reports_every_token or output.finished)) is None:
                 continue
             choice = {"index": index, **choice, **({"token_ids": output.tokens} if self._body.return_token_ids else {})}
@@ -87,12 +89,10 @@ class ChoicesReply(Reply):
         return fields | ({"prompt_token_ids": self._choices[index].prompt} if body.return_token_ids else {})
 
     def _total_usage(self) -> Json:
-        results = [result for _, result in sorted(self._results.items())]
-        per_prompt = results[:: self._body.n]
-        reasoning = sum(choice.reasoning_tokens(result) for choice, result in zip(self._choices, results, strict=True))
+        per_prompt = [self._results[index] for index in range(0, len(self._results), self._body.n)]
         return _usage(sum(len(result.prompt_tokens) for result in per_prompt), sum(self._lengths.values())) | {
             "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in per_prompt)},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
 
 

@@ -1,5 +1,6 @@
 """`/v1/completions`."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from deploy.openai.bodies import CompletionBody
@@ -18,7 +19,7 @@ from engine.text.tokenizer import Tokenizer
 class _Prompt(NamedTuple):
     tokens: tuple[int, ...]
     echo: str = ""
-    offsets: tuple[Offset, ...] = ()  # if the echo has log-probs
+    offsets: Sequence[Offset] = ()  # of the last tokens, if the echo has log-probs
 
 
 def completion_job(body: CompletionBody, engine: InferenceEngine, model: str) -> Job:
@@ -37,13 +38,17 @@ def _prompt(engine: InferenceEngine, body: CompletionBody, given: str | list[int
     tokens = truncated(engine, body, whole, body.max_tokens)
     if not body.echo or len(tokens) > engine.max_seq_len:  # which the engine will refuse
         return _Prompt(tokens)
-    text = given if isinstance(given, str) and len(tokens) == len(whole) else None
-    if body.logprobs is None:
-        return _Prompt(tokens, text or tokenizer.decode(list(tokens)))
-    if text is not None:
-        return _Prompt(tokens, text, tuple(offsets_in(tokenizer, text, tokens, body.add_special_tokens)))
+    if isinstance(given, str) and len(tokens) == len(whole):
+        with_rows = body.logprobs is not None
+        return _Prompt(
+            tokens, given, offsets_in(tokenizer, given, tokens, body.add_special_tokens) if with_rows else ()
+        )
+    shown = list(tokens)
+    starts_with_bos = isinstance(given, str) and shown[0] == tokenizer.pretrained.bos_token_id
+    if starts_with_bos and not str(given).startswith(tokenizer.token_text(shown[0])):
+        del shown[0]  # the tokenizer added it
     offsets = DecodedOffsets(tokenizer, (), lambda token: token < tokenizer.size)
-    return _Prompt(tokens, tokenizer.decode(list(tokens)), tuple(map(offsets.push, tokens)))
+    return _Prompt(tokens, tokenizer.decode(shown), () if body.logprobs is None else list(map(offsets.push, shown)))
 
 
 class _CompletionReply(ChoicesReply):
@@ -72,6 +77,7 @@ class _CompletionChoice(Choice):
         }
 
     def _table(self, log_probs: LogProbFormat, output: StreamOutput) -> Json:
-        echoed = prompt_positions(output.result) if output.result and self._echo_offsets else []
+        rows = len(self._echo_offsets)
+        echoed = prompt_positions(output.result)[-rows:] if output.result and rows else []
         offsets = [*self._echo_offsets, *map(self._offsets.push, output.tokens)]
         return log_probs.table(echoed + new_positions(output), offsets)

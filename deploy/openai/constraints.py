@@ -1,15 +1,21 @@
 """Turns the field that constrains an answer into the engine's schema or grammar."""
 
 import json
+import re
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from deploy.openai.bodies import GenerationBody
 from deploy.openai.errors import invalid
 from engine.coerce import as_text
 from engine.params import MAX_GRAMMAR_LENGTH
+
+# The converter is written in Python, and takes time in proportion to these two multiplied.
+MAX_GBNF_LENGTH = 2**15
+MAX_GBNF_RULES = 512
+_GBNF_RULE = re.compile(r"^[ \t]*+[\w-]++[ \t]*+::=", re.MULTILINE)
 
 
 def constraint_params(body: GenerationBody) -> dict[str, Any]:
@@ -27,7 +33,14 @@ def constraint_params(body: GenerationBody) -> dict[str, Any]:
         return {"grammar": f"start: {text}"}
     if kind == "regex":  # where \d would otherwise match the digits of every script
         return {"grammar": f"start: /{regex_to_lark(text, use_ascii='d')}/"}
+    return {"grammar": _from_gbnf(field, text) if _GBNF_RULE.search(text) else text}
+
+
+def _from_gbnf(field: str, text: str) -> str:
+    if len(text) > MAX_GBNF_LENGTH or text.count("::=") > MAX_GBNF_RULES:
+        limit = f"{MAX_GBNF_RULES} rules and {MAX_GBNF_LENGTH} characters"
+        raise invalid(field, f"is too large: the limit for GBNF is {limit}. Write it in Lark")
     try:
-        return {"grammar": any_to_lark(text)}
+        return gbnf_to_lark(text)
     except Exception as error:  # the converter raises plain exceptions
-        raise invalid(field, f"is neither GBNF nor Lark with a start rule: {error}") from None
+        raise invalid(field, f"cannot be read as GBNF: {error}") from None

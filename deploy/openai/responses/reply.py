@@ -65,6 +65,10 @@ class ResponseReply(Reply):
         failed = self._response | {"status": "failed", "error": failure, "output": []}
         return self._event("error", error["error"] | error) + self._event("response.failed", {"response": failed})
 
+    def extra_tokens(self, outputs: Outputs) -> int:
+        """A message that closes repeats all of its log-probs."""
+        return sum(len(item.positions) for item in self._items[-1:] if isinstance(item, Message))
+
     def _event(self, kind: str, fields: Json) -> bytes:
         data = event({**fields, "type": kind, "sequence_number": next(self._sequence_numbers)})
         return f"event: {kind}\n".encode() + data

@@ -105,6 +105,9 @@ def test_special_tokens_and_truncation_of_a_prompt(thinking_api):
     assert tokens("a the b", truncate_prompt_tokens=3, truncation_side="left") == words[-3:]
     assert tokens([5, 6, 7], truncate_prompt_tokens=2, truncation_side="right") == [5, 6]
     assert tokens("b " * 10**5 + "the", truncate_prompt_tokens=-1)[::249] == [bos, words[1]]
+    cut = {"truncate_prompt_tokens": 3, "truncation_side": "right"}
+    [echoed] = thinking_api.complete("a the b", echo=True, max_tokens=0, logprobs=0, extra_body=cut).choices
+    assert (echoed.text, echoed.logprobs.tokens, echoed.logprobs.text_offset) == ("a the", ["a", " the"], [0, 1])
     fields = {"truncate_prompt_tokens": 5, "add_special_tokens": True, "return_token_ids": True}
     whole = thinking_api.engine.tokenizer.apply_chat_template(HELLO)
     assert thinking_api.chat(max_tokens=1, extra_body=fields).prompt_token_ids == [bos, *whole[-4:]]
