@@ -4,8 +4,11 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
-from collections.abc import AsyncGenerator, Callable
+import threading
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import greenback
@@ -17,8 +20,10 @@ from triton_models.generation import as_triton_errors
 from triton_models.pytriton_internals import as_pytriton_request
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 MAX_THREADS = 1024
+_spare_threads = threading.Semaphore(MAX_THREADS)  # for the rows of calls that have a thread already
 
 
 class OnTheLoop(BoundFunction):
@@ -64,7 +69,8 @@ class OnThreads(BoundFunction):
 class _EnginePauses:
     """How one call waits for the engine. After `cancel`, a wait raises, which aborts what it was waiting for."""
 
-    def __init__(self) -> None:
+    def __init__(self, outer_pause: Callable[[Wait], None] = block) -> None:
+        self._outer_pause = outer_pause
         self._cancelled = False
         self._waits: set[Wait] = set()
 
@@ -73,7 +79,7 @@ class _EnginePauses:
             greenback.await_(suspend(wait))
             return
         self._waits.add(wait)
-        block(wait._replace(ready=lambda: self._cancelled or wait.ready()))
+        self._outer_pause(wait._replace(ready=lambda: self._cancelled or wait.ready()))
         self._waits.discard(wait)
         if self._cancelled:
             raise asyncio.CancelledError
@@ -82,6 +88,26 @@ class _EnginePauses:
         self._cancelled = True
         for wait in list(self._waits):
             wait.signal.notify_now()
+
+
+def side_by_side(function: Callable[[U], T], items: Sequence[U]) -> list[T]:
+    """`map` on threads, or in turn when there are none to spare. The first error cancels the other calls."""
+    with contextlib.ExitStack() as cleanup:
+        spare = sum(_spare_threads.acquire(blocking=False) for _ in items) if len(items) > 1 else 0
+        if not spare:
+            return list(map(function, items))
+        cleanup.callback(_spare_threads.release, spare)
+        threads, pauses = ThreadPoolExecutor(spare, "override"), _EnginePauses(pause_with.get())
+        cleanup.callback(off_the_loop, partial(threads.shutdown, cancel_futures=True))
+        cleanup.callback(pauses.cancel)
+        context = contextvars.copy_context()
+        context.run(pause_with.set, pauses.pause)
+        calls = [threads.submit(context.copy().run, function, item) for item in items]
+        done, _ = off_the_loop(partial(futures.wait, calls, return_when=futures.FIRST_EXCEPTION))
+        for call in calls:
+            if call in done:
+                call.result()  # raises now, and not once those before it have ended
+        return [call.result() for call in calls]
 
 
 def off_the_loop(function: Callable[..., T], *arguments: Any) -> T:
