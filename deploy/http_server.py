@@ -19,6 +19,7 @@ rate_limited("uvicorn.error")
 OPEN_FILES = 131_072
 BACKLOG = 8192
 MAX_HEAD_BYTES = 65536
+MAX_PIPELINED = 128
 # Longer than clients keep an idle connection, so that none sends a request into one that is closing.
 KEEP_ALIVE_S = 120
 # How long a reply has to reach its client, after the request's deadline or the server's stop.
@@ -53,6 +54,7 @@ def bounded_config(
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
+            self._earlier_cycles: list[Any] = []  # unanswered requests that another has been sent behind
             if len(_files_in_use) >= _COMMON_SHARE * open_files and len(self.connections) > _OWN_SHARE * open_files:
                 message = f"too many connections for the server's limit of {open_files} open files (ulimit -n)"
                 logger.warning("Refused a connection: %s", message)
@@ -64,6 +66,9 @@ def bounded_config(
         def connection_lost(self, error: Exception | None) -> None:
             _files_in_use.difference_update((self, index) for index in range(files_per_connection))
             self._stop_timer()
+            for cycle in self._earlier_cycles:  # uvicorn tells only the last
+                cycle.disconnected = True
+                cycle.message_event.set()
             super().connection_lost(error)
 
         def data_received(self, data: bytes) -> None:
@@ -81,6 +86,11 @@ def bounded_config(
 
         def on_headers_complete(self) -> None:
             self._room, self._in_body = MAX_HEAD_BYTES, True
+            cycles = (*self._earlier_cycles, self.cycle)
+            self._earlier_cycles = [cycle for cycle in cycles if cycle and not cycle.response_complete]
+            if len(self._earlier_cycles) >= MAX_PIPELINED:
+                self.transport.abort()
+                raise ConnectionAbortedError  # which ends the parsing of what has arrived
             super().on_headers_complete()
 
         def on_body(self, body: bytes) -> None:
@@ -95,6 +105,8 @@ def bounded_config(
             self._refuse(HTTPStatus.BAD_REQUEST, message)
 
         def _refuse(self, status: HTTPStatus, message: str) -> None:
+            if self.transport.is_closing():
+                return
             body = json.dumps(error_body(status, message))
             head = f"HTTP/1.1 {status} {status.phrase}\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
             self.transport.write(f"{head}\r\nconnection: close\r\n\r\n{body}".encode())

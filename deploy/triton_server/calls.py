@@ -25,6 +25,9 @@ class ClientCall:
     tag: str = field(default_factory=lambda: secrets.token_hex(12))
     requests: set[asyncio.Task[None]] = field(default_factory=set)
     ended: bool = False
+    dispatched: bool = False  # whether a request has got past Triton's own checks
+    classified_outputs: set[str] = field(default_factory=set)
+    first_error: tuple[str, str] | None = None  # Triton's name for the code, and the message
     # Called for each request that has been answered without an error.
     on_success: Callable[[], None] = lambda: None
     _undelivered: float = 0

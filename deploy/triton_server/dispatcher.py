@@ -8,6 +8,8 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
+
 from deploy.log_limit import rate_limited
 from deploy.settings import TritonSettings
 from deploy.triton_server.calls import TAG, ClientCall, ClientCalls
@@ -94,6 +96,7 @@ class Proxy:
                 raise asyncio.CancelledError
             arrival = client.arrival_ns or began
             client.requests.add(task)
+            client.dispatched = True
             await self._relay(request_id, Call(inputs, parameters, client_id), client)
             client.on_success()
         except TritonError as error:
@@ -106,6 +109,8 @@ class Proxy:
                 outcome, message = ErrorCode.INTERNAL.value, f"{type(error).__name__}: {error}"
         if client is not None:
             client.requests.discard(task)
+            if outcome != "OK":
+                client.first_error = client.first_error or (outcome, message)
         if outcome != "OK":
             self._write(channel.ERROR, request_id, outcome, message, to=client)
 
@@ -125,10 +130,10 @@ class Proxy:
         try:
             async with timeout, contextlib.aclosing(self._model.answer(call)) as replies:
                 if not self._model.decoupled:
-                    self._write(channel.REPLY, request_id, await anext(replies), to=client)
+                    self._write(channel.REPLY, request_id, _classifiable(await anext(replies), client), to=client)
                     return
                 async for reply in replies:
-                    self._write(channel.PART, request_id, reply, to=client)
+                    self._write(channel.PART, request_id, _classifiable(reply, client), to=client)
                     # The model is not asked for more while the client or the proxy is behind.
                     await client.wait_for_reader()
                     await self._writer.drain()
@@ -146,6 +151,13 @@ class Proxy:
             self._writer.write(channel.encode(*message))
             if to is not None:
                 to.count_reply()
+
+
+def _classifiable(reply: Tensors, client: ClientCall) -> Tensors:
+    for name in client.classified_outputs & reply.keys():
+        if (output := np.asarray(reply[name])).size == 0 or output.dtype.kind in "OSU":  # Triton would divide by zero
+            raise TritonError(f"classification needs numbers, and the output {name} has none")
+    return reply
 
 
 async def _read(reader: asyncio.StreamReader) -> tuple:

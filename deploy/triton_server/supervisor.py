@@ -32,6 +32,7 @@ class Supervisor:
         # Why Triton is not ready, or None. Any thread may read it.
         self.outage: str | None = "Triton is starting"
         self.running = False  # whether there is a Triton to send a request to
+        self.lost_a_request = False
         self.upstream = Upstream(workspace)
         self.started: asyncio.Future[None] = asyncio.Future()
         self._command = command
@@ -48,7 +49,10 @@ class Supervisor:
                 served, cause = await self._run_once()
                 if not self.started.done():
                     raise ServerError(cause)
-                restarts = 1 if served and time.monotonic() - began > STABLE_AFTER_S else restarts + 1
+                if served and time.monotonic() - began > STABLE_AFTER_S:
+                    restarts = 0
+                # A crash that a request may have caused does not count, or a client could end the server.
+                restarts += not (served and self.lost_a_request)
                 if restarts > MAX_RESTARTS:
                     raise ServerError(f"Triton failed {restarts} times in a row, and is not restarted again: {cause}")
                 logger.warning("Restarting Triton: %s", cause)
@@ -69,7 +73,7 @@ class Supervisor:
         try:
             cause = await self._wait_until_loaded(triton)
             if cause is None and not triton.has_exited():
-                triton.serving, self.running, self.outage = True, True, None
+                triton.serving, self.running, self.outage, self.lost_a_request = True, True, None, False
                 if not self.started.done():
                     self.started.set_result(None)
                 cause = await self._watch(triton)

@@ -33,7 +33,7 @@ class Echo(NonBlockingDeployable):
         self.parts_made = 0
 
     def non_blocking_models(self, name, streaming=False):
-        unary = NonBlockingModel(name, self.get_triton_input, SENTENCES, self.echo)
+        unary = NonBlockingModel(name, self.get_triton_input, self.get_triton_output, self.echo)
         stream = NonBlockingModel(f"{name}_stream", PROMPTS, SENTENCES, self.stream, decoupled=True, batched=False)
         return [unary, stream] if self.with_stream else [unary]
 
@@ -53,6 +53,8 @@ class Echo(NonBlockingDeployable):
             raise asyncio.CancelledError
         elif command == "list":
             yield {"sentences": ["not", "an", "array"]}
+        elif command == "scores":
+            yield {"scores": np.arange(int(argument), dtype=np.float32)[None]}
         elif command == "bytes":
             yield {"sentences": np.array([[b"x" * int(argument)]], dtype=object)}
         yield {"sentences": call.inputs["prompts"]}

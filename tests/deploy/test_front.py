@@ -26,9 +26,9 @@ from tritonclient.utils import InferenceServerException, shared_memory
 
 from deploy import log_limit
 from deploy.triton_server.calls import MAX_UNDELIVERED_REPLIES
-from deploy.triton_server.front import checks, gate
+from deploy.triton_server.front import bodies, gate
 from tests.deploy.cancel_storm import read_metrics
-from tests.deploy.echo import PROMPTS, Echo, running
+from tests.deploy.echo import PROMPTS, SENTENCES, Echo, running
 from tests.serving import PROTOCOLS, REPOSITORY, fetch, triton_inputs
 from tests.waiting import TIMEOUT_S, wait_until
 
@@ -41,6 +41,7 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 def served():
     model = Echo(with_stream=True)
     model.get_triton_input = (*PROMPTS, Tensor(name="ids", shape=(-1,), dtype=np.int64, optional=True))
+    model.get_triton_output = (*SENTENCES, Tensor(name="scores", shape=(-1,), dtype=np.float32))
     with running(model, max_request_bytes=LIMIT, admin_routes=True) as started:
         # An allocation of what a request declares would then fail, and not take the machine's memory.
         triton = started[2][0]
@@ -109,6 +110,31 @@ BAD_REQUESTS = {
     "other encoding": (INFER, b"plain", {"Content-Encoding": "br"}, 415, "gzip or deflate"),
     "bad JSON length": (INFER, HUGE, {JSON_LENGTH: "5x"}, 400, "must be from 0 to"),
     "no object": (GENERATE, "[1]", {}, 400, "must be a JSON object"),
+    "classified text": (
+        INFER,
+        infer_body(outputs=[{"name": "sentences", "parameters": {"classification": 1}}]),
+        {},
+        400,
+        "classification needs a numeric output",
+    ),
+    "classified nothing": (
+        INFER,
+        infer_body(outputs=[{"name": "scores", "parameters": {"classification": 1}}]).replace("fine", "scores 0"),
+        {},
+        400,
+        "the output scores has none",
+    ),
+    "output cut at NUL": (
+        INFER,
+        infer_body(outputs=[{"name": "sentences\0x"}]),
+        {},
+        400,
+        "unexpected inference output",
+    ),
+    "wrong JSON type": (INFER, infer_body(id=3), {}, 400, "Unable to parse 'id'"),
+    "null prompt": (GENERATE, '{"prompts": null}', {}, 400, "Unable to parse"),
+    "unknown model": ("/v2/models/llm%00/infer", infer_body(), {}, 404, "unknown model: 'llm\\x00'"),
+    "long path": ("/v2/models/" + "a" * 9000, "", {}, 404, "Not Found"),
     "no route": ("/v2/models/llm/infer/", HUGE, {}, 404, "Not Found"),
 }
 
@@ -118,6 +144,37 @@ def test_a_bad_http_request_is_refused_with_its_cause(client, case):
     *request, status, cause = BAD_REQUESTS[case]
     got_status, text = post(client, *request)
     assert (got_status, cause in json.loads(text)["error"]) == (status, True), text
+
+
+@pytest.mark.parametrize("header", [{"Accept-Encoding": "br;q=1e999, gzip;q=0"}, {"tracestate": "x" * 20_000}])
+def test_a_header_that_triton_cannot_take_is_not_passed_on(client, header):
+    status, text = post(client, INFER, infer_body(), header)
+    assert (status, json.loads(text)["outputs"][0]["data"]) == (200, ["fine"])
+
+
+def test_numbers_can_be_classified_over_grpc_and_nothing_else(client):
+    def classify(prompt, output):
+        outputs = [tritonclient.grpc.InferRequestedOutput(output, class_count=1)]
+        return client.grpc.infer("llm", triton_inputs(tritonclient.grpc, [prompt], {}), outputs=outputs).as_numpy(
+            output
+        )
+
+    assert classify("scores 3", "scores").tolist() == [[b"2.000000:2"]]
+    for request in (("scores 0", "scores"), ("fine", "sentences")):
+        with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT\] classification needs"):
+            classify(*request)
+
+
+def test_dropping_a_connection_frees_a_request_that_has_another_behind_it(served, client):
+    request = b'POST %b HTTP/1.1\r\nContent-Length: 19\r\n\r\n{"prompts": "hold"}' % GENERATE.encode()
+    with socket.create_connection(("127.0.0.1", client.ports.http), TIMEOUT_S) as connection:
+        connection.sendall(request * 2)
+        wait_until(lambda: served[0].model.held == 1)
+    wait_until(lambda: served[0].model.held == 0)
+    with socket.create_connection(("127.0.0.1", client.ports.http), TIMEOUT_S) as connection:
+        connection.sendall(request * 200)
+        with contextlib.suppress(ConnectionResetError):
+            assert connection.recv(1) == b""
 
 
 def test_brackets_in_a_string_are_text(client):
@@ -173,6 +230,51 @@ def test_a_large_grpc_request_is_refused(client, service, compression, cause):
         service.ModelInfer(grpc_request([1, LIMIT // 4], bytes(2 * LIMIT)), timeout=TIMEOUT_S, compression=compression)
 
 
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"\x2a\x00" * 2**21, "over 16384 nested messages"),
+        (b"\x2a\x80\x80\x08" + b"\x22\x00" * 2**16, "over 16384 nested messages"),
+        (
+            service_pb2.ModelInferRequest(inputs=[{"shape": [1] * 2**19}]).SerializeToString(),
+            "over 262144 bytes of int",
+        ),
+        (b"\xff" * 2**17, "not a valid ModelInferRequest"),
+        (service_pb2.ModelInferRequest(model_name="llm\0").SerializeToString(), "unknown model"),
+    ],
+    ids=range(5),
+)
+def test_a_grpc_message_that_swells_when_parsed_is_refused_before_that(client, data, cause):
+    with grpc.insecure_channel(f"127.0.0.1:{client.ports.grpc}") as channel, pytest.raises(grpc.RpcError, match=cause):
+        channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(data, timeout=TIMEOUT_S)
+
+
+def test_typed_contents_are_served(client, service):
+    prompts = {"name": "prompts", "datatype": "BYTES", "shape": [1, 1], "contents": {"bytes_contents": [b"x" * 2**20]}}
+    ids = {"name": "ids", "datatype": "INT64", "shape": [1, 999], "contents": {"int64_contents": range(999)}}
+    reply = service.ModelInfer(
+        service_pb2.ModelInferRequest(model_name="llm", inputs=[prompts, ids]), timeout=TIMEOUT_S
+    )
+    assert reply.raw_output_contents[0][4:] == b"x" * 2**20
+
+
+@pytest.mark.parametrize(
+    ("prompt", "shape", "status"),
+    [(b"busy", [1, 1], "UNAVAILABLE.*busy"), (b"fine", [0, 1], "INVALID_ARGUMENT.*row"), (b"fine", [1], "INVALID_ARG")],
+)
+def test_a_stream_that_asks_to_end_at_its_first_error_does(served, client, service, prompt, shape, status):
+    def requests():
+        for model, text, dims in (("llm_stream", b"drip", [1]), ("llm", prompt, shape)):
+            inputs = [{"name": "prompts", "datatype": "BYTES", "shape": dims}]
+            yield service_pb2.ModelInferRequest(
+                model_name=model, inputs=inputs, raw_input_contents=[b"\4\0\0\0" + text]
+            )
+
+    with pytest.raises(grpc.RpcError, match=f"(?s){status}"):
+        list(service.ModelStreamInfer(requests(), metadata=[("triton_grpc_error", "true")], timeout=TIMEOUT_S))
+    wait_until(lambda: served[0].model.held == 0)
+
+
 SIZES = st.sampled_from([0, 1, 1, 2, -1, 2**31, 2**32, 2**62, 2**63 - 1])
 
 
@@ -193,7 +295,7 @@ def test_any_declared_tensor_gets_a_reply_from_the_same_triton(served, service, 
     request["inputs"][1] = {"name": name, "datatype": datatype, "shape": shape}
     for data, tail in (({"data": list(content)}, b""), ({"parameters": {"binary_data_size": len(content)}}, content)):
         head = json.dumps({"inputs": [request["inputs"][0], request["inputs"][1] | data]}).encode()
-        assert post(client, INFER, head + tail, {JSON_LENGTH: len(head)})[0] in (200, 400, 500)
+        assert post(client, INFER, head + tail, {JSON_LENGTH: len(head)})[0] in (200, 400)
     assert all(process.is_running() for process in processes)
 
 
@@ -207,11 +309,11 @@ def test_json_is_refused_exactly_past_the_depth_limit(value):
         inner = each.values() if isinstance(each, dict) else each
         return 1 + max(map(depth, inner), default=0) if isinstance(each, list | dict) else 0
 
-    for _ in range(checks.MAX_JSON_DEPTH - 1 - depth(value)):
+    for _ in range(bodies.MAX_JSON_DEPTH - 1 - depth(value)):
         value = [value]
-    assert checks.read_json(json.dumps({"a": value}).encode(), LIMIT) == {"a": value}
+    assert bodies.read_json(json.dumps({"a": value}).encode(), LIMIT) == {"a": value}
     with pytest.raises(gate.Refusal, match="65 levels"):
-        checks.read_json(json.dumps({"a": [value]}).encode(), LIMIT)
+        bodies.read_json(json.dumps({"a": [value]}).encode(), LIMIT)
 
 
 def test_the_bytes_of_open_requests_are_bounded_and_given_back(served, client, service, monkeypatch):

@@ -39,6 +39,8 @@ def triton_and_stubs():
 @pytest.mark.parametrize("victim", [0, 1], ids=["triton", "stub"])
 def test_calls_in_flight_fail_and_triton_comes_back(served, victim, fault, monkeypatch, caplog):
     server, client = served
+    if (victim, fault) == (0, "kill"):  # a crash with requests in flight is no restart loop
+        monkeypatch.setattr(supervisor, "MAX_RESTARTS", 0)
     processes, stream_errors = triton_and_stubs(), queue.SimpleQueue()
     events = http.client.HTTPConnection("127.0.0.1", client.ports.http, timeout=TIMEOUT_S)
     events.request("POST", "/v2/models/llm_stream/generate_stream", '{"prompts": "drip"}')

@@ -1,32 +1,21 @@
-"""Refuses what would end or hang Triton. It allocates whatever a shape declares, parses JSON recursively, inflates
-without a bound, and never answers a request that has no rows.
+"""Refuses a request whose tensors would end or hang Triton. It allocates whatever a shape declares, never answers
+a request that has no rows, and divides by zero when it classifies text.
 """
 
-import json
 import math
-import re
 import reprlib
-import zlib
-from collections.abc import Sequence
-from http import HTTPStatus
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from deploy.triton_server.front.gate import Refusal
+from triton_models.deployable import NonBlockingModel
 
-MAX_JSON_DEPTH = 64
-# Parsed, a JSON value takes about this much memory, here and again in Triton.
-BYTES_PER_JSON_VALUE = 32
 MAX_DIMENSIONS = 32
 MAX_STRINGS = 2**20
 # Of a request's inputs, of its outputs, and of its parameters.
 MAX_ENTRIES = 1024
-
-_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
-_ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
 
 
 class DeclaredTensor(NamedTuple):
@@ -36,56 +25,32 @@ class DeclaredTensor(NamedTuple):
     in_shared_memory: bool
 
 
-def too_large(limit: int) -> Refusal:
-    message = f"the request is too large; the limit is {limit} bytes (max_request_bytes)"
-    return Refusal(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
-
-
-def decompress(body: bytes, encoding: str, limit: int) -> bytes:
-    if encoding in ("", "identity"):
-        return body
-    if encoding not in ("gzip", "deflate"):
-        message = f"Content-Encoding must be gzip or deflate, got {reprlib.repr(encoding)}"
-        raise Refusal(message, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
-    try:
-        body = zlib.decompressobj(_ZLIB_OR_GZIP).decompress(body, limit + 1)
-    except zlib.error as error:
-        raise Refusal(f"the body is not valid {encoding}: {error}") from None
-    if len(body) > limit:
-        raise too_large(limit)
-    return body
-
-
-def read_json(text: bytes, max_request_bytes: int) -> dict[str, Any]:
-    """The object as Triton will read it: of two equal keys the first counts, and a string may hold any bytes."""
-    max_values = max(max_request_bytes // BYTES_PER_JSON_VALUE, MAX_ENTRIES)
-    if _openings(text) > MAX_JSON_DEPTH or text.count(b",") > max_values:
-        structure = _JSON_STRING.sub(b"", text)
-        if (values := structure.count(b",") + _openings(structure)) > max_values:
-            raise Refusal(f"the JSON has {values} values; the limit is {max_values}. Send large tensors as binary data")
-        depths = np.frombuffer(structure.translate(_DEPTH_STEPS, _ALL_BUT_BRACKETS), np.int8).cumsum()
-        if (depth := depths.max(initial=0)) > MAX_JSON_DEPTH:
-            raise Refusal(f"the JSON nests {depth} levels deep; the limit is {MAX_JSON_DEPTH}")
-    try:
-        value = json.loads(text.decode("latin-1"), object_pairs_hook=lambda pairs: dict(reversed(pairs)))
-    except ValueError as error:
-        raise Refusal(f"failed to parse the request JSON buffer: {error}") from None
-    if not isinstance(value, dict):
-        raise Refusal("the request must be a JSON object")
-    return value
-
-
-def check_infer_json(request: dict[str, Any], request_bytes: int, batched: bool) -> None:
-    inputs = request.get("inputs")
-    if not isinstance(inputs, list) or not all(isinstance(each, dict) for each in inputs):
-        raise Refusal("inputs must be a list of tensors")
-    check_counts(inputs=inputs, outputs=request.get("outputs"), parameters=request.get("parameters"))
+def check_infer_json(request: dict[str, Any], request_bytes: int, model: NonBlockingModel) -> set[str]:
+    """Returns what `classified_outputs` does."""
+    inputs, outputs = request.get("inputs", []), request.get("outputs", [])
+    for name, entries in (("inputs", inputs), ("outputs", outputs)):
+        if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
+            raise Refusal(f"{name} must be a list of tensors")
+        if not all(isinstance(each.get("parameters", {}), dict) for each in entries):
+            raise Refusal(f"the parameters of each of the {name} must be an object")
+    check_counts(inputs=inputs, outputs=outputs, parameters=request.get("parameters"))
     tensors = []
     for each in inputs:
-        parameters = each.get("parameters")
-        shared = isinstance(parameters, dict) and "shared_memory_region" in parameters and "data" not in each
+        shared = "shared_memory_region" in each.get("parameters", {}) and "data" not in each
         tensors.append(DeclaredTensor(each.get("name"), each.get("datatype"), each.get("shape"), shared))
-    check_tensors(tensors, request_bytes, batched)
+    check_tensors(tensors, request_bytes, model.batched)
+    return classified_outputs([(each.get("name"), each.get("parameters", {})) for each in outputs], model)
+
+
+def classified_outputs(requested: Sequence[tuple[Any, Mapping[str, Any]]], model: NonBlockingModel) -> set[str]:
+    """Of the outputs that a request names with their parameters, those that Triton is to classify."""
+    declared = {each.name or f"OUTPUT_{number}": each for number, each in enumerate(model.outputs, 1)}
+    for name, parameters in requested:
+        if not isinstance(name, str) or name not in declared:
+            raise Refusal(f"unexpected inference output {reprlib.repr(name)} for model '{model.name}'")
+        if "classification" in parameters and np.dtype(declared[name].dtype).kind in "OSU":
+            raise Refusal(f"classification needs a numeric output, and {name} holds text")
+    return {name for name, parameters in requested if "classification" in parameters}
 
 
 def check_generate_json(request: dict[str, Any]) -> None:
@@ -131,7 +96,3 @@ def _check_strings(count: int) -> None:
 
 def _is_no_size(value: Any) -> bool:
     return type(value) is not int or not 0 <= value < 2**63
-
-
-def _openings(text: bytes) -> int:
-    return text.count(b"[") + text.count(b"{")

@@ -10,6 +10,7 @@ from http import HTTPStatus
 from deploy.triton_server.dispatcher import Dispatcher
 from deploy.triton_server.supervisor import Supervisor
 from deploy.triton_server.upstream import Upstream
+from triton_models.deployable import NonBlockingModel
 
 MAX_HELD_BYTES = 2**30
 
@@ -60,10 +61,15 @@ class Gate:
 
     def triton(self) -> Upstream:
         if not self.supervisor.running:
-            raise self.triton_lost()
+            raise self._outage()
         return self.supervisor.upstream
 
     def triton_lost(self) -> Refusal:
+        """For a request whose connection to Triton has broken."""
+        self.supervisor.lost_a_request = True
+        return self._outage()
+
+    def _outage(self) -> Refusal:
         return Refusal(
             self.supervisor.outage or "Triton has stopped, and is restarting", HTTPStatus.SERVICE_UNAVAILABLE
         )
@@ -76,8 +82,10 @@ class Gate:
         if proxy := self.dispatcher.proxies.get(model_name):
             await proxy.ping()
 
-    def is_batched(self, model_name: str) -> bool:
-        return model_name in self.dispatcher.models and self.dispatcher.models[model_name].batched
+    def model(self, name: str) -> NonBlockingModel:
+        if name not in self.dispatcher.models:
+            raise Refusal(f"Request for unknown model: {name[:200]!r} is not found", HTTPStatus.NOT_FOUND)
+        return self.dispatcher.models[name]
 
     @contextlib.contextmanager
     def holding(self) -> Iterator["HeldBytes"]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import grpc
 from google.protobuf import json_format
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from google.protobuf.wrappers_pb2 import UInt32Value
 from grpc.aio import ServicerContext as Context
 from tritonclient.grpc import service_pb2 as messages
@@ -18,8 +18,9 @@ from deploy.errors import ServerError
 from deploy.http_server import GRACE_S, raise_open_file_limit
 from deploy.settings import TRITON_KEY_HEADER, Listener
 from deploy.triton_server.calls import TAG, ClientCall
-from deploy.triton_server.front import checks
+from deploy.triton_server.front import bodies, checks
 from deploy.triton_server.front.gate import Access, Gate, HeldBytes, Refusal
+from deploy.triton_server.front.grpc_stream import MAX_MESSAGE_CHARS, StreamClient
 from deploy.triton_server.statistics import correct_route
 
 T = TypeVar("T")
@@ -35,15 +36,15 @@ _ACCESS = {
 }
 _SERVING, _NOT_SERVING = 1, 2
 _KEY = f"triton-grpc-protocol-{TRITON_KEY_HEADER}"
-_FORWARDED_METADATA = ("triton_grpc_error", "traceparent", "tracestate")
+_FORWARDED_METADATA = ("traceparent", "tracestate")
 _CODE_OF_STATUS = {
     HTTPStatus.BAD_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
     HTTPStatus.FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
+    HTTPStatus.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
     HTTPStatus.SERVICE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
 }
-_CLIENT_LEFT = (grpc.aio.BaseError, asyncio.InvalidStateError)
 _SHARE_OF_OPEN_FILES = 0.1
-_MAX_MESSAGE_CHARS = 2000  # a client refuses a status with much more
 
 
 def grpc_server(gate: Gate, listener: Listener) -> grpc.aio.Server:
@@ -99,7 +100,7 @@ class _Relay(grpc.GenericRpcHandler):
             supervisor.notice_error(message)
             if not supervisor.running or supervisor.upstream.grpc.get_state() is not grpc.ChannelConnectivity.READY:
                 code, message = grpc.StatusCode.UNAVAILABLE, str(self._gate.triton_lost())
-        return await context.abort(code, message[:_MAX_MESSAGE_CHARS])
+        return await context.abort(code, message[:MAX_MESSAGE_CHARS])
 
     async def _unary(self, method: str, metadata: list[tuple[str, Any]], context: Context) -> bytes:
         name, timeout = method.rpartition("/")[2], self._gate.settings.request_timeout + GRACE_S
@@ -109,6 +110,8 @@ class _Relay(grpc.GenericRpcHandler):
                 request = await context.read()
         if not isinstance(request, bytes):
             raise Refusal("the call has no request")
+        if name != "ModelInfer" and len(request) > bodies.SMALL_BODY_BYTES:
+            raise Refusal(f"a {name} request may have at most {bodies.SMALL_BODY_BYTES} bytes")
         if (health := self._health(name, request)) is not None:
             return health.SerializeToString()
 
@@ -121,7 +124,7 @@ class _Relay(grpc.GenericRpcHandler):
                 reply = await self._to_its_end(forward())
                 return self._corrected_statistics(reply) if name == "ModelStatistics" else reply
             with self._gate.dispatcher.calls.open() as call:
-                await self._admit(_parse(messages.ModelInferRequest, request), len(request))
+                await self._admit(await self._read(request), len(request), call)
                 return await self._to_its_end(forward((TAG, call.tag)))
 
     def _health(self, method_name: str, request: bytes) -> Message | None:
@@ -131,7 +134,7 @@ class _Relay(grpc.GenericRpcHandler):
             case "ServerReady":
                 return messages.ServerReadyResponse(ready=self._gate.unready_reason() is None)
             case "ModelReady":
-                model = _parse(messages.ModelReadyRequest, request)
+                model = bodies.read_protobuf(messages.ModelReadyRequest, request, len(request))
                 return messages.ModelReadyResponse(ready=self._gate.unready_reason(model.name, model.version) is None)
             case "Check":  # gRPC's own health check, whose reply is a number in the first field
                 return UInt32Value(value=_NOT_SERVING if self._gate.unready_reason() else _SERVING)
@@ -140,18 +143,23 @@ class _Relay(grpc.GenericRpcHandler):
     async def _stream(self, method: str, metadata: list[tuple[str, Any]], context: Context) -> None:
         with self._gate.dispatcher.calls.open(streams=True, many_requests=True) as call, self._gate.holding() as held:
             call.on_success = held.release_one
-            client = _StreamClient(context, call, self._gate.settings.request_timeout)
+            client = StreamClient(context, call, self._gate.settings.request_timeout)
             requests = self._admitted_requests(client, held)
             replies = self._gate.triton().grpc.stream_stream(method)(requests, metadata=[*metadata, (TAG, call.tag)])
-            await self._to_its_end(self._pass_back(replies, client, held))
-        if client.stalled:
-            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "a reply was not read within the request timeout")
+            relayed = self._to_its_end(self._pass_back(replies, client, held))
+            try:
+                await asyncio.wait([relayed, client.failure], return_when=asyncio.FIRST_COMPLETED)
+                if not client.failure.done():
+                    return await relayed
+            finally:
+                relayed.cancel()
+        return await context.abort(*client.failure.result())
 
-    async def _admitted_requests(self, client: "_StreamClient", held: HeldBytes) -> AsyncIterator[bytes]:
+    async def _admitted_requests(self, client: StreamClient, held: HeldBytes) -> AsyncIterator[bytes]:
         while (data := await client.next_request()) is not None:
             request = messages.ModelInferRequest()
             try:
-                await self._admit(request := _parse(messages.ModelInferRequest, data), len(data))
+                await self._admit(request := await self._read(data), len(data), client.call)
                 if client.call.ended:
                     return
                 held.add(len(data))
@@ -159,26 +167,33 @@ class _Relay(grpc.GenericRpcHandler):
                 reply = messages.ModelStreamInferResponse(error_message=str(refusal))
                 reply.infer_response.id = request.id
                 reply.infer_response.parameters["triton_final_response"].bool_param = True
-                await client.deliver(reply.SerializeToString())
+                await client.deliver(reply.SerializeToString(), str(refusal), _CODE_OF_STATUS[refusal.status])
             else:
                 yield data
 
-    async def _pass_back(self, replies: AsyncIterator[bytes], client: "_StreamClient", held: HeldBytes) -> None:
+    async def _pass_back(self, replies: AsyncIterator[bytes], client: StreamClient, held: HeldBytes) -> None:
         async for reply in replies:
             if error := messages.ModelStreamInferResponse.FromString(reply).error_message:
                 self._gate.supervisor.notice_error(error)
                 held.release_one()
-            await client.deliver(reply)
+            await client.deliver(reply, error)
             client.call.count_delivered(1)
 
-    async def _admit(self, request: messages.ModelInferRequest, size: int) -> None:
+    async def _read(self, data: bytes) -> messages.ModelInferRequest:
+        read = partial(bodies.read_protobuf, messages.ModelInferRequest, data, self._gate.settings.max_request_bytes)
+        return await asyncio.to_thread(read) if len(data) > bodies.SMALL_BODY_BYTES else read()
+
+    async def _admit(self, request: messages.ModelInferRequest, size: int, call: ClientCall) -> None:
+        model = self._gate.model(request.model_name)
         checks.check_counts(inputs=request.inputs, outputs=request.outputs, parameters=request.parameters)
         tensors = [
             checks.DeclaredTensor(each.name, each.datatype, list(each.shape), "shared_memory_region" in each.parameters)
             for each in request.inputs
         ]
-        checks.check_tensors(tensors, size, self._gate.is_batched(request.model_name))
-        await self._gate.admit(request.model_name)
+        checks.check_tensors(tensors, size, model.batched)
+        outputs = [(each.name, each.parameters) for each in request.outputs]
+        call.classified_outputs |= checks.classified_outputs(outputs, model)
+        await self._gate.admit(model.name)
 
     def _corrected_statistics(self, reply: bytes) -> bytes:
         tritons = json_format.MessageToDict(
@@ -187,7 +202,7 @@ class _Relay(grpc.GenericRpcHandler):
         corrected = correct_route(tritons, self._gate.dispatcher.statistics)
         return json_format.ParseDict(corrected, messages.ModelStatisticsResponse()).SerializeToString()
 
-    def _to_its_end(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+    def _to_its_end(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
         """The work goes on when the caller is cancelled."""
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._forget)
@@ -199,43 +214,5 @@ class _Relay(grpc.GenericRpcHandler):
             task.exception()  # or asyncio would log each error whose client has left
 
 
-class _StreamClient:
-    """The client of a stream, which is given up once it has left a reply unread for `timeout` seconds."""
-
-    def __init__(self, context: Context, call: ClientCall, timeout: float) -> None:
-        self.call = call
-        self.stalled = False
-        self._context = context
-        self._timeout = timeout
-        self._writing = asyncio.Lock()
-
-    async def next_request(self) -> bytes | None:
-        """None at the end. A client that reads no replies gets no further requests in."""
-        async with self._writing:
-            pass
-        with contextlib.suppress(*_CLIENT_LEFT):
-            if not self.call.ended and isinstance(data := await self._context.read(), bytes):
-                return data
-        return None
-
-    async def deliver(self, reply: bytes) -> None:
-        async with self._writing:
-            if self.call.ended:
-                return
-            try:
-                async with asyncio.timeout(self._timeout):
-                    await self._context.write(reply)
-            except (TimeoutError, *_CLIENT_LEFT) as error:
-                self.stalled = isinstance(error, TimeoutError)
-                self.call.end()
-
-
 def _method_names() -> list[str]:
     return list(messages.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods_by_name)
-
-
-def _parse(message_type: Any, data: bytes) -> Any:
-    try:
-        return message_type.FromString(data)
-    except DecodeError as error:
-        raise Refusal(f"the request cannot be read: {error}") from None

@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import re
+from collections.abc import Mapping
 from http import HTTPStatus
 
 import aiohttp
@@ -14,9 +15,10 @@ from yarl import URL
 
 from deploy.settings import TRITON_KEY_HEADER
 from deploy.triton_server.calls import TAG, ClientCall
-from deploy.triton_server.front import checks
+from deploy.triton_server.front import bodies, checks
 from deploy.triton_server.front.gate import Access, Gate, HeldBytes, Refusal
 from deploy.triton_server.statistics import correct_route
+from triton_models.deployable import NonBlockingModel
 
 _MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[0-9]+))?"
 # Every route of Triton's. Nothing else is forwarded.
@@ -33,10 +35,11 @@ _ROUTES = [
     )
 ]
 _JSON_LENGTH = "inference-header-content-length"
-_FORWARDED_HEADERS = ("accept-encoding", "content-type", "traceparent", "tracestate")
+_TRACE_HEADERS = ("traceparent", "tracestate")
 _CONNECTION_HEADERS = (b"connection", b"transfer-encoding")
-# A larger body is checked on a thread, since this loop serves every other request.
-_SMALL_BODY_BYTES = 2**16
+_MAX_FORWARDED_CHARS = 512  # of a path or a header
+_OWN_FAULT = re.compile(rb"shared memory|health")
+_ACCEPTED_ENCODING = re.compile(r"\b(gzip|deflate)\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))")
 
 
 class HttpRelay:
@@ -69,15 +72,15 @@ class HttpRelay:
         if action in ("live", "ready"):
             await Response()(request.scope, request.receive, send)
             return
-        headers = {name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers}
+        headers = _forwarded_headers(request.headers)
         with self._gate.holding() as held:
             # An open route takes no body, so nobody without the key can make us hold one.
             body = b"" if access is Access.OPEN else await self._read_body(request, held)
             if access is Access.INFERENCE and request.method == "POST":
-                await self._infer(request, parts["model"], action, headers, body, send)
+                await self._infer(request, self._gate.model(parts["model"]), action, headers, body, send)
                 return
             if body and access is Access.ADMIN:
-                await asyncio.to_thread(checks.read_json, body, self._limit)
+                await asyncio.to_thread(bodies.read_json, body, self._limit)
             async with await self._forward(request, headers, b"" if access is Access.INFERENCE else body) as reply:
                 if action == "stats" and reply.ok:
                     corrected = correct_route(await reply.json(), self._gate.dispatcher.statistics)
@@ -87,28 +90,29 @@ class HttpRelay:
 
     async def _read_body(self, request: Request, held: HeldBytes) -> bytes:
         if int(request.headers.get("content-length", 0)) > self._limit:
-            raise checks.too_large(self._limit)
+            raise bodies.too_large(self._limit)
         received = bytearray()
         async for chunk in request.stream():
             if len(received) + len(chunk) > self._limit:
-                raise checks.too_large(self._limit)
+                raise bodies.too_large(self._limit)
             held.add(len(chunk))
             received += chunk
         if encoding := request.headers.get("content-encoding", "").lower():
-            body = await asyncio.to_thread(checks.decompress, bytes(received), encoding, self._limit)
+            body = await asyncio.to_thread(bodies.decompress, bytes(received), encoding, self._limit)
             held.add(len(body))
             return body
         return bytes(received)
 
     async def _infer(
-        self, request: Request, model: str, action: str, headers: dict[str, str], body: bytes, send: Send
+        self, request: Request, model: NonBlockingModel, action: str, headers: dict[str, str], body: bytes, send: Send
     ) -> None:
         json_length = _json_length(request, body) if action == "infer" else len(body)
-        if len(body) > _SMALL_BODY_BYTES:
-            await asyncio.to_thread(self._check, model, action, body, json_length)
+        if len(body) > bodies.SMALL_BODY_BYTES:
+            classified = await asyncio.to_thread(self._check, model, action, body, json_length)
         else:
-            self._check(model, action, body, json_length)
+            classified = self._check(model, action, body, json_length)
         with self._gate.dispatcher.calls.open(streams=action == "generate_stream") as call:
+            call.classified_outputs = classified
             if action == "infer":
                 headers |= {TAG: call.tag, _JSON_LENGTH: str(json_length)}
             else:  # these routes forward no header, but make a parameter of any field that is not an input
@@ -117,18 +121,19 @@ class HttpRelay:
             disconnect = asyncio.ensure_future(request.receive())
             disconnect.add_done_callback(lambda _: call.end())
             try:
-                await self._gate.admit(model)
+                await self._gate.admit(model.name)
                 async with await self._forward(request, headers, body) as reply:
                     await self._pass_back(reply, send, call)
             finally:
                 disconnect.cancel()
 
-    def _check(self, model: str, action: str, body: bytes, json_length: int) -> None:
+    def _check(self, model: NonBlockingModel, action: str, body: bytes, json_length: int) -> set[str]:
         if action != "infer":
-            checks.check_generate_json(checks.read_json(body, self._limit))
+            checks.check_generate_json(bodies.read_json(body, self._limit))
         elif json_length or not body:  # else the body is one raw tensor, whose size gives its shape
-            request = checks.read_json(body[:json_length], self._limit)
-            checks.check_infer_json(request, len(body), self._gate.is_batched(model))
+            request = bodies.read_json(body[:json_length], self._limit)
+            return checks.check_infer_json(request, len(body), model)
+        return set()
 
     async def _forward(self, request: Request, headers: dict[str, str], body: bytes) -> aiohttp.ClientResponse:
         url, data = URL.build(path=request.scope["path"]), io.BytesIO(body)  # a file is sent in parts
@@ -138,10 +143,14 @@ class HttpRelay:
         streams = reply.content_type == "text/event-stream"
         # Read first, so that a Triton that dies halfway gives an error, and not half a reply.
         body = b"" if streams else await reply.read()
+        status = reply.status
         if not reply.ok:
             self._notice_error(body)
+        # Triton calls a JSON value of the wrong type its own fault.
+        if status == HTTPStatus.INTERNAL_SERVER_ERROR and call and not (call.dispatched or _OWN_FAULT.search(body)):
+            status = HTTPStatus.BAD_REQUEST
         headers = [header for header in reply.raw_headers if header[0].lower() not in _CONNECTION_HEADERS]
-        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        await send({"type": "http.response.start", "status": status, "headers": headers})
         if streams and call is not None:
             try:
                 async for chunk in reply.content.iter_any():
@@ -160,9 +169,21 @@ class HttpRelay:
 def _route(path: str) -> tuple[Access, dict[str, str]]:
     """The access that a path needs, and its named parts."""
     for pattern, access in _ROUTES:
-        if (match := pattern.fullmatch(path)) and not {".", ".."} & set(path.split("/")):
+        if (
+            (match := pattern.fullmatch(path))
+            and len(path) <= _MAX_FORWARDED_CHARS
+            and not {".", ".."} & set(path.split("/"))
+        ):
             return access, match.groupdict("")
     raise Refusal("Not Found", HTTPStatus.NOT_FOUND)
+
+
+def _forwarded_headers(sent: Mapping[str, str]) -> dict[str, str]:
+    headers = {name: sent[name] for name in _TRACE_HEADERS if 0 < len(sent.get(name, "")) <= _MAX_FORWARDED_CHARS}
+    # Only the name of an encoding, since Triton aborts on a weight that is out of range.
+    if encoding := _ACCEPTED_ENCODING.search(sent.get("accept-encoding", "")[:_MAX_FORWARDED_CHARS]):
+        headers["accept-encoding"] = encoding[1]
+    return headers
 
 
 def _json_length(request: Request, body: bytes) -> int:
