@@ -1,4 +1,4 @@
-"""The launcher: `python -m deploy.serve_triton --hf_model_id_path MODEL`.
+"""The launcher: `tideloop serve MODEL`, or `python -m deploy.serve_triton MODEL`.
 
 The engine and the servers take seconds to import, so they are imported only once the flags and the ports
 are known to be good.
@@ -15,8 +15,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
-
-from setproctitle import setproctitle
 
 from deploy.cli.arguments import fail
 from deploy.cli.engine_flags import load_engine
@@ -42,9 +40,6 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.serve_
     _on_stop_signal(lambda _signal: os._exit(0))
     console = Console()
     console.take_over_logging(log_requests=not flags.no_request_log)
-    if flags.api_key is not None:
-        # Every user of the machine can read a process's arguments.
-        setproctitle(" ".join(sys.orig_argv).replace(flags.api_key, "***"))
     for note in flags.notes:
         console.say(f"Note: {note}")
 
@@ -71,6 +66,7 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.serve_
 
 def _serve(engine: "InferenceEngine", flags: argparse.Namespace, console: Console, started: float) -> None:
     console.say("Starting the servers ...")
+    from deploy.launcher.banner import banner
     from deploy.launcher.front_ends import FrontEnds
 
     if flags.log_prompts:
@@ -84,7 +80,7 @@ def _serve(engine: "InferenceEngine", flags: argparse.Namespace, console: Consol
         gc.collect()
         gc.freeze()
         gc.set_threshold(*_GC_THRESHOLDS)
-        console.say(_ready_message(engine, servers, flags, time.monotonic() - started))
+        console.say(banner(engine, servers, flags, time.monotonic() - started))
         if _serve_until_signal(servers, signals, console) == signal.SIGTERM:
             _drain(servers, signals, console, flags.drain_timeout)
     finally:
@@ -123,43 +119,6 @@ def _close(engine: "InferenceEngine", status: int) -> None:
     if closing.is_alive():
         # It is stuck in a step, and would hold up Python's own exit too.
         os._exit(status)
-
-
-def _ready_message(engine: "InferenceEngine", servers: "FrontEnds", flags: argparse.Namespace, seconds: float) -> str:
-    http, grpc, metrics, openai = flags.listeners
-    facts = {
-        "engine": f"{flags.engine}, {flags.max_batch_size} prompts at once, {engine.max_seq_len} tokens each",
-        "backend": engine.description,
-        "OpenAI": f"http://{openai.address}:{openai.port}/v1",
-    }
-    if servers.triton is None:
-        facts["metrics"] = f"http://{openai.address}:{openai.port}/metrics"
-        key = "" if flags.api_key is None else ' -H "Authorization: Bearer KEY"'
-        example = f"curl{key} http://{openai.local_host}:{openai.port}/v1/models"
-    else:
-        facts |= {
-            "HTTP": f"http://{http.address}:{http.port}",
-            "gRPC": f"grpc://{grpc.address}:{grpc.port}",
-            "models": ", ".join(servers.triton.model_names),
-            "metrics": f"http://{metrics.address}:{metrics.port}/metrics",
-        }
-        python = os.path.relpath(sys.executable) if sys.executable.startswith(os.getcwd()) else sys.executable
-        model = flags.triton_model_name + ("" if flags.primary_format == "nemo" else "_nemo")
-        key = "" if flags.api_key is None else " --api_key KEY"
-        example = (
-            f"{python} -m deploy.query --url http://{http.local_host}:{http.port}{key} "
-            f'--model_name {model} --prompt "The capital of France is" --max_output_len 32'
-        )
-    facts["API key"] = "none" if flags.api_key is None else "required"
-    return "\n".join(
-        [
-            f'Ready in {seconds:.1f} s: {flags.hf_model_id_path} as "{flags.triton_model_name}"',
-            *(f"  {name:8} {fact}" for name, fact in facts.items()),
-            "Try it:",
-            f"  {example}",
-            "Ctrl-C stops the server.",
-        ]
-    )
 
 
 def _on_stop_signal(handler: Callable[[int], object]) -> None:

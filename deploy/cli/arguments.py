@@ -2,23 +2,60 @@
 
 import argparse
 import contextlib
+import copy
 import difflib
 import math
 import os
 import sys
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
+
+from setproctitle import setproctitle
 
 _MAX_SECONDS = 10_000_000
 
 
 class ArgumentParser(argparse.ArgumentParser):
+    """Takes hyphens for the underscores of any flag, and keeps the value of `--api_key` out of the process list."""
+
+    def add_alias(self, flag: str, *names: str, **changes: Any) -> None:
+        """Other names for a flag, which `--help` leaves out."""
+        alias = copy.copy(self._option_string_actions[flag])
+        vars(alias).update(option_strings=list(names), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **changes)
+        self._add_action(alias)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        _hide_api_key()
+        declared = {name.replace("_", "-"): name for name in self._option_string_actions if name.startswith("--")}
+        words = list(sys.argv[1:] if args is None else args)
+        for index, word in enumerate(words):
+            if word == "--":
+                break
+            name, equals, value = word.partition("=")
+            if name.startswith("--"):
+                words[index] = declared.get(name.replace("_", "-"), name) + equals + value
+        return super().parse_known_args(words, namespace)
+
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: "):
             typed = message.split()[2].partition("=")[0].replace("-", "_").lstrip("_")
             for meant in difflib.get_close_matches(f"--{typed}", self._option_string_actions, n=1, cutoff=0.8):
                 message += f"; did you mean {meant}?"
         fail(f"{message} (see --help)", status=2)
+
+
+def _hide_api_key() -> None:
+    """Every user of the machine can read a process's arguments."""
+    shown = list(sys.orig_argv)
+    for index, word in enumerate(sys.orig_argv):
+        name, equals, _ = word.partition("=")
+        if name in ("--api_key", "--api-key"):
+            if equals:
+                shown[index] = f"{name}=***"
+            else:
+                shown[index + 1 : index + 2] = ["***"]
+    if shown != sys.orig_argv:
+        setproctitle(" ".join(shown).encode(errors="backslashreplace").decode())
 
 
 def fail(message: str, status: int = 1) -> NoReturn:

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from deploy.cli.arguments import positive_int, whole_number
 from deploy.errors import ServerError
@@ -10,28 +10,46 @@ from deploy.errors import ServerError
 if TYPE_CHECKING:
     from engine import InferenceEngine
 
+WIRE_FORMATS = ("nemo", "nemo_stream", "nemo_vllm", "vllm_backend")
 # Every other field of `EngineConfig` has a flag of its own name.
 _FLAG_OF_OPTION = {"dtype": "torch_dtype", "tokenizer": "tokenizer_id_path", "adapter": "hf_peft_model_id_path"}
+_SHORT_DTYPES = {"half": "float16", "float": "float32"}
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, model_required: bool = True) -> None:
     _add_model_flags(parser, model_required)
-    _add_capacity_flags(parser)
+    add_runtime_flags(parser)
+
+
+def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that say how a model runs, and not which one."""
+    _add_engine_group(parser)
     _add_hardware_flags(parser)
+
+
+def engine_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """The options of `from_pretrained` that the flags set."""
+    from engine.config import EngineConfig
+
+    values = {each.name: getattr(flags, flag_of(each.name), None) for each in dataclasses.fields(EngineConfig)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def flag_of(option: str) -> str:
+    return _FLAG_OF_OPTION.get(option, option)
 
 
 def load_engine(flags: argparse.Namespace) -> "InferenceEngine":
     """Raises `ServerError` if the model cannot be loaded as the flags ask."""
     # Imported here, so that `--help` and a bad flag do not wait for torch.
     from engine import DynamicInferenceEngine, EngineError, StaticInferenceEngine
-    from engine.config import EngineConfig
+    from engine.nemo_options import default_seq_len
 
-    names = [field.name for field in dataclasses.fields(EngineConfig)]
-    options = {
-        name: value for name in names if (value := getattr(flags, _FLAG_OF_OPTION.get(name, name), None)) is not None
-    }
+    options = engine_options(flags)
     engine_class = DynamicInferenceEngine if flags.engine == "dynamic" else StaticInferenceEngine
     try:
+        if getattr(flags, "megatron_checkpoint", None) is not None and flags.max_seq_len is None:
+            options["max_seq_len"] = default_seq_len(flags.hf_model_id_path, options)
         return engine_class.from_pretrained(flags.hf_model_id_path, **options)
     except (EngineError, ValueError) as error:
         raise ServerError(str(error)) from error
@@ -39,13 +57,18 @@ def load_engine(flags: argparse.Namespace) -> "InferenceEngine":
 
 def _add_model_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     add = parser.add_argument_group("model").add_argument
-    add("-hp", "--hf_model_id_path", required=required, metavar="MODEL", help="a hub id or a checkpoint folder")
+    add("-hp", "--hf_model_id_path", required=required, metavar="MODEL", help="a hub id or a checkpoint")
     add("--hf_peft_model_id_path", metavar="ADAPTER", help="a LoRA adapter to merge at load: a hub id or a folder")
     add("--tokenizer_id_path", metavar="TOKENIZER", help="a hub id or a folder (default: the model's)")
     add("-trc", "--trust_remote_code", action="store_true", help="run Python code that comes with the checkpoint")
+
+
+def _add_engine_group(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("engine").add_argument
     add(
         "-td",
         "--torch_dtype",
+        type=lambda name: _SHORT_DTYPES.get(name, name),
         choices=("auto", "float32", "bfloat16", "float16"),
         default="auto",
         help="the type to compute in (default: auto)",
@@ -53,10 +76,6 @@ def _add_model_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     add("--tool_format", metavar="FORMAT", help="how the model writes tool calls (default: read from its template)")
     add("--reasoning_format", metavar="FORMAT", help="how it marks its reasoning (default: read from its template)")
     add("--quantization", choices=("int8",), help="store the weights in fewer bits (default: off)")
-
-
-def _add_capacity_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("engine").add_argument
     add(
         "--engine",
         choices=("dynamic", "static"),

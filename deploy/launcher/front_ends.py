@@ -31,7 +31,10 @@ class FrontEnds:
             # Triton starts in other processes while this one imports.
             with ThreadPoolExecutor() as threads:
                 starting = threads.submit(self.triton.run) if self.triton else None
-                self._openai = self._openai_server(flags, metrics)
+                try:
+                    self._openai = self._openai_server(flags, metrics)
+                except ValueError as error:  # such as a generation_config.json that cannot be used
+                    raise ServerError(str(error)) from error
             if starting is not None:
                 starting.result()
                 self.health.server_outage = self._triton_problem
@@ -67,7 +70,7 @@ class FrontEnds:
 
         return OpenAIServer(
             self._engine,
-            model_names=(flags.triton_model_name, flags.hf_model_id_path),
+            model_names=(*flags.served_model_name, flags.triton_model_name, flags.hf_model_id_path),
             address=flags.server_address,
             port=flags.server_port,
             api_key=flags.api_key,
@@ -75,6 +78,8 @@ class FrontEnds:
             health=self.health,
             metrics=metrics,
             triton_problem=self._triton_problem,
+            cors_origins=flags.cors_origins,
+            use_generation_config=flags.generation_config == "auto",
         )
 
     def _triton_problem(self) -> str | None:

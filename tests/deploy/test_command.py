@@ -1,13 +1,17 @@
+import argparse
+import importlib
 import os
 import signal
 import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from deploy import command
+from deploy.cli.arguments import ArgumentParser
 from deploy.command import TOOLS
 
 TIDELOOP = Path(sys.executable).with_name("tideloop")
@@ -39,7 +43,7 @@ def test_an_unknown_command_lists_the_known():
 @pytest.mark.parametrize(
     ("typed", "ending"),
     [
-        ("--max-batch-size", "did you mean --max_batch_size? (see --help)"),
+        ("--max-batch-sise", "did you mean --max_batch_size? (see --help)"),
         ("--quantisation=int8", "did you mean --quantization? (see --help)"),
         ("--colour", "--colour (see --help)"),
     ],
@@ -47,6 +51,28 @@ def test_an_unknown_command_lists_the_known():
 def test_a_mistyped_flag_gets_the_nearest(typed, ending):
     done = tideloop("serve", "-hp", "none", typed)
     assert done.returncode == 2 and done.stderr.endswith(f"{ending}\n")
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_every_flag_can_be_typed_with_hyphens(tool):
+    with mock.patch.object(ArgumentParser, "print_help", autospec=True) as print_help, pytest.raises(SystemExit):
+        importlib.import_module(TOOLS[tool][0]).main(["--help"])
+    parser = print_help.call_args.args[0]
+    names = [name for name in parser._option_string_actions if name.startswith("--")]
+    typed = [word for name in names for word in (name.replace("_", "-"), name.replace("_", "-") + "=a-b_c")]
+    with mock.patch.object(argparse.ArgumentParser, "parse_known_args") as parse:
+        parser.parse_known_args([*typed, "--", *typed])
+    assert parse.call_args.args[0] == [*(word for name in names for word in (name, f"{name}=a-b_c")), "--", *typed]
+
+
+def test_no_spelling_of_the_key_stays_in_the_process_list():
+    program = (
+        "from deploy.cli.arguments import ArgumentParser; parser = ArgumentParser(); parser.add_argument('--api_key');"
+        "print(parser.parse_args().api_key, open('/proc/self/cmdline').read().rpartition('#')[2].rstrip(chr(0))) #"
+    )
+    keys = ["--api_key", "one", "--api-key", "two", "--api_key=three", "--api-key=four"]
+    printed = subprocess.check_output([sys.executable, "-c", program, *keys], text=True, timeout=60)
+    assert printed.split() == ["four", "--api_key", "***", "--api-key", "***", "--api_key=***", "--api-key=***"]
 
 
 def test_ctrl_c_during_a_tools_import_is_quiet(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 import shutil
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -11,9 +12,16 @@ from hypothesis import strategies as st
 
 from deploy import ServerError
 from deploy.cli.engine_flags import load_engine
+from deploy.launcher import ports
 from deploy.launcher.flags import build_parser, parse_flags
 from tests.serving import REPOSITORY
 from triton_models.llm import FORMATS
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_port_is_tried():
+    with mock.patch.object(ports, "_is_free", return_value=True):
+        yield
 
 
 def parse(line, model="model"):
@@ -41,11 +49,23 @@ def parse(line, model="model"):
         ("--api_key=", "api_key must be"),
         ("--api_key=clé", "api_key must be"),
         ("-t summarization", "text-generation"),
-        ("-mc /checkpoints/gpt", "Megatron Bridge"),
-        ("-pps 2", "--pipeline_model_parallel_size: must be 1"),
-        ("-emps 2", "--expert_model_parallel_size: must be 1"),
-        ("-cps 2", "--context_parallel_size: must be 1"),
-        ("--expert_tensor_parallel_size 2", "must be 1"),
+        ("-mc /checkpoints/gpt", "'model' and '/checkpoints/gpt' were given"),
+        ("other", "'model' and 'other' were given"),
+        ("-pps 0", "--pipeline_model_parallel_size"),
+        ("-mf onnx", "--model_format"),
+        ("-mpi model -lc a b", "--lora_ckpt can name only one adapter"),
+        ("-q awq", "-q: invalid choice: 'awq'"),
+        ("-cog 2", "--cpu_offload_gb: cannot apply"),
+        ("--kv-cache-dtype fp8", "--kv_cache_dtype: cannot apply"),
+        ("--chat-template t.jinja", "--chat_template: cannot apply"),
+        ("--cuda_visible_devices 0,1", "CUDA_VISIBLE_DEVICES"),
+        ("--max-model-len 0", "--max_model_len: must be a whole number"),
+        ("--port 1 -sp 2", "--port 1 contradicts --server_port 2"),
+        ("--port 0", "OpenAI port must be from 1 to 65535"),
+        ("--port 9 -trp 9", "HTTP and OpenAI cannot share port 9"),
+        ("--port 9 -tha é..", "IPv4 address or a host name"),
+        ("--cors_origins example.com", "got 'example.com'"),
+        ("--allowed-origins [a]", "not a valid JSON list"),
         ("-nn 2", "needs --ray_address"),
         ("-ng 4 -tps 3", "give 4 GPUs"),
         ("-ng 1 --data_parallel_size 2", "give 1 GPUs"),
@@ -67,6 +87,8 @@ def test_nemos_flags_are_taken_and_those_without_effect_say_so():
     for line in (
         *("-tpp auto", "-dvm balanced", "-mt gpt", "-mb 2", "-nlfps 1", "-nllps 1", "-cg", "-fd", "-lc", "-eps"),
         *("-lps", "--legacy_model_format", "--sequence_parallel", "--no-sequence_parallel"),
+        *("-pps 2", "--pipeline_parallelism_size 2", "-emps 2", "-cps 2", "--expert_tensor_parallel_size 2"),
+        *("-mf megatron", "-srs True", "-ofr True", "-s 1", "-ee", "--enable-auto-tool-choice", "--num_cpus 8"),
     ):
         (note,) = parse(line).notes
         assert "has no effect: " in note
@@ -76,6 +98,7 @@ def test_nemos_flags_are_taken_and_those_without_effect_say_so():
     ("line", "split", "copies"),
     [
         ("-tps 2", 2, None),
+        ("--tensor_parallelism_size 2 --pipeline_parallelism_size 2 -ng 4", 2, 2),
         ("-ng 4", 4, 1),
         ("-ng 4 -tps 2", 2, 2),
         ("-ng 4 --data_parallel_size 4", 1, 4),
@@ -85,6 +108,65 @@ def test_nemos_flags_are_taken_and_those_without_effect_say_so():
 def test_gpu_counts_become_parallel_sizes(line, split, copies):
     flags = parse(line)
     assert (flags.tensor_parallel_size, flags.data_parallel_size) == (split, copies)
+
+
+def test_the_model_can_be_named_in_each_programs_way(capsys):
+    for line in ("m", "--port 9 m", "--model m", "--model_path m", "-mc m", "-mpi m", "m --hf-model-id-path=m"):
+        assert parse_flags(line.split(), "serve").hf_model_id_path == "m"
+    with pytest.raises(SystemExit, match="2"):
+        parse_flags([], "serve")
+    assert "give a model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            "--max-model-len 9 --max-num-seqs=3 --max-num-batched-tokens 7 --dtype half -tp 2 -dp 3 --tokenizer t",
+            "--max_seq_len 9 -mbs 3 --max_step_tokens 7 -td float16 -tps 2 --num_replicas 3 --tokenizer_id_path t",
+        ),
+        (
+            '--host localhost --allowed-origins ["http://a","*"] --no-enable-prefix-caching --disable-log-requests',
+            "-sa localhost --cors_origins http://a * --prefix_cache_bytes 0 --no_request_log",
+        ),
+        (
+            "--tool-call-parser a --reasoning-parser b --kv-cache-memory-bytes 5 -cog 0 --kv-cache-dtype auto -pp 1",
+            "--tool_format a --reasoning_format b --kv_cache_bytes 5",
+        ),
+        (
+            "-trt 60 -sha localhost --service_port 9 --num_replicas 2 --model_id a/b --generation-config",
+            "--request_timeout 60 -sa localhost -sp 9 -dp 2 --served_model_name a/b --generation_config auto",
+        ),
+    ],
+)
+def test_other_programs_names_set_our_flags(theirs, ours):
+    assert parse(theirs) == parse(ours) != parse("")
+
+
+def test_the_short_forms_of_nemos_vllm_script_keep_their_meaning():
+    flags = parse("-mpi m -t tok -lc lora -sp 4 -gmu 0.5 -dt float32")
+    assert (flags.tokenizer_id_path, flags.hf_peft_model_id_path, flags.server_port) == ("tok", "lora", 8080)
+    assert (flags.primary_format, flags.gpu_memory_utilization, flags.torch_dtype) == ("nemo_vllm", 0.5, "float32")
+    assert [note.split()[0] for note in flags.notes] == ["--swap_space", "--hf_model_id_path"]
+    flags = parse("-mpi m -hfp source")
+    assert (flags.hf_model_id_path, flags.tokenizer_id_path) == ("m", "source")
+
+
+def test_triton_moves_aside_for_port_and_for_another_server(monkeypatch):
+    busy = set()
+    monkeypatch.setattr(ports, "_is_free", lambda address, port: port not in busy)
+
+    def chosen(line):
+        flags = parse(line)
+        return [listener.port for listener in flags.listeners], flags.triton_moved is not None
+
+    assert chosen("--port 9000") == ([8000, 8001, 8002, 9000], False)
+    assert chosen("--port 8000") == ([8100, 8101, 8102, 8000], True)
+    assert chosen("--port 8002 -trp 7000") == ([7000, 8101, 8102, 8002], True)
+    assert chosen("--port 8000 -trp 7000") == ([7000, 8001, 8002, 8000], False)
+    busy.update([8000, 8100, 8101, 8102])
+    assert chosen("--port 8001") == ([8200, 8201, 8202, 8001], True)
+    assert chosen("") == ([8000, 8001, 8002, 8080], False)
 
 
 def test_the_key_comes_from_the_flag_or_else_the_environment(monkeypatch):
