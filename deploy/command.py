@@ -11,6 +11,7 @@ TOOLS = {
     "query": ("deploy.query", "send one prompt to a running server"),
     "bulk": ("deploy.bulk", "generate for every row of a file"),
     "verify": ("deploy.verify.__main__", "check a running server against transformers"),
+    "export": ("deploy.export.cli", "write a model as a Hugging Face folder or a Triton repository"),
 }
 
 

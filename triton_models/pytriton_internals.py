@@ -12,7 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pytriton.model_config import DeviceKind, Tensor
 from pytriton.model_config.generator import ModelConfigGenerator
+from pytriton.model_config.triton_model_config import TensorSpec, TritonModelConfig
 from pytriton.models.manager import ModelManager
 from pytriton.models.model import Model, _inject_triton_context
 from pytriton.proxy.types import Request
@@ -84,6 +86,22 @@ class _ProxyWriter(ModelManager):
             context = getattr(owner, "__triton_context__", model.triton_context)
             context.model_configs[function] = config
             _inject_triton_context(context, function)
+
+
+def write_model_config(
+    path: Path, inputs: Sequence[Tensor], outputs: Sequence[Tensor], max_batch_size: int, decoupled: bool
+) -> None:
+    """The `config.pbtxt` of a Python model with one instance, which gets each request as it arrives."""
+    config = TritonModelConfig(
+        model_name="",  # Triton then takes the folder's, so the model can be renamed
+        max_batch_size=max_batch_size,
+        batching=max_batch_size > 0,
+        instance_group={DeviceKind.KIND_CPU: 1},  # by default there would be one for each GPU
+        decoupled=decoupled,
+        inputs=[TensorSpec(each.name, each.shape, each.dtype, each.optional) for each in inputs],
+        outputs=[TensorSpec(each.name, each.shape, each.dtype) for each in outputs],
+    )
+    ModelConfigGenerator(config).to_file(path)
 
 
 def triton_environment() -> dict[str, str]:

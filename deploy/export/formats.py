@@ -8,7 +8,8 @@ from typing import Any
 from deploy.export.destination import ExportError, check_destination, staged
 
 # Each writer takes (model, folder, *, progress, **options). They are imported on use, as they need torch.
-WRITERS = {"hf": "deploy.export.huggingface:write_huggingface"}
+WRITERS = {"hf": "deploy.export.huggingface:write_huggingface", "triton": "deploy.export.triton:write_triton"}
+MODEL_OPTIONS = ("tokenizer", "adapter", "trust_remote_code")
 
 
 def export(
@@ -22,10 +23,13 @@ def export(
 ) -> Path:
     """Writes any model that the engine loads to the folder `out`, and returns that folder's full path.
 
-    The `options` are `tokenizer`, `adapter` and `trust_remote_code`, as the engine takes them.
+    The `options` are `tokenizer`, `adapter` and `trust_remote_code`, as the engine takes them. The format
+    `triton` also takes those of `deploy.export.triton.write_triton`.
     """
     if format not in WRITERS:
         raise ValueError(f"format must be one of {', '.join(WRITERS)}; got {format!r}")
+    if format == "hf" and (others := [name for name in options if name not in MODEL_OPTIONS]):
+        raise ValueError(f"{', '.join(others)} cannot apply to the format hf, which keeps the weights as they are")
     if not isinstance(overwrite, bool):  # the text "false" must not allow it
         raise ValueError(f"overwrite must be True or False; got {overwrite!r}")
     destination = Path(out).expanduser().resolve()

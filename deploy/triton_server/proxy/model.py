@@ -25,10 +25,7 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         # Triton's batcher merges only the requests that arrive while `execute` is busy.
         self._waits_for_replies = "dynamic_batching" in json.loads(args["model_config"])
-        self._request_ids = itertools.count()
-        self._senders: dict[int, Any] = {}
-        self._answered = threading.Condition()
-        self._largest_reply = _SMALL_REPLY_BYTES
+        self._open = OpenRequests()
         self._write_lock = threading.Lock()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(channel.SOCKET)
@@ -36,6 +33,43 @@ class TritonPythonModel:
         threading.Thread(target=self._relay_replies, daemon=True).start()
 
     def execute(self, requests: list[Any]) -> None:
+        self._write(channel.BATCH, self._open.add(requests))
+        if self._waits_for_replies:
+            self._open.wait_until_answered()
+
+    def _write(self, *message: Any) -> None:
+        with self._write_lock:
+            self._socket.sendall(channel.encode(*message))
+
+    def _relay_replies(self) -> None:
+        stream = self._socket.makefile("rb")
+        while header := stream.read(channel.LENGTH.size):
+            match channel.decode(stream.read(*channel.LENGTH.unpack(header))):
+                case (channel.PART, request_id, outputs):
+                    self._open.reply(request_id, outputs, final=False)
+                case (channel.REPLY, request_id, outputs):
+                    self._open.reply(request_id, outputs, final=True)
+                case (channel.ERROR, request_id, code, text):
+                    self._open.fail(request_id, code, text)
+                case (channel.PING,):
+                    self._write(channel.PONG)
+
+
+class OpenRequests:
+    """The requests that await their final response, by id. An exported repository's model uses it too.
+
+    Triton frees a sender with its final response, and using it afterwards crashes the server.
+    So all the replies, failures and questions about cancels must come from one thread.
+    """
+
+    def __init__(self) -> None:
+        self._request_ids = itertools.count()
+        self._senders: dict[int, Any] = {}
+        self._answered = threading.Condition()
+        self._largest_reply = _SMALL_REPLY_BYTES
+
+    def add(self, requests: list[Any]) -> list[tuple[int, dict[str, Any], str, str]]:
+        """For each request that can be read: its id, its tensors, its parameters as JSON, and the client's id."""
         batch = []
         for request in requests:
             sender, request_id = request.get_response_sender(), next(self._request_ids)
@@ -46,33 +80,23 @@ class TritonPythonModel:
                 _send(sender, _error_response("INVALID_ARG", f"the request cannot be read: {error}"))
             else:
                 self._senders[request_id] = sender
-        self._write(channel.BATCH, batch)
-        if self._waits_for_replies:
-            with self._answered:
-                self._answered.wait_for(lambda: not self._senders)
+        return batch
 
-    def _write(self, *message: Any) -> None:
-        with self._write_lock:
-            self._socket.sendall(channel.encode(*message))
+    def wait_until_answered(self) -> None:
+        with self._answered:
+            self._answered.wait_for(lambda: not self._senders)
 
-    def _relay_replies(self) -> None:
-        # Triton frees a sender with its final response, and using it afterwards crashes the server.
-        # So once a request is forwarded, only this thread touches its sender.
-        stream = self._socket.makefile("rb")
-        while header := stream.read(channel.LENGTH.size):
-            match channel.decode(stream.read(*channel.LENGTH.unpack(header))):
-                case (channel.PART, request_id, outputs):
-                    self._answer_with(request_id, outputs, final=False)
-                case (channel.REPLY, request_id, None):
-                    self._answer(request_id, None)
-                case (channel.REPLY, request_id, outputs):
-                    self._answer_with(request_id, outputs, final=True)
-                case (channel.ERROR, request_id, code, text):
-                    self._answer(request_id, _error_response(code, text))
-                case (channel.PING,):
-                    self._write(channel.PONG)
+    def is_wanted(self, request_id: int) -> bool:
+        return request_id in self._senders and not self._senders[request_id].is_cancelled()
 
-    def _answer_with(self, request_id: int, outputs: dict[str, Any], final: bool) -> None:
+    def fail(self, request_id: int, code: str, message: str) -> None:
+        self._answer(request_id, _error_response(code, message))
+
+    def reply(self, request_id: int, outputs: dict[str, Any] | None, final: bool) -> None:
+        """With no outputs, it ends a stream."""
+        if outputs is None:
+            self._answer(request_id, None)
+            return
         try:
             # Held until they are sent. Triton drops those that the client did not ask for without the GIL,
             # and from Python 3.12 on, freeing one there crashes.
@@ -93,7 +117,7 @@ class TritonPythonModel:
         return backend.InferenceResponse(tensors)
 
     def _answer(self, request_id: int, response: Any, final: bool = True) -> None:
-        # A stream that has failed here still gets the rest of its parts from the dispatcher.
+        # A stream that has failed here still gets the rest of its parts.
         if request_id in self._senders:
             _send(self._senders[request_id], response, final)
             if final:
