@@ -4,7 +4,9 @@ from triton_models.deployable import Call, ITritonDeployable, NonBlockingDeploya
 from triton_models.errors import ErrorCode, TritonError
 from triton_models.huggingface import HuggingFaceLLMDeploy
 from triton_models.llm import LLMDeployable
+from triton_models.megatron import MegatronLLMDeployable
 from triton_models.pytriton_internals import fix_libpython_for_stock_triton
+from triton_models.vllm_exporter import vLLMExporter
 
 # On import, because `with Triton():` may start its server before any deployable is built.
 fix_libpython_for_stock_triton()
@@ -15,7 +17,9 @@ __all__ = [
     "HuggingFaceLLMDeploy",
     "ITritonDeployable",
     "LLMDeployable",
+    "MegatronLLMDeployable",
     "NonBlockingDeployable",
     "NonBlockingModel",
     "TritonError",
+    "vLLMExporter",
 ]

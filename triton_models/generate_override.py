@@ -1,4 +1,4 @@
-"""Answers Triton requests through a subclass's `HuggingFaceLLMDeploy.generate`, with NeMo's arguments."""
+"""Answers Triton requests through the method that a subclass of one of NeMo's classes overrides."""
 
 import contextvars
 import dataclasses
@@ -8,18 +8,46 @@ from typing import Any
 
 import numpy as np
 
-from engine import InferenceEngine, InferenceRequest, Status
+from engine import EngineUnavailableError, InferenceEngine, InferenceRequest, SamplingParams, Status
 from triton_models import generation
 from triton_models.errors import ErrorCode, TritonError
-from triton_models.huggingface_generate import TokenizedText
 from triton_models.wire_format import Answer
+
+# While an override answers a request: all of its settings, most of which NeMo's signatures have no place for.
+request_params: contextvars.ContextVar[SamplingParams | None] = contextvars.ContextVar("request_params", default=None)
 
 # The outputs that an override can give in transformers' own form, and the key that holds each.
 _KEY_OF_OUTPUT = {"logits": "logits", "generation_logits": "logits", "full_logprob": "logits", "scores": "scores"}
 
 
-def complete_through(generate: Callable[..., Any], engine: InferenceEngine, answers: Sequence[Answer]) -> None:
-    """`generate` takes one setting for all its prompts, so rows that differ get calls of their own, side by side."""
+class TokenizedText(str):
+    """A prompt that came as a chat or as token ids. Unless an override changes it, its own tokens are what runs."""
+
+    tokens: list[int]
+
+
+def as_text(engine: InferenceEngine, prompt: str | list[int]) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    text = TokenizedText(engine.tokenizer.decode(prompt))
+    text.tokens = prompt
+    return text
+
+
+def as_prompt(text: Any) -> Any:
+    return text.tokens if isinstance(text, TokenizedText) else text
+
+
+def complete_through(run: Callable[[Sequence[Answer]], None], answers: Sequence[Answer]) -> None:
+    """An override takes one setting for all its prompts, so rows that differ get calls of their own, side by side."""
+
+    def run_group(group: list[Answer]) -> None:
+        previous = request_params.set(group[0].row.params)
+        try:
+            run(group)
+        finally:
+            request_params.reset(previous)
+
     groups: list[list[Answer]] = []
     for answer in answers:
         if alike := next((group for group in groups if group[0].row.params == answer.row.params), None):
@@ -27,47 +55,45 @@ def complete_through(generate: Callable[..., Any], engine: InferenceEngine, answ
         else:
             groups.append([answer])
     with generation.as_triton_errors(), ThreadPoolExecutor(len(groups)) as threads:
-        others = [threads.submit(contextvars.copy_context().run, _run, generate, engine, each) for each in groups[1:]]
-        _run(generate, engine, groups[0])
+        others = [threads.submit(contextvars.copy_context().run, run_group, each) for each in groups[1:]]
+        run_group(groups[0])
         for other in others:
             other.result()
 
 
-def _run(generate: Callable[..., Any], engine: InferenceEngine, answers: Sequence[Answer]) -> None:
-    params = answers[0].row.params
-    wanted = frozenset().union(*(answer.row.outputs for answer in answers))
-    output = generate(
-        text_inputs=[_as_text(engine, answer.prompt) for answer in answers],
-        do_sample=params.top_k != 1,
-        top_k=params.top_k,
-        top_p=params.top_p,
-        temperature=params.temperature,
-        max_new_tokens=engine.max_seq_len if params.num_tokens_to_generate is None else params.num_tokens_to_generate,
-        output_logits=params.return_logits,
-        output_scores=params.return_scores,
-        return_dict_in_generate=bool(wanted),
-        echo=False,
-        sampling_params=params,
-    )
+def record_sentences(answers: Sequence[Answer], output: Any, method: str) -> None:
+    """`output` is a text for each answer, or a dictionary with those as `sentences` and perhaps the `results`."""
     details = output if isinstance(output, Mapping) else {"sentences": output}
     sentences = details.get("sentences")
-    if not isinstance(sentences, list | tuple) or len(sentences) != len(answers):
-        raise TritonError("generate must return one sentence for each of text_inputs", ErrorCode.INTERNAL)
+    is_complete = isinstance(sentences, list | tuple) and len(sentences) == len(answers)
+    if not is_complete or not all(isinstance(text, str) for text in details["sentences"]):
+        raise TritonError(f"{method} must return one sentence for each prompt", ErrorCode.INTERNAL)
     if (results := details.get("results")) is None:
+        wanted = frozenset().union(*(answer.row.outputs for answer in answers))
         if missing := sorted(name for name in wanted if _KEY_OF_OUTPUT.get(name) not in details):
-            problem = f"{', '.join(missing)} cannot be returned: this model's generate gave only text"
+            problem = f"{', '.join(missing)} cannot be returned: this model's {method} gave only text"
             raise TritonError(problem, ErrorCode.INTERNAL)
         results = [_bare_result(answer, index, details) for index, answer in enumerate(answers)]
-    texts = zip(results, sentences, strict=True)
+    else:
+        _check_log_probs(answers[0].row.params, results, method)
+    texts = zip(results, details["sentences"], strict=True)
     generation.record_results(answers, [dataclasses.replace(result, generated_text=text) for result, text in texts])
 
 
-def _as_text(engine: InferenceEngine, prompt: str | list[int]) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    text = TokenizedText(engine.tokenizer.decode(prompt))
-    text.tokens = prompt
-    return text
+def raise_if_failed(results: Sequence[InferenceRequest]) -> None:
+    if failed := [result for result in results if result.status is Status.FAILED]:
+        errors = (result.exception for result in failed if result.exception is not None)
+        raise next(errors, EngineUnavailableError("the engine aborted the request"))
+
+
+def _check_log_probs(params: SamplingParams, results: Sequence[InferenceRequest], method: str) -> None:
+    """Missing ones would reach the client as padding."""
+    for result in results:
+        ran = result.sampling_params
+        has_enough = ran.return_log_probs and ran.top_n_logprobs >= params.top_n_logprobs
+        if params.return_log_probs and not has_enough:
+            problem = f"log-probs cannot be returned: this model's {method} did not ask for them"
+            raise TritonError(problem, ErrorCode.INTERNAL)
 
 
 def _bare_result(answer: Answer, index: int, details: Mapping[str, Any]) -> InferenceRequest:

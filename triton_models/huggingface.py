@@ -1,28 +1,21 @@
 """NeMo's `HuggingFaceLLMDeploy`, on our engine."""
 
-import dataclasses
-import json
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from engine import DynamicInferenceEngine
-from engine.config import EngineConfig
 from triton_models import nemo
-from triton_models.admission import admit
-from triton_models.generate_override import complete_through
+from triton_models.generate_override import as_text, record_sentences
 from triton_models.huggingface_generate import details_of, generate
-from triton_models.llm import LLMDeployable
-from triton_models.overlapping import is_overridden
+from triton_models.nemo_deployable import ENGINE_OPTIONS, SERVING_OPTIONS, SEVERAL_GPUS, NemoDeployable, take
 from triton_models.wire_format import Answer
 
 logger = logging.getLogger(__name__)
 
-_ENGINE_OPTIONS = frozenset(field.name for field in dataclasses.fields(EngineConfig))
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
-_SEVERAL_GPUS = "to spread a model over several GPUs, pass tensor_parallel_size=N and start one process"
 _SPREADING_DEVICE_MAPS = ("balanced", "balanced_low_0", "sequential")
 _RAY_INPUTS = (
     *("temperature", "top_k", "top_p", "max_tokens", "apply_chat_template", "echo"),
@@ -30,7 +23,7 @@ _RAY_INPUTS = (
 )
 
 
-class HuggingFaceLLMDeploy(LLMDeployable):
+class HuggingFaceLLMDeploy(NemoDeployable):
     """Loads a model into a dynamic engine of its own, which `close()` frees.
 
     `hf_kwargs` takes the engine's options, `request_timeout` and `primary_format`. Any others go to
@@ -57,19 +50,19 @@ class HuggingFaceLLMDeploy(LLMDeployable):
         if task != "text-generation":
             raise ValueError(f"task must be 'text-generation', got {task!r}")
         if hf_kwargs.pop("tp_plan", None) is not None:
-            raise ValueError(f"tp_plan cannot apply: {_SEVERAL_GPUS}")
+            raise ValueError(f"tp_plan cannot apply: {SEVERAL_GPUS}")
         if tokenizer_padding is not True or tokenizer_padding_side != "left":
             logger.warning("tokenizer_padding and tokenizer_padding_side have no effect: prompts are never padded")
         if hf_model_id_path is not None and model is not None:
             logger.warning("Both hf_model_id_path and model were given: the weights come from model")
 
-        serving = {name: hf_kwargs.pop(name) for name in ("request_timeout", "primary_format") if name in hf_kwargs}
+        serving = take(hf_kwargs, SERVING_OPTIONS)
         options = {
             "dtype": torch_dtype or "auto",
             "device": _device(device_map),
             "adapter": hf_peft_model_id_path,
             "tokenizer": tokenizer_id_path if tokenizer is None else tokenizer,
-            **{name: hf_kwargs.pop(name) for name in _ENGINE_OPTIONS & hf_kwargs.keys()},
+            **take(hf_kwargs, ENGINE_OPTIONS),
         }
         if model is not None and hf_kwargs:
             raise ValueError(f"{', '.join(hf_kwargs)} cannot apply to a model that is already loaded")
@@ -84,46 +77,18 @@ class HuggingFaceLLMDeploy(LLMDeployable):
         self.hf_model_id_path = hf_model_id_path
         self.hf_peft_model_id_path = hf_peft_model_id_path
         self.task = task
-        self.tokenizer = engine.tokenizer.pretrained
         if self.tokenizer is None:
             self.close()
             raise ValueError("this model has no tokenizer; pass tokenizer or tokenizer_id_path")
-
-    def close(self) -> None:
-        self.engine.close()
-
-    def apply_chat_template(
-        self, messages: str | Sequence[Mapping[str, Any]], add_generation_prompt: bool = True
-    ) -> str:
-        """The prompt for a list of messages, which may come as JSON text."""
-        messages = json.loads(messages) if isinstance(messages, str) else messages
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=add_generation_prompt)
 
     def generate(self, *, text_inputs: str | Sequence[str], **options: Any) -> list[str] | dict[str, Any]:
         """The continuation of each text. The options are those of transformers' `generate`."""
         return generate(self.engine, [text_inputs] if isinstance(text_inputs, str) else text_inputs, options)
 
-    def _complete(self, answers: Sequence[Answer]) -> None:
-        if self._overrides_generate():
-            complete_through(self.generate, self.engine, answers)
-        else:
-            super()._complete(answers)
-
-    def _overrides_generate(self) -> bool:
-        return is_overridden(self, "generate")
-
     def ray_infer_fn(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Like `triton_infer_fn`, with plain Python values, and one setting for all the prompts."""
-        values = {name: value for name, value in inputs.items() if value is not None and name != "prompts"}
-        if unsupported := [name for name in values if name not in _RAY_INPUTS]:
-            raise ValueError(f"ray_infer_fn does not support {', '.join(unsupported)}")
-        texts = [prompt if isinstance(prompt, str) else json.dumps(prompt) for prompt in inputs["prompts"]]
-        rows = [
-            nemo.decode_row({**values, "prompts": text.encode()}, index, self.request_timeout)
-            for index, text in enumerate(texts)
-        ]
-        answers = admit(self.engine, rows)
-        self._complete(answers)
+        values = self._ray_values(inputs, _RAY_INPUTS)
+        answers = self._answer_values(inputs["prompts"], values)
         reply: dict[str, Any] = {"sentences": [answer.echo + answer.text for answer in answers]}
         if values.get("compute_logprob"):
             reply["log_probs"] = list(map(nemo.log_probs, answers))
@@ -133,8 +98,23 @@ class HuggingFaceLLMDeploy(LLMDeployable):
             reply |= details_of([answer.result for answer in answers])
         return reply
 
-    def generate_other_ranks(self) -> NoReturn:
-        raise RuntimeError(f"generate_other_ranks cannot apply, as there is no torchrun here: {_SEVERAL_GPUS}")
+    def _run_override(self, answers: Sequence[Answer]) -> None:
+        params = answers[0].row.params
+        length = params.num_tokens_to_generate
+        output = self.generate(
+            text_inputs=[as_text(self.engine, answer.prompt) for answer in answers],
+            do_sample=params.top_k != 1,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            temperature=params.temperature,
+            max_new_tokens=self.engine.max_seq_len if length is None else length,
+            output_logits=params.return_logits,
+            output_scores=params.return_scores,
+            return_dict_in_generate=any(answer.row.outputs for answer in answers),
+            echo=False,
+            sampling_params=params,
+        )
+        record_sentences(answers, output, "generate")
 
 
 def _device(device_map: Any) -> str:
@@ -142,13 +122,13 @@ def _device(device_map: Any) -> str:
     if isinstance(device_map, Mapping) and len(set(device_map.values())) == 1:
         (device_map,) = set(device_map.values())
     if device_map in _SPREADING_DEVICE_MAPS:
-        logger.warning("device_map=%r has no effect: %s", device_map, _SEVERAL_GPUS)
+        logger.warning("device_map=%r has no effect: %s", device_map, SEVERAL_GPUS)
     if device_map in (None, "auto", *_SPREADING_DEVICE_MAPS):
         return "auto"
     try:
         return f"cuda:{device_map}" if isinstance(device_map, int) else str(torch.device(device_map))
     except (RuntimeError, TypeError):
-        raise ValueError(f"device_map must be 'auto' or one device, got {device_map!r}; {_SEVERAL_GPUS}") from None
+        raise ValueError(f"device_map must be 'auto' or one device, got {device_map!r}; {SEVERAL_GPUS}") from None
 
 
 def _load_with_transformers(path: str, options: dict[str, Any], hf_kwargs: Mapping[str, Any]) -> Any:

@@ -6,15 +6,9 @@ from typing import Any
 
 import torch
 
-from engine import (
-    EngineUnavailableError,
-    InferenceEngine,
-    InferenceRequest,
-    InvalidRequestError,
-    SamplingParams,
-    Status,
-)
+from engine import InferenceEngine, InferenceRequest, InvalidRequestError, SamplingParams
 from engine.coerce import as_int
+from triton_models.generate_override import as_prompt, raise_if_failed
 from triton_models.vllm_parameters import MAX_SEQUENCES
 from triton_models.wire_format import padded
 
@@ -36,12 +30,6 @@ _TRANSFORMERS_TOP_K = 50
 _TRANSFORMERS_NEW_TOKENS = 20
 
 
-class TokenizedText(str):
-    """A prompt that came as a chat or as token ids. Unless an override changes it, its own tokens are what runs."""
-
-    tokens: list[int]
-
-
 def generate(engine: InferenceEngine, texts: Sequence[str], options: Mapping[str, Any]) -> list[str] | dict[str, Any]:
     options = {name: value for name, value in options.items() if value is not None}
     if options.get("num_beams") == 1:
@@ -51,14 +39,12 @@ def generate(engine: InferenceEngine, texts: Sequence[str], options: Mapping[str
     copies = as_int("num_return_sequences", options.get("num_return_sequences", 1), 1, MAX_SEQUENCES)
     prompts = [text for text in texts for _ in range(copies)]
     results = engine.generate(
-        [text.tokens if isinstance(text, TokenizedText) else text for text in prompts],
+        list(map(as_prompt, prompts)),
         _sampling_params(options),
         wait_for_room="sampling_params" not in options,  # a server's call is refused when the queue is full
         abort_on_failure=True,
     )
-    if failed := [result for result in results if result.status is Status.FAILED]:
-        errors = (result.exception for result in failed if result.exception is not None)
-        raise next(errors, EngineUnavailableError("the engine aborted the request"))
+    raise_if_failed(results)
 
     echoes = options.get("echo") or options.get("return_full_text")
     sentences = [

@@ -19,7 +19,7 @@ from triton_models.admission import admit, is_quick, is_small
 from triton_models.deployable import Call, NonBlockingDeployable, NonBlockingModel, Tensors
 from triton_models.overlapping import OnTheLoop, OnThreads, is_overridden, off_the_loop
 from triton_models.pytriton_internals import as_pytriton_request
-from triton_models.wire_format import Answer, WireFormat
+from triton_models.wire_format import Answer, Row, WireFormat
 
 T = TypeVar("T")
 Requests = Sequence[Mapping[str, np.ndarray]]
@@ -81,7 +81,7 @@ class LLMDeployable(NonBlockingDeployable):
     def triton_infer_fn_streaming(self, requests: Requests) -> Iterator[list[Tensors]]:
         """The blocking form for a decoupled model."""
         wire = self._streaming_format()
-        calls = [admit(self.engine, wire.decode(_as_call(request), self.request_timeout)) for request in requests]
+        calls = [self._admit(wire.decode(_as_call(request), self.request_timeout)) for request in requests]
         if self._overrides_generate() or not calls[0][0].row.streams:
             self._complete(list(chain(*calls)))
             yield [wire.encode(answers, self.engine) for answers in calls]
@@ -131,7 +131,7 @@ class LLMDeployable(NonBlockingDeployable):
     def _answer(self, wire: WireFormat, call: Call) -> Tensors:
         rows = (_directly if is_small(call) else off_the_loop)(wire.decode, call, self.request_timeout)
         run = _directly if is_quick(rows) else off_the_loop
-        answers = run(admit, self.engine, rows)
+        answers = run(self._admit, rows)
         self._complete(answers)
         return run(wire.encode, answers, self.engine)
 
@@ -139,7 +139,7 @@ class LLMDeployable(NonBlockingDeployable):
         # This loop serves every other request too.
         rows = await (_here if is_small(call) else asyncio.to_thread)(wire.decode, call, self.request_timeout)
         run = _here if is_quick(rows) else asyncio.to_thread
-        answers = await run(admit, self.engine, rows)
+        answers = await run(self._admit, rows)
         if not rows[0].streams:
             await generation.async_complete(self.engine, answers)
             yield await run(wire.encode, answers, self.engine)
@@ -148,6 +148,9 @@ class LLMDeployable(NonBlockingDeployable):
             async for _ in steps:
                 is_last = all(answer.new.finished for answer in answers)
                 yield await (run if is_last else _here)(wire.encode, answers, self.engine)
+
+    def _admit(self, rows: Sequence[Row]) -> list[Answer]:
+        return admit(self.engine, rows)
 
     def _complete(self, answers: Sequence[Answer]) -> None:
         generation.complete(self.engine, answers)

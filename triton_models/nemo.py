@@ -69,6 +69,7 @@ _INPUTS = (
     *setting_inputs(_SETTINGS),
     *optional_inputs(np.bool_, "use_greedy", "apply_chat_template", "compute_logprob", "echo", *_LOGIT_SWITCHES),
     *optional_inputs(bytes, *_WORD_LISTS, *_UNSUPPORTED),
+    *optional_inputs(np.int64, "max_batch_size"),  # NeMo's Megatron server declares it, and never reads it either
 )
 _OUTPUTS = (
     # Clients check that the first output is BYTES. Some read the text under one name, some under the other.

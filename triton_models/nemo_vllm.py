@@ -68,31 +68,33 @@ def _decode_row(values: dict[str, Any], index: int, timeout: float | None) -> Ro
 
 
 def _encode(answers: Sequence[Answer], engine: InferenceEngine) -> Tensors:
-    def by_text(top: dict[int, float]) -> dict[str, float]:
-        return best_by_text((engine.tokenizer.token_text(token), value) for token, value in top.items())
-
     reply = {"sentences": text_column(answers)}
     for name in frozenset().union(*(answer.row.outputs for answer in answers)):
         if name == "output_ids":
             reply[name] = output_ids(answers)
             continue
-        rows = [_tops(each.result, name, each.row.top_n[name]) if name in each.row.top_n else None for each in answers]
-        reply[name] = _cells([None if row is None else list(map(by_text, row)) for row in rows])
-        reply[f"{name}_by_id"] = _cells(rows)
+        rows = [tops(each.result, name, each.row.top_n[name]) if name in each.row.top_n else None for each in answers]
+        reply[name] = cells([None if row is None else by_text(engine, row) for row in rows])
+        reply[f"{name}_by_id"] = cells(rows)
     return reply
 
 
-def _tops(result: InferenceRequest, output: str, top_n: int) -> list[dict[int, float]]:
+def tops(result: InferenceRequest, output: str, top_n: int) -> list[dict[int, float]]:
     """For each position, the likeliest tokens, and then the actual one if it is not among them."""
     if output == "log_probs":
-        tokens, log_probs, tops = result.generated_tokens, result.generated_log_probs, result.generated_top_n_ids
+        tokens, log_probs, best = result.generated_tokens, result.generated_log_probs, result.generated_top_n_ids
     else:
-        tokens, log_probs, tops = result.prompt_tokens[1:], result.prompt_log_probs, result.prompt_top_n_ids
-    positions = zip(tokens, log_probs or (), tops or (), strict=True)
+        tokens, log_probs, best = result.prompt_tokens[1:], result.prompt_log_probs, result.prompt_top_n_ids
+    positions = zip(tokens, log_probs or (), best or (), strict=True)
     return [dict([*islice(top.items(), top_n), (token, log_prob)]) for token, log_prob, top in positions]
 
 
-def _cells(rows: Sequence[Sequence[object] | None]) -> np.ndarray:
+def by_text(engine: InferenceEngine, positions: Sequence[dict[int, float]]) -> list[dict[str, float]]:
+    text_of = engine.tokenizer.token_text
+    return [best_by_text((text_of(token), value) for token, value in top.items()) for top in positions]
+
+
+def cells(rows: Sequence[Sequence[object] | None]) -> np.ndarray:
     return padded([None if row is None else text_tensor(list(map(json.dumps, row))) for row in rows], b"0")
 
 

@@ -44,7 +44,7 @@ def test_a_model_in_memory_is_served(deployable, reference, tokenizer):
 
 
 def test_the_manuals_example_runs(tiny_model, capsys):
-    (example,) = examples("migrating.md", "python")
+    example, *_ = examples("migrating.md", "python")
     names = {}
     exec(example.replace(SMOLLM, tiny_model), names)
     assert capsys.readouterr().out.startswith("[") and names["model"].engine.failure is not None
