@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, field_validator
 
 from deploy.openai.parts import Items, Message, Part, ResponseFormat, Schema, StreamOptions, StructuredOutputs, Tool
+from engine.chat.request import MAX_TOOLS
 from engine.params import MAX_TOKEN_LIST, MAX_TOP_N
 
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
 MAX_MESSAGES = 16384
-MAX_TOOLS = 128
 
 Count = Annotated[int, Field(ge=0)]
 TopN = Annotated[int, Field(ge=0, le=MAX_TOP_N)]
