@@ -90,7 +90,7 @@ def _write_weights(checkpoint: Checkpoint, options: EngineConfig, folder: Path, 
     if len(shards) == 1:
         (folder / "0.safetensors").rename(folder / "model.safetensors")
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards):
         file_name = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
         (folder / f"{number}.safetensors").rename(folder / file_name)

@@ -84,6 +84,8 @@ def _require_finished(root: Folder, weights: Folder) -> None:
         raise ModelLoadError(f"{weights / legacy[0]} is in Megatron's legacy format; {_CONVERT}")
     if (marker := root.path.with_name(f"{root.path.name}-unfinished")).exists():
         raise ModelLoadError(f"{root} is unfinished: NeMo's marker {marker.name} is still beside it")
+    if not _any_match(names, "*.distcp", ".metadata", "metadata.json"):
+        raise ModelLoadError(f"{weights} has no weights (*.distcp): the save did not finish, or they were not copied")
     if (description := weights.file("metadata.json")) is None:  # Megatron writes it last
         raise ModelLoadError(f"{weights / 'metadata.json'} is missing, so this checkpoint's save did not finish")
     with reading(description):

@@ -1,7 +1,6 @@
 """A checkpoint's own tokenizer, and whether a tokenizer fits the model's vocabulary."""
 
 import logging
-import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -17,45 +16,50 @@ logger = logging.getLogger(__name__)
 MAX_TOKENS_PAST_END = 256
 MAX_SPARE_ROWS = 1024  # of the embedding, beyond the tokenizer's ids and Megatron's own padding
 
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_VOCABULARIES = ("tokenizer.json", "merges.txt", "tokenizer.model")
 _COMPANIONS = (
+    "vocab.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "merges.txt",
     "chat_template.jinja",
 )
-_NEMO_1_PREFIX = re.compile(r"^[0-9a-f]{32}_")
+_MORE_TEMPLATES = "additional_chat_templates"
 
 
 def find_tokenizer(root: Folder) -> tuple[Folder, dict[str, Span]] | None:
-    """Its folder, and its files under the names that transformers expects."""
+    """Its folder, and its files under the names that transformers expects. NeMo puts a prefix before those."""
+    endings = {name: name for name in _VOCABULARIES + _COMPANIONS} | {".model": "tokenizer.model"}
     for folder in (root / "tokenizer", root / "context" / "nemo_tokenizer", root / "context", root):
-        files = {}
-        for name in folder.names():
-            usual = "tokenizer.model" if name.endswith(".model") else _NEMO_1_PREFIX.sub("", name)
-            if usual in _VOCABULARIES + _COMPANIONS and (file := folder.file(name)):
-                files[usual] = file
-        if files.keys() & set(_VOCABULARIES):
-            return folder, files
+        names = [name for name in folder.names() if not name.startswith(".")]
+        files = {usual: folder.file(name) for name in names for end, usual in endings.items() if name.endswith(end)}
+        templates = folder / _MORE_TEMPLATES
+        files |= {f"{_MORE_TEMPLATES}/{name}": templates.file(name) for name in templates.names()}
+        if any(map(files.get, _VOCABULARIES)):
+            return folder, {name: file for name, file in files.items() if file}
     return None
 
 
 def load_tokenizer(folder: Folder, files: dict[str, Span]) -> Any:
     import transformers
 
+    is_sentencepiece = "tokenizer.model" in files and "tokenizer.json" not in files
+    if is_sentencepiece and not transformers.is_sentencepiece_available():
+        raise ModelLoadError(
+            f"{files['tokenizer.model']} needs the package sentencepiece; install it, or give another tokenizer"
+        )
     # Copies serve an archive as well as a folder, and leave behind any code that came with the tokenizer.
     with reading(f"the tokenizer in {folder}"), tempfile.TemporaryDirectory(prefix="tideloop-tokenizer-") as copies:
+        Path(copies, _MORE_TEMPLATES).mkdir()
         for name, file in files.items():
             with file.open() as source, Path(copies, name).open("wb") as copy:
                 shutil.copyfileobj(source, copy)
         if "tokenizer_config.json" in files:
             tokenizer = transformers.AutoTokenizer.from_pretrained(copies, trust_remote_code=False)
-        elif "tokenizer.json" in files:
+        elif is_sentencepiece or "tokenizer.json" in files:  # Llama's class would assume Llama's handling of spaces
             tokenizer = transformers.TokenizersBackend.from_pretrained(copies)
-        else:  # the files of Megatron's own GPT-2 and SentencePiece tokenizers
-            kind = transformers.GPT2Tokenizer if "vocab.json" in files else transformers.LlamaTokenizer
-            tokenizer = kind.from_pretrained(copies)
+        else:
+            tokenizer = transformers.GPT2Tokenizer.from_pretrained(copies)
     tokenizer.name_or_path = str(folder)
     return tokenizer
 

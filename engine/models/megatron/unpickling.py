@@ -4,6 +4,7 @@ import math
 import mmap
 import pickle
 import zipfile
+from contextlib import suppress
 from typing import IO, Any
 
 import torch
@@ -100,7 +101,10 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Zeros, whose memory returns to the system when they are dropped. `malloc` would keep a tenth of the model."""
     if (size := math.prod(shape) * dtype.itemsize) < _SMALLEST_MAPPING:
         return torch.zeros(shape, dtype=dtype)
-    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # not every system has huge pages, which save most of the page faults
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> Any:

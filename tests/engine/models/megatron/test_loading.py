@@ -12,7 +12,8 @@ import yaml
 from transformers import AutoTokenizer, Qwen2Tokenizer
 
 from engine import DynamicInferenceEngine, SamplingParams
-from engine.models.megatron import MegatronCheckpoint, is_megatron
+from engine.models.megatron import is_megatron
+from engine.models.megatron.checkpoint import MegatronCheckpoint
 from engine.models.megatron.families import build_config, choose_family
 from engine.models.megatron.settings import Settings
 from engine.models.megatron.storage import Folder
@@ -126,6 +127,41 @@ def test_bridges_nested_settings_give_the_same_model(tmp_path):
     outer = {"_target_": "a.BridgeGPTModelConfig", "_builder_": "a.GPTModelBuilder", "seq_length": 256}
     path.write_text(yaml.safe_dump({"model": outer | {"transformer": layers}}))
     assert_same_model(MegatronCheckpoint(root), model)
+
+
+@pytest.mark.parametrize("adds_a_space", [True, False])
+def test_a_sentencepiece_model_splits_text_as_sentencepiece_does(adds_a_space, tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    root = shutil.copytree(FIXTURES / "nemotron", tmp_path / "model")
+    options = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        input=__file__,
+        model_prefix=root / "0123_own",
+        model_type="bpe",
+        vocab_size=200,
+        add_dummy_prefix=adds_a_space,
+        **options,
+    )
+    original = sentencepiece.SentencePieceProcessor(str(root / "0123_own.model"))
+    tokenizer = MegatronCheckpoint(pack(root)).load_tokenizer()
+    tokenizer.save_pretrained(tmp_path / "saved")
+    for loaded in (tokenizer, AutoTokenizer.from_pretrained(tmp_path / "saved")):
+        assert loaded.eos_token_id == original.eos_id()
+        for text in ("the same  model", " assert root"):
+            assert loaded.encode(text) == original.encode(text)
+
+
+def test_gpt_2s_tokenizer_files_and_named_chat_templates_are_read(tmp_path):
+    folder = (root := copy_fixture("gpt", tmp_path)) / ITERATION / "tokenizer"
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    assert MegatronCheckpoint(root).load_tokenizer().chat_template["tool_use"] == "tools"
+    for file in folder.glob("*.*"):
+        file.unlink()
+    (folder / "gpt2-vocab.json").write_text(json.dumps({"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}))
+    (folder / "gpt2-merges.txt").write_text("#version: 0.2\na b\n")
+    model = MegatronCheckpoint(root)
+    assert (model.load_tokenizer().encode("aab"), model.config.eos_token_id) == ([0, 2], 3)
 
 
 def test_only_a_hugging_face_checkpoint_comes_before_megatrons(tmp_path):

@@ -15,7 +15,8 @@ from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, TokenizersBackend
 
 from engine import ModelLoadError
-from engine.models.megatron import MegatronCheckpoint, storage
+from engine.models.megatron import storage
+from engine.models.megatron.checkpoint import MegatronCheckpoint
 from engine.models.megatron.settings import Settings
 from engine.models.megatron.tokenizer import fit_vocabulary
 from tests.engine.models.megatron.support import ITERATION, TOKENIZER, change_settings, copy_fixture, pack
@@ -86,6 +87,7 @@ def test_several_iterations_need_a_tracker_or_a_choice(run):
     (run / "latest_checkpointed_iteration.txt").unlink()
     (run / "iter_0000009").mkdir()
     assert_refused(run, "has no latest_checkpointed_iteration.txt .* such as .*iter_0000009")
+    assert_refused(run / "iter_0000009", "iter_0000009 has no weights")
 
 
 def test_a_shard_that_changes_after_opening_is_named(run):
