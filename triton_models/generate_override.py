@@ -3,7 +3,6 @@
 import contextvars
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from engine import EngineUnavailableError, InferenceEngine, InferenceRequest, SamplingParams, Status
 from triton_models import generation
 from triton_models.errors import ErrorCode, TritonError
+from triton_models.overlapping import side_by_side
 from triton_models.wire_format import Answer
 
 # While an override answers a request: all of its settings, most of which NeMo's signatures have no place for.
@@ -54,11 +54,8 @@ def complete_through(run: Callable[[Sequence[Answer]], None], answers: Sequence[
             alike.append(answer)
         else:
             groups.append([answer])
-    with generation.as_triton_errors(), ThreadPoolExecutor(len(groups)) as threads:
-        others = [threads.submit(contextvars.copy_context().run, run_group, each) for each in groups[1:]]
-        run_group(groups[0])
-        for other in others:
-            other.result()
+    with generation.as_triton_errors():
+        side_by_side(run_group, groups)
 
 
 def record_sentences(answers: Sequence[Answer], output: Any, method: str) -> None:

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import contextvars
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -17,7 +15,7 @@ from engine import InferenceEngine, SamplingParams
 from triton_models import generation, nemo, nemo_vllm, vllm_backend
 from triton_models.admission import admit, is_quick, is_small
 from triton_models.deployable import Call, NonBlockingDeployable, NonBlockingModel, Tensors
-from triton_models.overlapping import OnTheLoop, OnThreads, is_overridden, off_the_loop
+from triton_models.overlapping import OnTheLoop, OnThreads, is_overridden, off_the_loop, side_by_side
 from triton_models.pytriton_internals import as_pytriton_request
 from triton_models.wire_format import Answer, Row, WireFormat
 
@@ -117,12 +115,8 @@ class LLMDeployable(NonBlockingDeployable):
             (reply,) = self._answer_batch([as_pytriton_request(call.inputs, call.parameters)], wire, call.parameters)
             return reply
 
-        if len(requests) <= 1:
-            return list(map(infer_one, requests))
         # A stock PyTriton merges requests, and they must run together.
-        with ThreadPoolExecutor(len(requests)) as threads:
-            replies = [threads.submit(contextvars.copy_context().run, infer_one, request) for request in requests]
-        return [reply.result() for reply in replies]
+        return side_by_side(infer_one, requests)
 
     @batch
     def _answer_batch(self, wire: WireFormat, parameters: Mapping[str, Any], /, **inputs: np.ndarray) -> Tensors:

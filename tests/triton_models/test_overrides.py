@@ -210,6 +210,57 @@ def test_an_override_of_generate_loses_no_setting_and_no_output(engine, own, inp
     np.testing.assert_equal(through, direct)
 
 
+@pytest.mark.parametrize("prompts", [["password", "hi"], ["hi", "password"]])
+def test_an_overrides_error_ends_the_other_rows_at_once(engine, own, ended, prompts):
+    paused, resumed = threading.Event(), threading.Event()
+
+    class Refusing(HuggingFaceLLMDeploy):
+        def generate(self, **options):
+            if options["text_inputs"] == ["password"]:
+                wait_until(lambda: engine.stats().waiting == 1)
+                raise TritonError("not allowed")
+            return super().generate(**options)
+
+    with ThreadPoolExecutor() as threads:
+        threads.submit(engine.run_on_engine_thread, lambda: (paused.set(), resumed.wait(TIMEOUT_S)))
+        assert paused.wait(TIMEOUT_S)
+        try:
+            with pytest.raises(TritonError, match="not allowed"):
+                ask(own(Refusing), "llm", request_tensors(prompts, max_length=[5, 6]))
+        finally:
+            resumed.set()
+    assert [result.finish_reason for result in ended()] == ["abort"]
+
+
+@pytest.mark.parametrize("spare", [0, 2])
+def test_the_rows_of_one_call_take_no_more_threads_than_are_spare(engine, own, monkeypatch, spare):
+    monkeypatch.setattr(overlapping, "_spare_threads", threading.Semaphore(spare))
+    used = set()
+
+    class Counting(HuggingFaceLLMDeploy):
+        def generate(self, **options):
+            used.add(threading.current_thread())
+            return super().generate(**options)
+
+    tensors = vllm_tensors(sampling_parameters={"n": 16, "seed": 1, "max_tokens": 2})
+    (through,), (direct,) = (ask(each, "llm_generate", tensors) for each in (own(Counting), LLMDeployable(engine)))
+    assert texts(through["text_output"]) == texts(direct["text_output"])
+    assert len(used) <= max(spare, 1)
+
+
+def test_an_override_of_apply_chat_template_makes_the_prompt_and_streams_stay_streams(engine, own):
+    class Templating(HuggingFaceLLMDeploy):
+        def apply_chat_template(self, messages, add_generation_prompt=True):
+            return messages[0]["content"]
+
+    chat, whole = json.dumps([{"role": "user", "content": PROMPT}]), run(engine).generated_text
+    for name in ("llm", "llm_stream"):
+        replies = ask(own(Templating), name, request_tensors([chat], max_length=6, apply_chat_template=True))
+        assert texts(replies[-1]["sentences"]) == [whole]
+    (model,) = [each for each in own(Templating).non_blocking_models("llm") if each.name == "llm_stream"]
+    assert not isinstance(model.answer, overlapping.OnThreads)
+
+
 def test_an_async_override_that_calls_super_does_not_block_the_loop(engine):
     class Async(LLMDeployable):
         async def triton_infer_fn(self, requests):
