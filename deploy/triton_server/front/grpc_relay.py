@@ -146,7 +146,7 @@ class _Relay(grpc.GenericRpcHandler):
             client = StreamClient(context, call, self._gate.settings.request_timeout)
             requests = self._admitted_requests(client, held)
             replies = self._gate.triton().grpc.stream_stream(method)(requests, metadata=[*metadata, (TAG, call.tag)])
-            relayed = self._to_its_end(self._pass_back(replies, client, held))
+            relayed: asyncio.Future[Any] = self._to_its_end(self._pass_back(replies, client, held))
             try:
                 await asyncio.wait([relayed, client.failure], return_when=asyncio.FIRST_COMPLETED)
                 if not client.failure.done():
