@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
+FAMILIES = ("llama", "mistral", "ministral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
 # "dynamic" scaling starts only past max_position_embeddings, which is our limit.
 ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 
@@ -29,11 +29,20 @@ class DenseMlp:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """A mixture of MLPs, of which a router picks `per_token`. Our decoders leave such a model to transformers."""
+
+    size: int  # of each
+    count: int
+    per_token: int
+
+
+@dataclass(frozen=True)
 class Layer:
     """Each part follows an RMS norm, and is added to the residual stream."""
 
     attention: Attention
-    mlp: DenseMlp
+    mlp: DenseMlp | Experts
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,7 @@ class Architecture:
 
     @property
     def parameters(self) -> int:
+        """Of a model whose layers are all dense."""
         attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
         embeddings = (1 if self.tied_head else 2) * self.vocab_size
         return (embeddings + sum(attention + 3 * layer.mlp.size for layer in self.layers)) * self.hidden_size
@@ -75,6 +85,9 @@ class Architecture:
 def unsupported_feature(config: Any) -> str | None:
     if config.model_type not in FAMILIES:
         return f"the model type {config.model_type!r}"
+    for index in range(config.num_hidden_layers):
+        if isinstance(mlp := _mlp(config, index), Experts):
+            return f"mixture-of-experts layers (layer {index} picks {mlp.per_token} of {mlp.count} experts)"
     rope, layer_types = config.rope_parameters, set(getattr(config, "layer_types", None) or ())
     features = {
         f"the activation {config.hidden_act!r}": config.hidden_act not in ("silu", "swish"),
@@ -93,9 +106,18 @@ def _layer(config: Any, index: int, rope: Rope) -> Layer:
     attention = Attention(
         window=(config.sliding_window or 0) if slides else 0,
         rope=rope if not rotated or rotated[index] else None,
-        qk_norm=config.model_type == "qwen3",
+        qk_norm=config.model_type in ("qwen3", "qwen3_moe"),
     )
-    return Layer(attention, DenseMlp(config.intermediate_size))
+    return Layer(attention, _mlp(config, index))
+
+
+def _mlp(config: Any, index: int) -> DenseMlp | Experts:
+    if config.model_type == "mixtral":
+        return Experts(config.intermediate_size, config.num_local_experts, config.num_experts_per_tok)
+    may_be_sparse = config.model_type == "qwen3_moe" and config.num_experts > 0 and index not in config.mlp_only_layers
+    if may_be_sparse and (index + 1) % (config.decoder_sparse_step or 1) == 0:
+        return Experts(config.moe_intermediate_size, config.num_experts, config.num_experts_per_tok)
+    return DenseMlp(config.intermediate_size)
 
 
 def _rope(config: Any, head_size: int) -> Rope:

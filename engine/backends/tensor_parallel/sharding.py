@@ -11,7 +11,7 @@ import torch
 from torch import distributed
 from torch.nn import functional
 
-from engine.models.architecture import Architecture, DenseMlp
+from engine.models.architecture import Architecture
 from engine.models.weights import Shard
 
 
@@ -40,7 +40,8 @@ class RankShard(Shard):
         self._widths = [len(_share(whole.vocab_size, each, size)) for each in range(size)]
 
     def narrow(self, whole: Architecture) -> Architecture:
-        layers = (replace(each, mlp=DenseMlp(len(self.share("mlp", each.mlp.size)))) for each in whole.layers)
+        mlps = (replace(layer.mlp, size=len(self.share("mlp", layer.mlp.size))) for layer in whole.layers)
+        layers = (replace(layer, mlp=mlp) for layer, mlp in zip(whole.layers, mlps, strict=True))
         heads = whole.num_heads // self._size
         return replace(whole, num_heads=heads, num_kv_heads=self._kv_heads, layers=tuple(layers))
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, fields, replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from engine import DynamicInferenceEngine, SamplingParams
 from engine.models import weights
-from engine.models.architecture import Architecture, Attention, DenseMlp, Layer, Rope
+from engine.models.architecture import Architecture, Attention, DenseMlp, Experts, Layer, Rope
 from engine.models.linear import Linear, read_linear
 from tests.checkpoints import assert_matches, load_reference, random_prompts, save_tiny
 
@@ -66,6 +67,34 @@ def test_one_layer_can_have_a_wider_mlp(folder, monkeypatch, backend):
     save_file(tensors, folder / "model.safetensors")
     describe_second_layer(monkeypatch, lambda layer: replace(layer, mlp=DenseMlp(2 * layer.mlp.size)))
     assert_matches(run(folder, backend), reference)
+
+
+QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "mlps"),
+    [
+        ("mixtral", {"num_local_experts": 4}, [Experts(104, 4, 2)] * 2),
+        ("qwen3_moe", QWEN_EXPERTS | {"decoder_sparse_step": 2}, [DenseMlp(104), Experts(24, 4, 2)]),
+        ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [1]}, [Experts(24, 4, 2), DenseMlp(104)]),
+    ],
+)
+def test_layers_of_experts_are_described_and_left_to_transformers(tmp_path, family, options, mlps):
+    save_tiny(tmp_path, family, **options)
+    reference = load_reference(tmp_path)
+    assert [layer.mlp for layer in Architecture.from_config(AutoConfig.from_pretrained(tmp_path)).layers] == mlps
+    assert [hasattr(layer.mlp, "experts") for layer in reference.model.layers] == [type(m) is Experts for m in mlps]
+    for backend in ("cpu", "torch", "cuda"):
+        with pytest.raises(ValueError, match=r"lacks mixture-of-experts layers \(layer \d picks 2 of 4 experts\)"):
+            run(tmp_path, backend)
+    assert_matches(run(tmp_path, "auto"), reference)
+
+
+@pytest.mark.parametrize("window", [{}, {"use_sliding_window": True, "sliding_window": 5}])
+def test_our_decoder_runs_such_a_family_if_every_layer_is_dense(tmp_path, window):
+    save_tiny(tmp_path, "qwen3_moe", mlp_only_layers=[0, 1], **QWEN_EXPERTS, **window)
+    assert_matches(run(tmp_path, "cpu"), load_reference(tmp_path))
 
 
 def test_the_cpp_decoder_refuses_a_field_that_it_lacks(folder, monkeypatch):
