@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
-import numpy as np
+if TYPE_CHECKING:  # a client that only checks parameters need not load it
+    import numpy as np
 
 from engine.errors import EngineError
 from engine.params import SamplingParams
@@ -74,9 +75,9 @@ class InferenceRequest:
     latency: float | None = None
     token_times: list[float] = field(default_factory=list, repr=False)
     # Each is [tokens, vocabulary].
-    generated_logits: np.ndarray | None = field(default=None, repr=False, compare=False)
-    generated_scores: np.ndarray | None = field(default=None, repr=False, compare=False)
-    prompt_logits: np.ndarray | None = field(default=None, repr=False, compare=False)
+    generated_logits: "np.ndarray | None" = field(default=None, repr=False, compare=False)
+    generated_scores: "np.ndarray | None" = field(default=None, repr=False, compare=False)
+    prompt_logits: "np.ndarray | None" = field(default=None, repr=False, compare=False)
     events: list[Event] = field(default_factory=list, repr=False, compare=False)
 
     @property

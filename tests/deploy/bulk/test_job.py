@@ -198,7 +198,7 @@ import signal, sys
 signal.signal(signal.SIGINT, signal.{on_sigint})
 sys.modules.update(dict.fromkeys(["torch", "pytriton", "tritonclient", "transformers", "engine.api"]))  # unimportable
 from deploy.bulk import main
-assert "openai" not in sys.modules and "aiohttp" not in sys.modules, "--help would wait for these"
+assert sys.modules.keys().isdisjoint(["openai", "aiohttp", "numpy"]), "--help would wait for these"
 main()
 """
     command = [sys.executable, "-c", program, *job.flags, "--input_file=-", "--max_concurrent_requests=1"]
