@@ -30,9 +30,7 @@ class Backlog:
     def __init__(self, max_batch_size: int) -> None:
         self._max_batch_size = max_batch_size
         self._new: RequestQueue[Request] = RequestQueue()
-        self._displaced: OrderedDict[Request, None] = (
-            OrderedDict()
-        )  # their replica died, and another request got the blame
+        self._displaced: OrderedDict[Request, None] = OrderedDict()  # another request crashed their replica
         self._to_retry: OrderedDict[Request, None] = OrderedDict()
         self._blamed: set[Request] = set()
 

@@ -65,7 +65,7 @@ def _join(front: Connection) -> None:
     ray.init(front.recv_bytes().decode(), logging_level=logging.ERROR)
 
 
-def survey(front: Connection) -> None:
+def list_nodes(front: Connection) -> None:
     with _errors_sent_to(front):
         _join(front)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -61,7 +61,7 @@ class RayTransport:
     def __init__(self, config: EngineConfig) -> None:
         self._address = str(config.ray_address)
         _check(self._address, config)
-        nodes = _survey(self._address)
+        nodes = _list_nodes(self._address)
         each = replica_resources(config, nodes)
         room = [node.room_for(each) for node in nodes]
         if sum(room) < config.data_parallel_size:
@@ -96,12 +96,12 @@ def _check(address: str, config: EngineConfig) -> None:
         raise EngineUnavailableError("ray_address needs Ray; install it with: pip install 'tideloop[ray]'")
 
 
-def _survey(address: str) -> list[Resources]:
+def _list_nodes(address: str) -> list[Resources]:
     host, _, port = address.rpartition(":")
     try:
         if host:  # Ray itself would go on trying for minutes
             socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT).close()
-        with contextlib.closing(_Driver("survey", address)) as driver:
+        with contextlib.closing(_Driver("list_nodes", address)) as driver:
             return pickle.loads(driver.receive(JOIN_TIMEOUT))
     except (EOFError, OSError) as error:
         raise EngineUnavailableError(

@@ -61,8 +61,8 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
             raise ModelLoadError(f"transformers cannot apply the quantization {method!r}")
         if missing := report["missing_keys"]:  # transformers fills them with noise
             raise ModelLoadError(f"{checkpoint.name} lacks the tensor {min(missing)}")
-        if misfits := report["mismatched_keys"]:
-            name, shape, expected = min(misfits)
+        if mismatched := report["mismatched_keys"]:
+            name, shape, expected = min(mismatched)
             raise ModelLoadError(f"{name} has shape {tuple(shape)}, but config.json implies {tuple(expected)}")
         if folder is not None and device.type == "cpu":  # they may still be mapped from a file, which can change
             for tensor in (*module.parameters(), *module.buffers()):
@@ -111,8 +111,8 @@ def _merged(module: Any, adapter: Adapter, vocab_size: int) -> Any:
     settings = peft.LoraConfig.from_peft_type(**adapter.settings | {"inference_mode": True, "task_type": None})
     adapted = peft.PeftModel(module, settings)
     report = adapted.load_adapter(str(adapter.folder), "default", torch_device=str(module.device))
-    if misfits := [*report.missing_keys, *report.unexpected_keys]:
-        raise ModelLoadError(f"the adapter {adapter.folder} does not fit this model: see the tensor {misfits[0]}")
+    if mismatched := [*report.missing_keys, *report.unexpected_keys]:
+        raise ModelLoadError(f"the adapter {adapter.folder} does not fit this model: see the tensor {mismatched[0]}")
     expected = own_logits(Model(module), vocab_size)
     is_wrapped = module.get_input_embeddings() is not embedding or module.get_output_embeddings() is not head
     if is_wrapped and head.weight is embedding.weight:  # merging into one must not change the other

@@ -20,7 +20,7 @@ def _tile(logits: tl.tensor, start: tl.tensor, VOCAB: tl.constexpr, TILE: tl.con
 
 
 @triton.jit
-def _survey(logits: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _extremes(logits: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The best logit, the first token that has it, and the worst. NaN counts as +inf."""
     best = tl.full([TILE], -_INFINITY, tl.float32)
     worst = tl.full([TILE], _INFINITY, tl.float32)
@@ -152,17 +152,17 @@ def _sample(
     row = first_row + tl.program_id(0)
     offset = tl.program_id(0).to(tl.int64) * VOCAB
     raw = logits + offset
-    raw_best, favourite, raw_worst = _survey(raw, VOCAB, TILE)
+    raw_best, raw_argmax, raw_worst = _extremes(raw, VOCAB, TILE)
     is_finite = (raw_best < _INFINITY) & (raw_worst > -_INFINITY)
     token = tl.where(is_finite, tl.load(targets + row), _FAILED)
 
     if is_finite & (token == _SAMPLE):
         if edited is not None:
             source = edited + offset
-            best, token, _ = _survey(source, VOCAB, TILE)
+            best, token, _ = _extremes(source, VOCAB, TILE)
         else:
             source = raw
-            best, token = raw_best, favourite
+            best, token = raw_best, raw_argmax
         temperature, top_k, top_p = tl.load(temperatures + row), tl.load(top_ks + row), tl.load(top_ps + row)
         if tl.abs(best) == _INFINITY:
             token = tl.full([], _FAILED, tl.int32)
