@@ -10,6 +10,7 @@ from engine.chat.literals import RAW_QUOTE, copy_json_object, parse_value, read_
 from engine.chat.tools import Tool
 from engine.schemas import Lark, Notation, Schema, ValueGrammar, shapes
 from engine.schemas.lark import either
+from engine.schemas.subschemas import type_of
 
 
 def to_json(value: Any) -> str:
@@ -183,5 +184,5 @@ def _typed(written: str, types: set[str]) -> Any:
         value = parse_value(written)
     except MalformedError:
         return written
-    is_text = "string" in types and (isinstance(value, str) or shapes.type_of(value) not in types)
+    is_text = "string" in types and (isinstance(value, str) or type_of(value) not in types)
     return written if is_text else value

@@ -8,7 +8,7 @@ from engine.schemas import shapes
 from engine.schemas.keywords import simplify
 from engine.schemas.limits import check_time
 from engine.schemas.references import bundle
-from engine.schemas.subschemas import Schema, SchemaError, Shape
+from engine.schemas.subschemas import Schema, SchemaError, Shape, identity
 
 COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
 _MAX_COMPARED_DEPTH = 3
@@ -47,7 +47,9 @@ class Document:
         found = functools.reduce(self._combined, groups, [{} if "properties" in own else own])
         if "oneOf" in schema:
             found = self._exclusive(found)
-        return [shapes.closed(shape) for shape in found] if "unevaluatedProperties" in schema else found
+        if "unevaluatedProperties" in schema:
+            return [{"additionalProperties": False} | shape if self.exact else shapes.closed(shape) for shape in found]
+        return found
 
     def types(self, schema: Schema) -> set[str]:
         return set().union(*map(shapes.types_of, self.alternatives(schema)))
@@ -87,7 +89,8 @@ class Document:
         return narrowed
 
     def _apart_from(self, shape: Shape, other: Shape) -> Shape:
-        if shapes.types_of(shape) & shapes.types_of(other) == {"object"} or "properties" in shape:
+        types = shapes.types_of(shape)
+        if types & shapes.types_of(other) == {"object"} or ("object" in types and "properties" in shape):
             required, objects = shape.get("required", []), shape | {"type": ["object"]}
             for name in shape.get("properties", ()):
                 if name in other.get("properties", ()) and self._differ_in(shape, other, name, depth=0):
@@ -118,7 +121,7 @@ class Document:
 
 
 def _have_distinct_constants(found: list[Shape]) -> bool:
-    values = [shapes.identity(value) for shape in found for value in shape.get("enum", ())]
+    values = [identity(value) for shape in found for value in shape.get("enum", ())]
     return all("enum" in shape for shape in found) and len(set(values)) == len(values)
 
 

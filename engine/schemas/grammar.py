@@ -20,6 +20,8 @@ from engine.schemas.subschemas import Schema, SchemaError, Shape
 
 # Given free whitespace, a weak model fills its whole budget with it. A schema's `x-guidance` overrides this.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NUMBERS = ("integer", "number")
+_STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format", "allOf")
 _BARE_KEY = r"[\w.-]+"
 _QUOTED_KEY = r'[^"\\\x00-\x1f\x7f]*'
 
@@ -155,13 +157,12 @@ class ValueGrammar:
                 yield text and f"{self.lark.literal(quote)} {text}"
             elif name == "integer" and has_large_bound(shape):
                 yield self._large_integer(shape)
-            elif name == "string":
-                kept = ("minLength", "maxLength", "pattern", "format", "allOf")
-                yield self._json({"type": [name]} | {key: shape[key] for key in kept if key in shape})
-            elif name in ("boolean", "null") or not shapes.has_empty_range(shape):
-                yield self._json(
-                    {"type": [name]} | {key: shape[key] for key in (*BOUNDS, "multipleOf") if key in shape}
-                )
+            elif name not in _NUMBERS or not shapes.has_empty_range(shape):
+                yield self._scalar(name, shape)
+
+    def _scalar(self, type_name: str, shape: Shape) -> str:
+        kept = (*BOUNDS, "multipleOf") if type_name in _NUMBERS else _STRING_KEYWORDS if type_name == "string" else ()
+        return self._json({"type": [type_name]} | {key: shape[key] for key in kept if key in shape})
 
     def _constant(self, shape: Shape, value: Any) -> str | None:
         if isinstance(value, list | dict):
@@ -176,7 +177,10 @@ class ValueGrammar:
 
     def _large_integer(self, shape: Shape) -> str | None:
         if self.document.exact and shape.get("multipleOf", 1) != 1:
-            raise SchemaError("multipleOf cannot be enforced together with a bound past 2**53")
+            try:  # with its bounds drawn in
+                return self._scalar("integer", shape)
+            except SchemaError:
+                raise SchemaError("multipleOf cannot be enforced on integers that all lie past 2**53") from None
         pattern = integer_pattern(shape)
         return pattern and self.lark.define("INTEGER", regex(pattern))
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from engine.schemas import patterns
-from engine.schemas.subschemas import Schema, SchemaError
+from engine.schemas.subschemas import Schema, SchemaError, identity
 
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
@@ -62,7 +62,8 @@ def _in_current_draft(schema: dict[str, Any]) -> dict[str, Any]:
     schema = {keyword: value for keyword, value in schema.items() if value is not None or keyword == "const"}
     if "const" in schema:
         value = schema.pop("const")
-        schema["enum"] = [value] if not isinstance(listed := schema.get("enum"), list) or value in listed else []
+        listed = schema.get("enum")
+        schema["enum"] = [value] if not isinstance(listed, list) or identity(value) in map(identity, listed) else []
     if isinstance(schema.get("type"), str):
         schema["type"] = [schema["type"]]
     if schema.get("nullable") is True and isinstance(schema.get("type"), list):  # OpenAPI 3.0
@@ -102,12 +103,14 @@ def _constrains(keyword: str, schema: dict[str, Any]) -> bool:
             return "then" in schema or "else" in schema
         case "contains":
             return True
-    return schema[keyword] not in (True, {}, {"type": "string"})
+        case "propertyNames" if schema[keyword] == {"type": "string"}:
+            return False
+    return schema[keyword] not in (True, {})
 
 
 def _restrict_names(schema: dict[str, Any], names: Any) -> bool:
     """A map with restricted keys, as Pydantic and zod write it, can be said without `propertyNames`."""
-    if not isinstance(names, dict) or schema.keys() & {"properties", "patternProperties"}:
+    if not isinstance(names, dict) or schema.keys() & {"properties", "patternProperties", "unevaluatedProperties"}:
         return False
     values = schema.get("additionalProperties", True)
     match {keyword: value for keyword, value in names.items() if keyword not in ("type", "title", "description")}:
@@ -116,9 +119,10 @@ def _restrict_names(schema: dict[str, Any], names: Any) -> bool:
         case {"pattern": str(pattern), **rest} if not rest:
             schema["patternProperties"] = {pattern: values}
         case {"format": str(name), **rest} if not rest and name in patterns.FORMATS:
-            schema["patternProperties"] = {f"^(?:{patterns.FORMATS[name]})$": values}
+            schema["patternProperties"] = {patterns.of_format(name): values}
         case lengths if lengths.keys() <= {"minLength", "maxLength"}:
-            counts = f"{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}"
+            _check_values(lengths)
+            counts = f"{int(lengths.get('minLength', 0))},{int(lengths['maxLength']) if 'maxLength' in lengths else ''}"
             schema["patternProperties"] = {f"^(?s:.{{{counts}}})$": values}
         case _:
             return False
@@ -130,7 +134,7 @@ def _settle_format(schema: dict[str, Any]) -> bool:
     """False if a format is lost. zod names formats of its own, and spells each out in a pattern."""
     # llguidance allows a leap day in any year and a leap second in any minute, which clients then cannot parse.
     if schema["format"] in ("date", "time", "date-time") and "pattern" not in schema:
-        schema["pattern"] = f"^(?:{patterns.FORMATS[schema.pop('format')]})$"
+        schema["pattern"] = patterns.of_format(schema.pop("format"))
         return True
     if schema["format"] in patterns.FORMATS:
         return True

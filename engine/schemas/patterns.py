@@ -49,6 +49,10 @@ FORMATS = {
 }
 
 
+def of_format(name: str) -> str:
+    return f"^(?:{FORMATS[name]})$"
+
+
 def enforceable(pattern: str, *, exact: bool) -> str:
     """In Rust's syntax. Unless `exact`, what no automaton can check is left out, so more texts match."""
     kept: list[str] = []
@@ -56,6 +60,8 @@ def enforceable(pattern: str, *, exact: bool) -> str:
     tokens = iter(_TOKEN.findall(pattern))
     for token in tokens:
         is_assertion = _ASSERTION.fullmatch(token) is not None
+        if exact and token == "\\":  # which llguidance would drop
+            raise SchemaError(f"pattern {pattern!r:.100} ends in a backslash")
         if exact and (is_assertion or _BACK_REFERENCE.fullmatch(token)):
             raise SchemaError(f"pattern {pattern!r:.100} has {token}, which cannot be enforced")
         if is_assertion and token.startswith("("):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urldefrag, urljoin
+from urllib.parse import unquote, urljoin
 
 from engine.schemas.limits import check_time
 from engine.schemas.subschemas import Schema, SchemaError, map_subschemas
@@ -79,10 +79,10 @@ class _Bundler:
         if not isinstance(value, dict):
             return
         if isinstance(name := value.get("$id", value.get("id")), str):
-            uri = urljoin(resource.uri, name)
+            uri = _joined(resource.uri, name)
             self._named.setdefault(uri.removesuffix("#"), value)  # generators repeat a schema with its id
             if not name.startswith("#"):
-                resource = _Resource(urldefrag(uri).url, value)
+                resource = _Resource(uri.partition("#")[0], value)
         if isinstance(anchor := value.get("$anchor"), str):
             self._named.setdefault(f"{resource.uri}#{anchor}", value)
         self._resource_of[id(value)] = resource
@@ -105,7 +105,7 @@ class _Bundler:
         address, _, fragment = reference.partition("#")
         # Generators put an id on a part and still point from the root, so that is the second place to look.
         for base in (resource, self.root):
-            uri = urljoin(base.uri, address) if address else base.uri
+            uri = _joined(base.uri, address) if address else base.uri
             if fragment and not fragment.startswith("/"):
                 target = self._named.get(f"{uri}#{fragment}")
             else:
@@ -115,10 +115,17 @@ class _Bundler:
         raise SchemaError(f"$ref {reference!r:.100} points to nothing in the schema")
 
 
+def _joined(base: str, uri: str) -> str:
+    try:
+        return urljoin(base, uri)
+    except ValueError:
+        raise SchemaError(f"{uri!r:.100} cannot be resolved as a URI against {base!r:.100}") from None
+
+
 def _follow(value: Any, pointer: str) -> Any:
     for step in unquote(pointer).split("/")[1:]:
         if isinstance(value, list):
-            value = value[int(step)] if step.isdecimal() and int(step) < len(value) else None
+            value = value[int(step)] if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(value) else None
         else:
             value = value.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(value, dict) else None
     return value

@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.schemas import patterns
 from engine.schemas.keywords import TYPES
-from engine.schemas.subschemas import Schema, SchemaError, Shape, all_of
+from engine.schemas.subschemas import Schema, SchemaError, Shape, all_of, identity, type_of
 
 _LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _UPPER = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
@@ -20,12 +20,6 @@ _COMPARISONS = {
 _OBJECT_KEYWORDS = {"properties", "patternProperties", "additionalProperties"}
 
 
-def type_of(value: Any) -> str:
-    if isinstance(value, float):
-        return "integer" if value.is_integer() else "number"
-    return {str: "string", int: "integer", bool: "boolean", list: "array", dict: "object"}.get(type(value), "null")
-
-
 def types_of(shape: Shape) -> set[str]:
     """With "integer" wherever there is "number"."""
     types = set(shape.get("type", TYPES))
@@ -36,7 +30,7 @@ def types_of(shape: Shape) -> set[str]:
 def string_patterns(shape: Shape) -> list[str]:
     """All that a string must match, its format's included."""
     parts = [shape, *shape.get("allOf", ())]
-    formats = [f"^(?:{patterns.FORMATS[part['format']]})$" for part in parts if "format" in part]
+    formats = [patterns.of_format(part["format"]) for part in parts if "format" in part]
     return formats + [part["pattern"] for part in parts if "pattern" in part]
 
 
@@ -138,10 +132,3 @@ def _common_properties(first: Shape, second: Shape) -> Shape:
     if "additionalProperties" in first or "additionalProperties" in second:
         common["additionalProperties"] = all_of(*(shape.get("additionalProperties", True) for shape in (first, second)))
     return common
-
-
-def identity(value: Any) -> Any:
-    """Equal where JSON's values are: 1 is 1.0, and is not true."""
-    if isinstance(value, dict):
-        return frozenset((name, identity(each)) for name, each in value.items())
-    return tuple(map(identity, value)) if isinstance(value, list) else (type_of(value), value)

@@ -1,4 +1,4 @@
-"""Where a schema holds other schemas."""
+"""Where a schema holds other schemas, and how it sees JSON's values."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -40,9 +40,26 @@ def subschemas(schema: dict[str, Any]) -> Iterator[Schema]:
 
 def all_of(*schemas: Schema) -> Schema:
     parts: list[Schema] = []
+    seen = {identity(True), identity({})}
     for schema in schemas:
         nested = schema["allOf"] if isinstance(schema, dict) and schema.keys() == {"allOf"} else [schema]
-        parts += [part for part in nested if part is not True and part != {} and part not in parts]
+        for part in nested:
+            if (key := identity(part)) not in seen:
+                seen.add(key)
+                parts.append(part)
     if any(part is False for part in parts):
         return False
     return {"allOf": parts} if len(parts) > 1 else parts[0] if parts else True
+
+
+def type_of(value: Any) -> str:
+    if isinstance(value, float):
+        return "integer" if value.is_integer() else "number"
+    return {str: "string", int: "integer", bool: "boolean", list: "array", dict: "object"}.get(type(value), "null")
+
+
+def identity(value: Any) -> Any:
+    """Equal where JSON's values are: 1 is 1.0, and is not true."""
+    if isinstance(value, dict):
+        return frozenset((name, identity(each)) for name, each in value.items())
+    return tuple(map(identity, value)) if isinstance(value, list) else (type_of(value), value)

@@ -40,12 +40,14 @@ INEXACT = [
     (TEXT | {"pattern": r"^(a|b)\1$"}, r"\\1", ["aa"], ["ca"]),
     (pydantic.TypeAdapter(decimal.Decimal).json_schema() | {"not": {"const": 0}}, "not", [1.5, "1.5"], [True]),
     ({"type": "array", "items": INT, "uniqueItems": True}, "uniqueItems", [[1]], [["a"]]),
+    ({"type": "array", "unevaluatedItems": TEXT}, "unevaluatedItems", [["a"]], ["a"]),
+    ({"type": "object", "propertyNames": {"enum": ["a"]}, "unevaluatedProperties": False}, "propertyNames", [{}], [1]),
     (TEXT | {"format": "colour"}, "colour", ["a"], [1]),
     ({"oneOf": [INT, {"type": "number"}]}, "oneOf", [1.5], ["a"]),
     (INT | {"if": {"minimum": 0}, "then": {"maximum": 5}}, "if", [1], ["a"]),
     ({"type": "number", "multipleOf": 1e-12}, "multipleOf", [1], ["a"]),
     ({"type": "number", "minimum": 1e30}, "minimum", [10**31], ["a"]),
-    (INT | {"maximum": 2**63, "multipleOf": 2}, "multipleOf", [2**63], [2**63 + 2]),
+    (INT | {"minimum": 2**62, "maximum": 2**63, "multipleOf": 2}, "multipleOf", [2**63], [2**63 + 2]),
 ]
 
 
@@ -62,6 +64,23 @@ def test_overlapping_or_unreadable_patterns_do_not_stop_a_lenient_grammar():
     grammar = lenient_grammar(overlapping)
     assert accepts(grammar, '{"a": 1, "b": true}') and not accepts(grammar, '{"c": 1}')
     assert accepts(lenient_grammar(TEXT | {"pattern": "(?>a"}), '"b"')
+
+
+def test_a_required_property_is_not_thereby_evaluated():
+    schema = {"type": ["object", "null"], "required": ["a"], "unevaluatedProperties": False}
+    assert [text for text in ('{"a": 1}', "null") if accepts(schema_grammar(json.dumps(schema)), text)] == ["null"]
+
+
+def test_true_is_not_one():
+    both = {"allOf": [{"properties": {"a": {"const": True}}}, {"properties": {"a": {"const": 1}}}]}
+    grammar = schema_grammar(json.dumps(both | {"properties": {"b": {"const": True, "enum": [1]}}}))
+    texts = ["{}", *(json.dumps({key: value}) for key in "ab" for value in (1, True))]
+    assert [text for text in texts if accepts(grammar, text)] == ["{}"]
+
+
+def test_64_bit_bounds_go_with_a_divisor():
+    grammar = schema_grammar(json.dumps(INT | {"minimum": 0, "maximum": 2**63 - 1, "multipleOf": 5}))
+    assert [number for number in (-5, 4, 5, 10**15, 10**19) if accepts(grammar, str(number))] == [5, 10**15]
 
 
 def test_a_time_has_no_leap_second():
@@ -82,6 +101,12 @@ def test_openapis_nullable_and_draft_4s_exclusive_bounds():
         ({"$ref": "#"}, "refers to itself"),
         ({"properties": []}, "properties cannot be"),
         ({"properties": {"a": "string"}}, "must be an object or a boolean"),
+        ({"$ref": "#/allOf/" + "1" * 5000, "allOf": [{}]}, "points to nothing"),
+        ({"$id": "http://a/", "items": {"$id": "http://[a"}}, "cannot be resolved as a URI"),
+        ({"$id": "http://a/", "$ref": "http://[a"}, "cannot be resolved as a URI"),
+        ({"propertyNames": {"minLength": "x"}}, "minLength cannot be 'x'"),
+        ({"pattern": "a\\"}, "ends in a backslash"),
+        ({"type": "null", "oneOf": [{"properties": {"a": {"const": tag}}} for tag in "xy"]}, "oneOf cannot be"),
         ({"type": "text"}, "type cannot be"),
         ({"allOf": [INT, TEXT]}, "no text fits it"),
         ({"allOf": [{"anyOf": [part(**{f"a{i}": INT}), part(**{f"b{i}": INT})]} for i in range(40)]}, "the limit is"),
