@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, field_validator
 
 from deploy.openai.parts import Items, Message, Part, ResponseFormat, Schema, StreamOptions, StructuredOutputs, Tool
-from engine.chat.request import MAX_TOOLS
+from engine.chat.request import MAX_TOOLS, Effort
 from engine.params import MAX_TOKEN_LIST, MAX_TOP_N
 
 MAX_N = 128
@@ -18,7 +18,6 @@ Count = Annotated[int, Field(ge=0)]
 TopN = Annotated[int, Field(ge=0, le=MAX_TOP_N)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ANY_OBJECT = {"type": "object"}
 
 
@@ -97,6 +96,11 @@ class GenerationBody(Body):
         """From the engine's fields to this request's, for errors."""
         constraint = next((each.field for each in self.constraints), "tools")
         return {"stop_words": "stop", "json_schema": constraint, "grammar": constraint}
+
+    def _grammar_field(self, tools: list[Any], tool_choice: Any) -> dict[str, str]:
+        """Tools share one grammar with the answer's format. A given regex or grammar is the likelier fault."""
+        is_clients = tool_choice == "auto" and any(each.kind != "json" for each in self.constraints)
+        return {"grammar": "tools"} if tools and tool_choice != "none" and not is_clients else {}
 
 
 class ChoicesBody(GenerationBody):
@@ -205,7 +209,7 @@ class ChatBody(ChoicesBody, Conversation):
             names["num_tokens_to_generate"] = "max_completion_tokens"
         if self.top_logprobs and names["top_n_logprobs"] == "logprobs":
             names["top_n_logprobs"] = "top_logprobs"
-        return names | ({"grammar": "tools"} if self.tools and self.tool_choice != "none" else {})
+        return names | self._grammar_field(self.tools, self.tool_choice)
 
 
 class TokenizeBody(Conversation):

@@ -1,7 +1,5 @@
 """`/v1/chat/completions`."""
 
-import secrets
-
 from deploy.openai.bodies import ChatBody
 from deploy.openai.choices import Choice, ChoicesReply
 from deploy.openai.errors import invalid
@@ -11,6 +9,7 @@ from deploy.openai.prompts import chat_request, chat_tokens, truncated
 from deploy.openai.reply import Json
 from engine import InferenceEngine, InferenceRequest, StreamOutput
 from engine.chat import ChatPrompt, ReplyDelta
+from engine.chat.result import new_call_id
 
 
 def chat_job(body: ChatBody, engine: InferenceEngine, model: str) -> Job:
@@ -23,10 +22,6 @@ def chat_job(body: ChatBody, engine: InferenceEngine, model: str) -> Job:
     log_probs = LogProbFormat(engine.tokenizer, params, body.top_n, body.return_tokens_as_token_ids)
     choices = [_ChatChoice(body, prompt, tokens, log_probs) for _ in range(body.n)]
     return Job([tokens], params, _ChatReply(body, choices, log_probs, model))
-
-
-def new_call_id() -> str:
-    return f"call_{secrets.token_hex(12)}"
 
 
 class _ChatReply(ChoicesReply):

@@ -1,6 +1,5 @@
 """Turns the field that constrains an answer into the engine's schema or grammar."""
 
-import json
 import re
 from typing import Any
 
@@ -11,6 +10,7 @@ from deploy.openai.bodies import GenerationBody
 from deploy.openai.errors import invalid
 from engine.coerce import as_text
 from engine.params import MAX_GRAMMAR_LENGTH
+from engine.schemas.lark import quoted
 
 # The converter is written in Python, and takes time in proportion to these two multiplied.
 MAX_GBNF_LENGTH = 2**15
@@ -27,11 +27,14 @@ def constraint_params(body: GenerationBody) -> dict[str, Any]:
     if kind == "json":
         return {"json_schema": value}
     if kind == "choice":
-        value = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+        value = " | ".join(map(quoted, value))
     text = as_text(field, value, MAX_GRAMMAR_LENGTH)
     if kind == "choice":
         return {"grammar": f"start: {text}"}
-    if kind == "regex":  # where \d would otherwise match the digits of every script
+    if kind == "regex":
+        if (len(text) - len(text.rstrip("\\"))) % 2:  # which llguidance would drop
+            raise invalid(field, "ends in a backslash")
+        # Otherwise \d would match the digits of every script.
         return {"grammar": f"start: /{regex_to_lark(text, use_ascii='d')}/"}
     return {"grammar": _from_gbnf(field, text) if _GBNF_RULE.search(text) else text}
 

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from engine.chat.tools import NAME
+
 MAX_PARTS = 1024  # of one message
 MAX_FIELDS = 256
 
@@ -76,7 +78,7 @@ class Message(Part):
 
 
 class Function(Part):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+    name: Annotated[str, Field(pattern=f"^{NAME.pattern}$")]
     description: str | None = None
     parameters: Schema = {}
     strict: bool = False

@@ -16,9 +16,9 @@ from deploy.openai.errors import from_engine, invalid
 from deploy.openai.job import Job
 from deploy.openai.log_probs import within_log_prob_limit
 from deploy.openai.reply import Json, Outputs
-from engine import EngineError, EngineUnavailableError, InferenceEngine, SamplingParams
+from engine import EngineError, EngineUnavailableError, InferenceEngine
 from engine.api.merge import merge_streams
-from engine.api.samples import params_per_sample
+from engine.api.samples import SharedPromptScores, params_per_sample
 from engine.params import with_changes
 
 T = TypeVar("T")
@@ -59,26 +59,28 @@ class Run:
 
     async def _outputs(self) -> AsyncGenerator[Outputs, None]:
         try:
-            samples = await asyncio.get_running_loop().run_in_executor(self.preparing, self._prepare)
+            scores = await asyncio.get_running_loop().run_in_executor(self.preparing, self._prepare)
             with contextlib.ExitStack() as stack:
-                pairs = itertools.product(self._job.prompts, samples)
+                pairs = itertools.product(self._job.prompts, scores.samples)
                 streams = [stack.enter_context(self.engine.stream(*pair)) for pair in pairs]
                 async with contextlib.aclosing(merge_streams(streams)) as groups:
                     async for outputs in groups:
                         for result in (output.result for output in outputs.values()):
                             if result is not None and result.finish_reason not in ("stop", "length"):
                                 raise result.exception or EngineUnavailableError(_ABORTED)
-                        yield outputs
+                        if outputs := scores.share(outputs):
+                            yield outputs
         except EngineError as error:
             raise from_engine(error, self.body.field_names) from None
 
-    def _prepare(self) -> list[SamplingParams]:
+    def _prepare(self) -> SharedPromptScores:
         n, limit = self.body.answers_per_prompt, min(MAX_CHOICES, self.engine.config.max_queued_requests)
         if (count := self.body.num_prompts * n) > limit:  # it would never find room, so a 429 would mislead
             raise invalid("n" if n > 1 else "prompt", f"asks for {count} answers in all; the limit is {limit}")
         self._job = job = self.make_job()
         params = within_log_prob_limit(job.params, list(map(len, job.prompts)), n, self.engine.max_seq_len)
-        return params_per_sample(with_changes(params, timeout=max(0, round(self.deadline - time.monotonic(), 2))), n)
+        params = with_changes(params, timeout=max(0, round(self.deadline - time.monotonic(), 2)))
+        return SharedPromptScores(params_per_sample(params, n))
 
     async def _render(self, outputs: Outputs, render: Callable[..., T], *arguments: Any) -> T:
         tokens = sum(each.result.generated_length if each.result else len(each.tokens) for each in outputs.values())

@@ -23,7 +23,7 @@ class CallPiece:
 
 
 class CallLog:
-    """The pieces of calls that have not been handed out yet."""
+    """The pieces of calls that have not been taken yet."""
 
     def __init__(self) -> None:
         self.whole = self.broken = 0
@@ -61,7 +61,7 @@ class CallLog:
             self._begun -= 1
         self.leave_unfinished()
 
-    def hand_out(self) -> list[CallPiece]:
+    def take_pieces(self) -> list[CallPiece]:
         pieces, self._pieces = self._pieces, []
         return pieces
 

@@ -8,17 +8,20 @@ from typing import Any
 from engine.chat.arguments import to_json
 from engine.chat.formats import TOOL_FORMATS, ToolFormat
 from engine.chat.recognition import ToolSupport
-from engine.chat.request import REASONING_KEYS, Json
+from engine.chat.request import REASONING_KEYS
+from engine.text.chat_template import Json
 
 RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 
 
-def fitted(messages: list[Json], functions: list[Json], support: ToolSupport) -> tuple[list[Json], list[Json] | None]:
+def adapted_to_template(
+    messages: list[Json], functions: list[Json], support: ToolSupport
+) -> tuple[list[Json], list[Json] | None]:
     """The messages, and the `tools` for the template."""
     layout = TOOL_FORMATS[support.format_name]
     if support.takes_one_call_at_once:
         messages = _one_call_at_once(messages)
-    messages = [_with_calls_fitted(message, support, layout) for message in messages]
+    messages = [_with_calls_adapted(message, support, layout) for message in messages]
     messages = _with_results_as(support.result_role, messages)
     if not functions:
         return messages, None
@@ -38,9 +41,9 @@ def fitted(messages: list[Json], functions: list[Json], support: ToolSupport) ->
 def without_system_role(messages: list[Json]) -> list[Json]:
     """Each system message opens the user's next message, or becomes one."""
     merged: list[Json] = []
-    for is_spoken, run in itertools.groupby(messages, lambda message: message["role"] in ("system", "user")):
+    for is_system_or_user, run in itertools.groupby(messages, lambda message: message["role"] in ("system", "user")):
         group = list(run)
-        if is_spoken and any(message["role"] == "system" for message in group):
+        if is_system_or_user and any(message["role"] == "system" for message in group):
             group = [{"role": "user", "content": "\n\n".join(filter(None, (each["content"] for each in group)))}]
         merged += group
     return merged
@@ -89,7 +92,7 @@ def _one_call_at_once(messages: list[Json]) -> list[Json]:
     return ordered + waiting
 
 
-def _with_calls_fitted(message: Json, support: ToolSupport, layout: ToolFormat) -> Json:
+def _with_calls_adapted(message: Json, support: ToolSupport, layout: ToolFormat) -> Json:
     message = dict(message)
     if support.needs_short_ids and "tool_call_id" in message:
         message["tool_call_id"] = _short_id(message["tool_call_id"])
@@ -103,10 +106,10 @@ def _with_calls_fitted(message: Json, support: ToolSupport, layout: ToolFormat) 
     if support.takes_content_or_thought and message["content"] and REASONING_KEYS[0] in message:
         thought = f"{message[REASONING_KEYS[0]]}\n\n{message['content']}"
         message |= {"content": "", **dict.fromkeys(REASONING_KEYS[:2], thought)}
-    return message | {"tool_calls": [_fitted_call(call, support) for call in calls]}
+    return message | {"tool_calls": [_adapted_call(call, support) for call in calls]}
 
 
-def _fitted_call(call: Json, support: ToolSupport) -> Json:
+def _adapted_call(call: Json, support: ToolSupport) -> Json:
     arguments = call["function"]["arguments"]
     if support.takes_arguments_as_text:
         arguments = arguments if isinstance(arguments, str) else to_json(arguments)

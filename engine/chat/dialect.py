@@ -8,13 +8,10 @@ from engine.text.tokenizer import Tokenizer
 
 
 class Dialect:
-    def __init__(
-        self, tokenizer: Tokenizer, tool_format: ToolFormat, reasoning_format: ReasoningFormat | None, is_own: bool
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, tool_format: ToolFormat, reasoning_format: ReasoningFormat | None) -> None:
         self.tokenizer = tokenizer
         self.tool_format = tool_format
         self.reasoning_format = reasoning_format
-        self.is_own = is_own  # whether the model was trained on the tool format
         # Whether a call is a message of its own, which it is not if the tool format was overridden.
         self.has_call_messages = any(tool_format is TOOL_FORMATS[name] for name in filter(has_channels, TOOL_FORMATS))
         self.added_tokens: dict[str, int] = tokenizer.pretrained.get_added_vocab()

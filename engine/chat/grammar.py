@@ -13,7 +13,7 @@ from engine.errors import InvalidRequestError
 from engine.schemas import Lark, SchemaError
 from engine.schemas.grammar import answer_rule
 from engine.schemas.lark import either, regex
-from engine.schemas.limits import limited
+from engine.schemas.limits import time_limit
 from engine.schemas.patterns import ANYTHING
 
 MAX_FORCED_CALLS = 16
@@ -21,7 +21,7 @@ _GAP = r"/[ \n]{1,4}/?"
 
 
 class ReplyGrammar:
-    def __init__(self, dialect: Dialect, request: ChatRequest, tools: Mapping[str, Tool], thinking: Thinking) -> None:
+    def __init__(self, dialect: Dialect, request: ChatRequest, tools: list[Tool], thinking: Thinking) -> None:
         self._lark = Lark(dialect.split)
         self._dialect = dialect
         self._layout = dialect.tool_format
@@ -54,14 +54,14 @@ class ReplyGrammar:
         options = [formatted] if formatted else []
         if not self._tools:
             return either(options)
-        may_talk = formatted is None and not self._request.must_call
+        allows_text = formatted is None and not self._request.must_call
         if not layout.triggers:
             tag = self._dialect.split(layout.hidden_opener or "")
             opener = f"<[{tag[0]}]>? " if tag and isinstance(tag[0], int) else ""
-            options += [opener + self._call(), *([regex(r"\s*[^{\s]" + ANYTHING)] if may_talk else [])]
+            options += [opener + self._call(), *([regex(r"\s*[^{\s]" + ANYTHING)] if allows_text else [])]
             return either(options)
         lead = layout.opener + layout.head
-        text = lark.text(without=layout.triggers) if may_talk else None
+        text = lark.text(without=layout.triggers) if allows_text else None
         call = self._call()
         calls = f"{lark.text_then(text, lead) if text else lark.literal(lead)} {call}"
         more = f"{lark.literal((layout.separator or '') + layout.head)} {call}"
@@ -79,7 +79,7 @@ class ReplyGrammar:
         if self._tools and not self._dialect.has_call_messages:
             options = [f"{header} {self._answer(formatted)}"]
         elif self._tools:
-            call = lark.define("call", " | ".join(self._call_message(channels, tool) for tool in self._tools.values()))
+            call = lark.define("call", " | ".join(self._call_message(channels, tool) for tool in self._tools))
             calls = f"{call} {self._repeated(f'{lark.literal(channels.between)} {call}')}"
             options.append(calls if header else f"{lark.literal(channels.between)} {calls}")
         if self._thinking is Thinking.MAYBE:
@@ -96,7 +96,7 @@ class ReplyGrammar:
         """Without its head."""
         layout, lark = self._layout, self._lark
         options = []
-        for tool in self._tools.values():
+        for tool in self._tools:
             start = layout.before_arguments(tool.name).removeprefix(layout.head)
             # In JSON's own lexemes, so that an answer in JSON can start alike.
             parts = re.findall(r'"[^"]*"|[^"]+', start) if layout.arguments_key else [start]
@@ -105,7 +105,7 @@ class ReplyGrammar:
 
     def _arguments(self, tool: Tool) -> str:
         try:
-            with limited():
+            with time_limit():
                 if (arguments := self._layout.arguments.grammar(self._lark, tool, self._layout.ending)) is None:
                     raise SchemaError("no arguments fit it")
         except SchemaError as error:

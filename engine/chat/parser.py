@@ -91,7 +91,7 @@ class ReplyParser:
         except StopIteration:
             self._steps = None
         new, self._new = self._new, ReplyDelta()
-        new.calls = self._log.hand_out()
+        new.calls = self._log.take_pieces()
         return new
 
     def _read_reply(self, tags: ThoughtTags | None, thinking: Thinking, continues: bool) -> Step[None]:

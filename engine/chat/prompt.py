@@ -13,14 +13,14 @@ from engine.chat.parser import ReplyParser, Thinking
 from engine.chat.request import ChatRequest
 from engine.chat.tools import Tool
 from engine.params import SamplingParams, with_changes
-from engine.schemas.limits import limited
+from engine.schemas.limits import time_limit
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
     tokens: list[int]
     request: ChatRequest
-    tools: dict[str, Tool]
+    tools: list[Tool]  # several may have one name
     dialect: Dialect
     thinking: Thinking
 
@@ -34,11 +34,11 @@ class ChatPrompt:
         stop = dialect.added_tokens.get(dialect.tool_format.stop or "")
         if self.tools and stop is not None and params.termination_id != -1:
             changes["stop_token_ids"] = [*(params.stop_token_ids or ()), stop]
-        is_strict = any(tool.is_strict for tool in self.tools.values())
+        is_strict = any(tool.is_strict for tool in self.tools)
         holds_calls = self.tools and (request.must_call or is_strict or not request.parallel_tool_calls)
         if holds_calls or (params.is_guided and (self.tools or self.thinking is not Thinking.NEVER)):
             schema = None if params.json_schema is None else json.loads(params.json_schema)
-            with limited():  # for all the tools together
+            with time_limit():  # for all the tools together
                 grammar = ReplyGrammar(dialect, request, self.tools, self.thinking).write(schema, params.grammar)
             changes |= {"json_schema": None, "grammar": grammar}
         return with_changes(params, **changes) if changes else params
@@ -46,7 +46,8 @@ class ChatPrompt:
     def new_parser(self) -> ReplyParser:
         formats = self.dialect.tool_format, self.dialect.reasoning_format
         continues, tokenizer = self.request.continue_final_message, self.dialect.tokenizer
-        return ReplyParser(*formats, self.tools, self.thinking, continues=continues, tokenizer=tokenizer)
+        tools = {tool.name: tool for tool in self.tools}
+        return ReplyParser(*formats, tools, self.thinking, continues=continues, tokenizer=tokenizer)
 
     def reasoning_tokens(self, generated: Sequence[int]) -> int:
         """With the markers around the thought."""

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.chat.formats import REASONING_FORMATS, TOOL_FORMATS, Channels, ToolFormat
-from engine.chat.request import Json
-from engine.text.chat_template import JinjaTemplate
+from engine.text.chat_template import JinjaTemplate, Json
 
 FALLBACK_FORMAT = "hermes"
 

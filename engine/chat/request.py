@@ -3,14 +3,15 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import from_json
 
 from engine.chat.tools import Tool
 from engine.errors import InvalidRequestError
+from engine.text.chat_template import Json
 
-Json = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 MAX_TOOLS = 128
 MAX_PARSED_BRACKETS = 2**18  # millions of containers would keep the garbage collector busy for seconds
@@ -34,22 +35,22 @@ class ChatRequest:
     def must_call(self) -> bool:
         return self.tool_choice not in ("auto", "none")
 
-    def callable_tools(self) -> dict[str, Tool]:
+    def callable_tools(self) -> list[Tool]:
         """The model is told only of the tools that it may call."""
         if not isinstance(given := self.tools or [], list | tuple):
             raise InvalidRequestError("tools", f"must be a list, got {type(given).__name__}")
         if len(given) > MAX_TOOLS:
             raise InvalidRequestError("tools", f"has {len(given)} entries; the limit is {MAX_TOOLS}")
-        tools = {(tool := Tool(each, f"tools[{index}]")).name: tool for index, each in enumerate(given)}
+        tools = [Tool(each, f"tools[{index}]") for index, each in enumerate(given)]
         match self.tool_choice:
             case "required" if not tools:
                 raise InvalidRequestError("tool_choice", "is required, but there are no tools")
             case "auto" | "required":
                 return tools
             case "none":
-                return {}
-            case {"function": {"name": str(name)}} if name in tools:
-                return {name: tools[name]}
+                return []
+            case {"function": {"name": str(name)}} if named := [tool for tool in tools if tool.name == name]:
+                return named
             case {"function": {"name": name}}:
                 raise InvalidRequestError("tool_choice", f"names {name}, which is not among the tools")
         problem = 'must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}'

@@ -9,6 +9,10 @@ from engine.chat.parser import ReplyDelta
 from engine.result import InferenceRequest
 
 
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
 @dataclass
 class ToolCall:
     id: str
@@ -27,7 +31,7 @@ class ChatResult(InferenceRequest):
     @classmethod
     def of(cls, result: InferenceRequest, reply: ReplyDelta) -> "ChatResult":
         """`reply` holds the whole reply, with each call in one piece."""
-        calls = [ToolCall(f"call_{secrets.token_hex(12)}", call.name or "", call.arguments) for call in reply.calls]
+        calls = [ToolCall(new_call_id(), call.name or "", call.arguments) for call in reply.calls]
         return cls(**vars(result), reasoning=reply.reasoning, content=reply.content, tool_calls=calls)
 
     @property

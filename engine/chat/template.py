@@ -3,21 +3,29 @@
 import inspect
 import json
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
-from engine.chat.conversation import RESULT_CLOSE, RESULT_OPEN, fitted, with_printable_schemas, without_system_role
+from engine.chat.arguments import TaggedArguments
+from engine.chat.conversation import (
+    RESULT_CLOSE,
+    RESULT_OPEN,
+    adapted_to_template,
+    with_printable_schemas,
+    without_system_role,
+)
 from engine.chat.dialect import Dialect
 from engine.chat.formats import REASONING_FORMATS, TOOL_FORMATS, Channels, ThoughtTags, check_formats
 from engine.chat.parser import Thinking
 from engine.chat.prompt import ChatPrompt
 from engine.chat.recognition import ToolSupport, recognise_reasoning, recognise_tools
-from engine.chat.request import REASONING_KEYS, ChatRequest, Json
+from engine.chat.request import REASONING_KEYS, ChatRequest, Effort
 from engine.errors import InvalidRequestError, PromptTooLongError, describe
 from engine.execution.prepare import MAX_CHARACTERS_PER_TOKEN
-from engine.text.chat_template import JinjaTemplate
+from engine.schemas.limits import time_limit
+from engine.text.chat_template import JinjaTemplate, Json
 from engine.text.tokenizer import Tokenizer
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS = get_args(Effort)
 
 
 class ChatTemplate:
@@ -35,8 +43,8 @@ class ChatTemplate:
         """None if the model has no chat template."""
         if getattr(self.tokenizer.pretrained, "chat_template", None) is None:
             return None
-        taught = "" if self._support.is_own_format else " (explained in the prompt)"
-        return f"tools: {self.tool_format}{taught}, reasoning: {self.reasoning_format}"
+        note = "" if self._support.is_own_format else " (explained in the prompt)"
+        return f"tools: {self.tool_format}{note}, reasoning: {self.reasoning_format}"
 
     @property
     def tool_format(self) -> str:
@@ -53,11 +61,11 @@ class ChatTemplate:
         options = self._options(request)
         self._check_size("messages", [request.messages, options])
         messages, tools = request.plain_messages(), request.callable_tools()
-        functions = [tool.function for tool in tools.values()]
+        functions = [tool.function for tool in tools]
         self._check_size("tools", functions)
         guard = self._jinja.control_tokens.guard
         guarded = [self._guarded(message, index) for index, message in enumerate(messages)]
-        guarded, definitions = fitted(guarded, guard(functions), self._support)
+        guarded, definitions = adapted_to_template(guarded, guard(functions), self._support)
         options = guard(options) | {"tools": definitions}
         if self._jinja.content_form("system") is None:
             guarded = without_system_role(guarded)
@@ -68,13 +76,11 @@ class ChatTemplate:
             if (printable := with_printable_schemas(definitions)) == definitions:
                 raise
             text, thinking = render(guarded, options | {"tools": printable})
+        if isinstance(self._dialect.tool_format.arguments, TaggedArguments):
+            with time_limit():  # now, as the parser that needs them may run on an event loop
+                for tool in tools:
+                    tool.read_types()
         return ChatPrompt(self._jinja.encode(text), request, tools, self._dialect, thinking)
-
-    def check_length(self, field: str, text: str) -> None:
-        """Refuses, without tokenizing it, what cannot fit in the context."""
-        if len(text) > self._max_characters:
-            problem = f"is too long: it has {len(text)} characters, and the limit is {self._max_characters}"
-            raise PromptTooLongError(field, problem)
 
     @cached_property
     def _jinja(self) -> JinjaTemplate:
@@ -92,14 +98,17 @@ class ChatTemplate:
     @cached_property
     def _dialect(self) -> Dialect:
         reasoning = REASONING_FORMATS.get(self.reasoning_format)
-        return Dialect(self.tokenizer, TOOL_FORMATS[self.tool_format], reasoning, self._support.is_own_format)
+        return Dialect(self.tokenizer, TOOL_FORMATS[self.tool_format], reasoning)
 
     def _check_size(self, field: str, value: Any) -> None:
+        """Refuses, without tokenizing it, what cannot fit in the context."""
         try:
             text = json.dumps(value, ensure_ascii=False, default=_as_dict)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(field, f"must hold only what JSON can: {describe(error)}") from None
-        self.check_length(field, text)
+        if len(text) > self._max_characters:
+            problem = f"is too long: it has {len(text)} characters, and the limit is {self._max_characters}"
+            raise PromptTooLongError(field, problem)
 
     def _guarded(self, message: Json, index: int) -> Json:
         role, guard = message["role"], self._jinja.control_tokens.guard

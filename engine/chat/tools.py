@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.errors import InvalidRequestError, describe
 from engine.schemas import Document, SchemaError, Shape, shapes
-from engine.schemas.limits import limited
+from engine.schemas.limits import time_limit
 
 NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
@@ -43,11 +43,18 @@ class Tool:
         is_open = [bool(self._parameters) and not shape.keys() & {"properties", "patternProperties"} for shape in found]
         return [shape if free else shapes.closed(shape) for shape, free in zip(found, is_open, strict=True)]
 
+    def read_types(self) -> None:
+        """Does ahead of time the work of `types_of`, which a costly schema makes slow."""
+        self.types_of("")  # a name that is not listed
+        if self._is_readable:
+            for name in [name for shape in self.shapes for name in shape.get("properties", ())]:
+                self.types_of(name)
+
     def types_of(self, argument: str) -> set[str]:
         """Empty if the schema does not say."""
         if argument not in self._types and self._is_readable:
             try:
-                with limited():
+                with time_limit():
                     schemas = [shapes.property_schema(shape, argument) for shape in self.shapes]
                     self._types[argument] = self.document.types({"anyOf": schemas})
             except SchemaError:  # without a grammar, a tool's schema may be anything

@@ -14,7 +14,7 @@ from engine.schemas.document import Document
 from engine.schemas.integers import integer_pattern
 from engine.schemas.keywords import BOUNDS, TYPES
 from engine.schemas.lark import Lark, either, escaped, quoted, regex
-from engine.schemas.limits import check_time, limited
+from engine.schemas.limits import check_time, time_limit
 from engine.schemas.plain import has_large_bound, has_large_integer, plain_schema
 from engine.schemas.subschemas import Schema, SchemaError, Shape
 
@@ -45,7 +45,7 @@ def schema_grammar(source: str) -> str:
 
 
 def answer_rule(lark: Lark, schema: dict[str, Any]) -> str:
-    with limited():
+    with time_limit():
         if not isinstance(options := schema.get("x-guidance", {}), dict):
             raise SchemaError("x-guidance must be an object")
         document = Document(schema, exact=not (options.get("lenient") or options.get("coerce_one_of")))

@@ -42,7 +42,7 @@ def simplify(schema: dict[str, Any], *, exact: bool) -> Schema:
     unenforced = [keyword for keyword in _UNENFORCEABLE if _constrains(keyword, schema)]
     if "propertyNames" in unenforced and _restrict_names(simple, schema["propertyNames"]):
         unenforced.remove("propertyNames")
-    if "format" in simple and not _settle_format(simple):
+    if "format" in simple and not _rewrite_format(simple):
         unenforced.append(f"format {schema['format']!r:.60}")
     if simple.get("unevaluatedProperties") is not False and simple.pop("unevaluatedProperties", True) not in (True, {}):
         unenforced.append("unevaluatedProperties")
@@ -54,7 +54,7 @@ def simplify(schema: dict[str, Any], *, exact: bool) -> Schema:
         simple[keyword] = int(simple[keyword])
         if keyword.startswith("max") and simple[keyword] >= MAX_COUNT:
             del simple[keyword]
-    _settle_patterns(simple, exact)
+    _rewrite_patterns(simple, exact)
     return simple
 
 
@@ -130,7 +130,7 @@ def _restrict_names(schema: dict[str, Any], names: Any) -> bool:
     return True
 
 
-def _settle_format(schema: dict[str, Any]) -> bool:
+def _rewrite_format(schema: dict[str, Any]) -> bool:
     """False if a format is lost. zod names formats of its own, and spells each out in a pattern."""
     # llguidance allows a leap day in any year and a leap second in any minute, which clients then cannot parse.
     if schema["format"] in ("date", "time", "date-time") and "pattern" not in schema:
@@ -150,7 +150,7 @@ def _is_short_decimal(number: float) -> bool:
     return number < 2**32 and any(round(number, digits) == number < 2**32 / 10**digits for digits in range(9))
 
 
-def _settle_patterns(schema: dict[str, Any], exact: bool) -> None:
+def _rewrite_patterns(schema: dict[str, Any], exact: bool) -> None:
     if "pattern" in schema:
         schema["pattern"] = patterns.enforceable(schema["pattern"], exact=exact)
     if given := schema.get("patternProperties"):

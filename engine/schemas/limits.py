@@ -13,7 +13,7 @@ _deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
 
 
 @contextlib.contextmanager
-def limited() -> Iterator[None]:
+def time_limit() -> Iterator[None]:
     """Inside another such block, it shares that one's time."""
     outer = _deadline.set(_deadline.get() or time.thread_time() + MAX_SECONDS)
     try:

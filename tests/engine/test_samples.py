@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import dataclasses
 
-from engine import SamplingParams, StreamOutput
+from engine import InferenceRequest, SamplingParams, Status, StreamOutput
 from engine.api.merge import merge_streams
-from engine.api.samples import params_per_sample
+from engine.api.samples import SharedPromptScores, params_per_sample
 from engine.text.top_log_probs import best_by_text
 
 
@@ -16,6 +16,19 @@ def test_each_sample_has_the_next_seed_and_shares_the_checked_values():
     assert samples == [dataclasses.replace(params, seed=seed) for seed in (2**64 - 2, 2**64 - 1, 0)]
     assert all(sample.logit_bias is params.logit_bias for sample in samples)
     assert params_per_sample(SamplingParams(), 2) == [SamplingParams()] * 2
+
+
+def test_a_sample_that_ends_first_waits_for_its_own_prompts_scores():
+    params = SamplingParams(return_log_probs=True, skip_prompt_log_probs=False)
+    shared = SharedPromptScores([params] * 2)
+
+    def share(index, scores=None):
+        result = InferenceRequest(index, None, [], params, Status.COMPLETED, prompt_log_probs=scores)
+        outputs = shared.share({index: StreamOutput("", [], [], [], result)}).items()
+        return {each: (output.result.request_id, output.result.prompt_log_probs) for each, output in outputs}
+
+    assert [share(3), share(0, [-1.0]), share(1)] == [{}, {0: (0, [-1.0])}, {1: (1, [-1.0])}]
+    assert share(2, [-2.0]) == {2: (2, [-2.0]), 3: (3, [-2.0])}
 
 
 def test_outputs_that_are_ready_come_together_and_a_silent_stream_holds_up_none():

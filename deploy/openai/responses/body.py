@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from deploy.openai.bodies import ANY_OBJECT, MAX_MESSAGES, MAX_TOOLS, Constraint, Count, Effort, GenerationBody
+from deploy.openai.bodies import ANY_OBJECT, MAX_MESSAGES, Constraint, Count, GenerationBody
 from deploy.openai.parts import Function, Items, Part, Parts, Role, Schema
+from engine.chat.request import MAX_TOOLS, Effort
 
 MAX_TOP_LOG_PROBS = 20  # as at OpenAI, since a stream sends each five times
 LOG_PROBS = "message.output_text.logprobs"
@@ -150,4 +151,4 @@ class ResponsesBody(GenerationBody):
             "top_n_logprobs": "top_logprobs",
             "reasoning_effort": "reasoning.effort",
         }
-        return names | ({"grammar": "tools"} if self.tools and self.tool_choice != "none" else {})
+        return names | self._grammar_field(self.tools, self.tool_choice)

@@ -5,9 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from deploy.openai.chat import new_call_id
+from pydantic_core import from_json
+
 from deploy.openai.log_probs import LogProbFormat, Position
 from deploy.openai.reply import Json
+from engine.chat.result import new_call_id
 
 Events = Iterator[tuple[str, Json]]  # the type, less "response.", and the other fields
 
@@ -60,6 +62,10 @@ class Call(OutputItem):
 
     def close(self, status: str) -> Events:
         yield self._event("function_call_arguments.done", name=self._name, arguments=self.text)
+        try:
+            from_json(self.text)
+        except ValueError:  # it was cut short, or turned out to be broken after its start had been sent
+            status = "incomplete"
         yield from super().close(status)
 
     def _fields(self, with_log_probs: bool) -> Json:

@@ -127,8 +127,7 @@ class ResponseReply(Reply):
             self._positions and self._is_open(Message)
         ):
             yield from self._add_text("")  # clients look for a message, and the last tokens may have released no text
-        is_cut_call = self._is_open(Call) and not self._parser.made_whole_calls
-        yield from self._items[-1].close("incomplete" if is_cut_call else status)
+        yield from self._items[-1].close(status)
         self._response |= {"status": status, "usage": self._usage(result)}
         if status == "completed":
             self._response["completed_at"] = int(time.time())

@@ -30,6 +30,11 @@ def test_the_examples_run(tiny_model, capsys):
     assert own_server.startswith("http://127.0.0.1:")
 
 
+def test_the_page_names_only_flags_that_exist():
+    source = "".join(path.read_text() for path in (ROOT / "deploy/launcher").glob("*.py"))
+    assert [flag for flag in re.findall(r"`(--\w+)", PAGE) if f'"{flag}"' not in source] == []
+
+
 def test_the_page_names_every_field():
     fields = {name for body in (ChatBody, CompletionBody, ResponsesBody, TokenizeBody) for name in body.model_fields}
     assert [name for name in fields if not re.search(f"`{name}[`.]", PAGE)] == []

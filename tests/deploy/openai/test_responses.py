@@ -9,6 +9,9 @@ import pydantic
 import pytest
 
 from deploy.openai.responses import store
+from deploy.openai.responses.body import ResponsesBody
+from deploy.openai.responses.job import response_job
+from engine import StreamOutput
 from tests.deploy.openai.support import CLOCK, HELLO, WEATHER, paused, serving, validated
 
 GREEDY = {"temperature": 0, "max_output_tokens": 6}
@@ -110,6 +113,20 @@ def test_a_tool_loop_gives_one_prompt_however_the_client_refers_to_the_call(api)
 
     cut = create(api, **CALL_WEATHER, max_output_tokens=first.usage.output_tokens - 12)
     assert (cut.status, cut.output[-1].status) == ("incomplete", "incomplete")
+
+
+def test_a_streamed_call_that_turns_out_broken_is_not_completed(api):
+    body = ResponsesBody(input="?", tools=[{"type": "function", "name": "f"}], stream=True)
+    reply = response_job(body, api.engine, "llm", store.ResponseStore()).reply
+    start = '<tool_call>{"name": "f", "arguments": {"a": "5'
+    texts = [start, '" inch"}}</tool_call>', start + '"}}</tool_call>', "Done."]
+    events = [event for text in texts for event in reply.events({0: StreamOutput(text, [], [], [], None)})]
+    items = [json.loads(event.partition(b"data: ")[2])["item"] for event in events if b"output_item.done" in event]
+    assert [(item["type"], item["status"]) for item in items] == [
+        ("function_call", "incomplete"),
+        ("message", "completed"),
+        ("function_call", "completed"),
+    ]
 
 
 def test_allowed_tools_narrow_the_choice(api):

@@ -7,11 +7,11 @@ import pytest
 from deploy.openai import OpenAIServer
 from deploy.openai.defaults import sampling_defaults
 from engine import SamplingParams
-from tests.deploy.openai.support import HELLO, serving
+from tests.deploy.openai.support import CLOCK, HELLO, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
-CHOICES = ["yes", "yes, but", 'a "b" \\ / é🙂\n']
+CHOICES = ["yes", "yes, but", 'a "b" \\ / é🙂\n\x7f']
 CONSTRAINTS = [
     ("choice", CHOICES, "|".join(map(re.escape, CHOICES))),
     ("regex", r"^\d{2}/[a-c]\n$", r"[0-9]{2}/[a-c]\n"),
@@ -30,6 +30,12 @@ def test_structured_outputs_and_the_older_guided_fields(api, kind, value, patter
     ]
     texts += [choice.message.content for choice in api.chat(extra_body={f"guided_{kind}": value}, **options).choices]
     assert [text for text in texts if not re.fullmatch(pattern, text)] == [] and len(set(texts)) > 1
+
+
+@pytest.mark.parametrize(("regex", "tools"), [("a\\", []), ("(", [CLOCK])])
+def test_a_wrong_regex_is_blamed_and_not_the_tools(api, regex, tools):
+    reply = api.http.post("/v1/chat/completions", json={"messages": HELLO, "tools": tools, "guided_regex": regex})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "guided_regex")
 
 
 def test_allowed_tokens_bad_words_and_special_tokens(api):
@@ -65,6 +71,21 @@ def test_prompt_log_probs_are_keyed_by_id_and_leave_the_answers_alone(api):
     assert len(chat.choices[0].logprobs.content[0].top_logprobs) == 3
     assert api.chat(max_tokens=1, extra_body={"prompt_logprobs": 1}).choices[0].logprobs is None
     assert api.chat(max_tokens=1).prompt_logprobs is api.complete(max_tokens=1).choices[0].prompt_logprobs is None
+
+
+def test_a_prompt_is_scored_once_for_all_of_its_answers(api, monkeypatch):
+    options = {"prompt": [[5, 6, 7], [8, 9]], "max_tokens": 2, "echo": True, "logprobs": 1, "temperature": 0}
+    alone = [pytest.approx(choice.logprobs.token_logprobs, abs=0.05) for choice in api.complete(**options).choices]
+    expected, scoring, stream = [alone[0]] * 3 + [alone[1]] * 3, [], api.engine.stream
+    monkeypatch.setattr(
+        api.engine, "stream", lambda *given: scoring.append(not given[1].skip_prompt_log_probs) or stream(*given)
+    )
+    choices = api.complete(n=3, extra_body={"prompt_logprobs": 1}, **options).choices
+    assert scoring == [True, False, False] * 2
+    assert [choice.logprobs.token_logprobs for choice in choices] == expected
+    assert [choice.prompt_logprobs for choice in choices] == [choices[i].prompt_logprobs for i in (0, 0, 0, 3, 3, 3)]
+    streamed = {chunk.choices[0].index: chunk.choices[0] for chunk in api.complete(n=3, stream=True, **options)}
+    assert [streamed[index].logprobs.token_logprobs for index in range(6)] == expected
 
 
 def test_token_ids_come_back_even_where_they_have_no_text(api):

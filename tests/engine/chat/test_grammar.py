@@ -9,6 +9,7 @@ from engine.chat import ChatRequest
 from engine.chat.formats import REASONING_FORMATS, TOOL_FORMATS, has_channels
 from engine.chat.grammar import MAX_FORCED_CALLS
 from engine.chat.request import MAX_TOOLS
+from engine.schemas import limits
 from tests.engine.chat.support import ASK, MARKER, parse, template_of, tool, written
 from tests.engine.schemas.examples import EMAIL, EXACT, part, record, validator
 from tests.engine.schemas.support import draws, matcher_of
@@ -113,6 +114,20 @@ def test_the_most_tools_with_ten_arguments_each_fit_in_a_grammar():
     tools = [tool(f"f{i}", **{f"argument_{j}": INT if j % 2 else TEXT for j in range(10)}) for i in range(MAX_TOOLS)]
     reply = Reply(template_for("qwen3_xml"), tools=tools, tool_choice="required")
     assert reply.accepts(written("qwen3_xml", ("f127", {"argument_8": "a", "argument_9": 1})))
+
+
+@pytest.mark.parametrize("choice", ["required", function({})])
+def test_tools_with_one_name_are_alternatives(choice):
+    template = template_for("hermes")
+    reply = Reply(template, tools=[function(record(a=INT)), function(record(b=INT))], tool_choice=choice)
+    assert [key for key in "abc" if reply.accepts(written("hermes", ("f", {key: 1})))] == ["a", "b"]
+    assert template.tokenizer.decode(reply.prompt.tokens).count('"name": "f"') == 2
+
+
+def test_a_parser_does_none_of_the_slow_work_on_a_schema(monkeypatch):
+    prompt = template_for("qwen3_xml").prepare(ChatRequest(ASK, [tool("f", a=TEXT)]))
+    monkeypatch.setattr(limits, "MAX_SECONDS", -1)
+    assert parse(prompt.new_parser(), [written("qwen3_xml", ("f", {"a": "12"}))])[2] == [("f", '{"a": "12"}')]
 
 
 def test_forced_calls_can_stop_after_a_newline_and_are_bounded():

@@ -71,6 +71,7 @@ BOTH = [("f", '{"a": "x"}'), ("g", "{}")]
         ('<tool_call>{"name": "g", "arguments": {"a": "x\ny"}}', {}, ("", "", [("g", '{"a": "x\\u000ay"}')])),
         ('<tool_call>{"name": "g", "arguments": {"a": [1', CUT, ("", "", [("g", '{"a": [1')])),
         ('a <tool_call>{"name": "g', CUT, ("", 'a <tool_call>{"name": "g', [])),
+        ('a <tool_call>{"name": "g', {}, ("", 'a <tool_call>{"name": "g', [])),
         ("<tool_call> is a tag", {}, ("", "<tool_call> is a tag", [])),
         ('{"name": "f", "parameters": {}}; {"name": "g"}', LLAMA, ("", "", [("f", "{}"), ("g", "{}")])),
         ('{"type": "function", "name": "f", "parameters": {}}', LLAMA, ("", "", [("f", "{}")])),
@@ -179,9 +180,10 @@ prose = st.lists(st.text(max_size=4) | st.sampled_from(MARKERS + SCRAPS), max_si
 
 @given(prose.filter(lambda thought: "</think>" not in thought), prose, st.data())
 def test_any_thought_is_set_apart_from_any_answer(thought, answer, data):
-    for thinking, opener in [(Thinking.MAYBE, "<think>"), (Thinking.OPEN, "")]:
-        pieces = data.draw(cut_up(f"{opener}.{thought}</think>{answer}"))
-        assert parse(pieces, thinking, names=()) == (f".{thought}".strip(), answer.lstrip(), [])
+    reopened = "<think>" if thought.lstrip().startswith("<think>") else ""  # the first would count as the opener
+    for thinking, opener in [(Thinking.MAYBE, "<think>"), (Thinking.OPEN, reopened)]:
+        pieces = data.draw(cut_up(f"{opener}{thought}</think>{answer}"))
+        assert parse(pieces, thinking, names=()) == (thought.strip(), answer.lstrip(), [])
 
 
 texts = st.text() | st.sampled_from(MARKERS + SCRAPS)
