@@ -18,7 +18,7 @@ from triton_models import LLMDeployable
 from triton_models.llm import FORMATS
 
 RECORD = Path(__file__).with_name("public_api.txt")
-PACKAGES = ("engine", "triton_models", "deploy", "deploy.openai", "deploy.bulk")
+PACKAGES = ("engine", "triton_models", "deploy", "deploy.openai", "deploy.bulk", "deploy.export")
 REQUIRED = "!"
 
 

@@ -53,7 +53,8 @@ def admit(engine: InferenceEngine, rows: Sequence[Row]) -> list[Answer]:
 
 def _needs_tokens(row: Row) -> bool:
     """Other prompts stay text, for the engine to tokenize."""
-    return row.is_chat or _lists_prompt_tokens(row) or bool(row.outputs & {"context_logits", "num_input_tokens"})
+    counts_tokens = _lists_prompt_tokens(row) or bool(row.outputs & {"context_logits", "num_input_tokens"})
+    return row.is_chat or row.num_sequences > 1 or counts_tokens
 
 
 def _lists_prompt_tokens(row: Row) -> bool:

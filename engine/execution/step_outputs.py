@@ -8,10 +8,11 @@ from itertools import pairwise
 import numpy as np
 
 from engine.backends.torch.device import DeviceLostError
-from engine.errors import InvalidRequestError, StepError, describe
+from engine.errors import EngineError, InvalidRequestError, StepError, describe
 from engine.execution.executor import Outcome
 from engine.execution.speculation import count_rejected
 from engine.execution.step_inputs import InputBuilder, StepInputs
+from engine.params import SamplingParams
 from engine.request import Request
 from engine.result import FinishReason
 from engine.sampling.reference import scores
@@ -57,8 +58,7 @@ def record(
             scheduler.rewind(request, rejected)
             count, last = count - rejected, last - rejected
         if FAILED in tokens[first:last]:
-            error = StepError("no token can be chosen: the logits are not finite, or all are banned")
-            outcomes.append(Outcome(request, [], "error", error))
+            outcomes.append(Outcome(request, [], "error", _no_token_error(request.params)))
             continue
         scheduler.advance(request, count)
         new: list[int] = []
@@ -88,3 +88,11 @@ def _record_logits(request: Request, logits: np.ndarray, position: int, rows: Sa
         request.logits.append(logits)
     if params.return_scores and is_new:
         request.scores.append(scores(logits, rows, row))
+
+
+def _no_token_error(params: SamplingParams) -> EngineError:
+    """Where a request allows only some tokens and also bans some, the two have contradicted each other."""
+    bans = [name for name in ("bad_words", "min_tokens", "no_repeat_ngram_size") if getattr(params, name)]
+    if bans and (params.is_guided or params.allowed_token_ids):
+        return InvalidRequestError(bans[0], "bans every token that may come next")
+    return StepError("no token can be chosen: the logits are not finite, or all are banned")

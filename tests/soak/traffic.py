@@ -66,18 +66,18 @@ class Traffic:
         kind = draw.choice(UNARY + STREAMING)
         call = partial(getattr(self._calls, kind), draw.choice(self._cases))
         stalls = kind in STREAMING and draw.random() < 0.1
-        patience = draw.expovariate(5) if draw.random() < 0.12 else None
-        await self._judge(kind + "_stalled" * stalls, call(stall=True) if stalls else call(), HANG_S, patience)
+        cancel_after = draw.expovariate(5) if draw.random() < 0.12 else None
+        await self._judge(kind + "_stalled" * stalls, call(stall=True) if stalls else call(), HANG_S, cancel_after)
 
-    async def _judge(self, kind, call, deadline, patience=None, count=1):
+    async def _judge(self, kind, call, deadline, cancel_after=None, count=1):
         try:
-            async with asyncio.timeout(patience or deadline):
+            async with asyncio.timeout(cancel_after or deadline):
                 await call
             outcome = "right"
         except OverloadError as error:
             outcome = str(error)
         except TimeoutError:
-            outcome = "cancelled" if patience else "HUNG"
+            outcome = "cancelled" if cancel_after else "HUNG"
         except Exception as error:
             outcome = f"WRONG: {error!r:.500}"
         self.outcomes[kind, outcome] += count

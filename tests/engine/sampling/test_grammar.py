@@ -168,3 +168,11 @@ def test_a_slow_schema_compiles_and_bad_ones_do_not_evict_it(build, tiny_model, 
 def test_token_bytes_join_into_characters(text_engine):
     tokenizer, text = text_engine.tokenizer, "a 🦜 犬 \ufffd<|im_end|>"
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))) == text.encode()
+
+
+@pytest.mark.parametrize(
+    "fields", [{"bad_words": ["a"], "grammar": 'start: "a"'}, {"min_tokens": 5, "allowed_token_ids": [7]}]
+)
+def test_a_ban_on_all_that_is_allowed_is_the_requests_fault(text_engine, fields):
+    (result,) = text_engine.generate(["Hello"], SamplingParams(num_tokens_to_generate=9, termination_id=7, **fields))
+    assert isinstance(result.exception, InvalidRequestError) and result.exception.field == next(iter(fields))
