@@ -138,7 +138,10 @@ class TaggedArguments(Arguments):
             else:
                 pieces.clear()
                 yield from self._copy_value(text, pieces.append, ending)
-                sink(to_json(_typed("".join(pieces), types)))
+                value = _typed(written := "".join(pieces), types)
+                # The grammar may have passed it as a string, and so not have held it to the other type's rules.
+                is_text = tool.is_strict and "string" in types and not tool.admits(key, value)
+                sink(to_json(written if is_text else value))
         yield from text.expect(words(ending.tail)[0])
         sink("}")
 

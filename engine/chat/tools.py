@@ -61,6 +61,13 @@ class Tool:
                 self._is_readable = False
         return self._types.get(argument, set())
 
+    def admits(self, argument: str, value: Any) -> bool:
+        try:
+            with time_limit():
+                return any(self.document.admits(shapes.property_schema(each, argument), value) for each in self.shapes)
+        except SchemaError:
+            return False
+
 
 def _described(function: Any, field: str) -> dict[str, Any]:
     from transformers.utils import get_json_schema

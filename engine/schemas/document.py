@@ -54,6 +54,25 @@ class Document:
     def types(self, schema: Schema) -> set[str]:
         return set().union(*map(shapes.types_of, self.alternatives(schema)))
 
+    def admits(self, schema: Schema, value: Any) -> bool:
+        return any(self._shape_admits(shape, value) for shape in self.alternatives(schema))
+
+    def _shape_admits(self, shape: Shape, value: Any) -> bool:
+        if "enum" in shape and identity(value) not in map(identity, shape["enum"]):
+            return False
+        if not shapes.admits_scalar(shape, value):
+            return False
+        if isinstance(value, list):
+            counted, inner = "Items", [(shapes.item(shape, index), each) for index, each in enumerate(value)]
+        elif isinstance(value, dict):
+            if not value.keys() >= set(shape.get("required", ())):
+                return False
+            counted, inner = "Properties", [(shapes.property_schema(shape, name), value[name]) for name in value]
+        else:
+            return True
+        has_size = shape.get(f"min{counted}", 0) <= len(value) <= shape.get(f"max{counted}", len(value))
+        return has_size and all(itertools.starmap(self.admits, inner))
+
     def _referred(self, reference: str) -> list[Shape]:
         if reference not in self._expanded:
             self._expanded[reference] = None
@@ -91,7 +110,7 @@ class Document:
     def _apart_from(self, shape: Shape, other: Shape) -> Shape:
         types = shapes.types_of(shape)
         if types & shapes.types_of(other) == {"object"} or ("object" in types and "properties" in shape):
-            required, objects = shape.get("required", []), shape | {"type": ["object"]}
+            required, objects = set(shape.get("required", ())), shape | {"type": ["object"]}
             for name in shape.get("properties", ()):
                 if name in other.get("properties", ()) and self._differ_in(shape, other, name, depth=0):
                     return _requiring(objects, name)

@@ -11,9 +11,15 @@ from engine.schemas.limits import check_time
 from engine.schemas.subschemas import SchemaError
 
 ANYTHING = "(?s:.*)"
-_TOKEN = re.compile(r"\\[pPux]\{[^}]*\}|\\k<\w+>|\\.|\[\^\]|\[(?:\\.|[^\]\\])*+\]|\(\?<?[=!]|\{\d*,?\d*\}|.", re.DOTALL)
+# What is never closed runs to the end. Going back would take quadratic time, and Python's `re` holds the GIL.
+_TOKEN = re.compile(
+    r"\\[pPux]\{[^}]*+\}?|\\k<\w++>|\\.|\[\^\]|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|\{\d*+,?\d*+\}|.", re.DOTALL
+)
 _ASSERTION = re.compile(r"\\[bB]|\(\?<?[=!]")
 _BACK_REFERENCE = re.compile(r"\\[1-9]|\\k<\w+>")
+_CASELESS = re.compile(r"\(\?[a-hj-zA-Z]*+i")
+# Pydantic holds the GIL while it compiles, and folding the case of one large class takes it milliseconds.
+_MAX_CLASSES, _MAX_CASELESS_CLASSES = 1024, 32
 _RESPELLED = {
     r"\A": "^",
     r"\Z": "$",
@@ -89,7 +95,7 @@ def whole_match(pattern: str) -> str:
 def matches(pattern: str, text: str) -> bool:
     check_time()
     if (validator := _validator(pattern)) is None:
-        raise SchemaError(f"pattern {pattern!r:.100} is no regular expression")
+        raise SchemaError(f"pattern {pattern!r:.100} is no regular expression, or has too many character classes")
     return validator.isinstance_python(text)
 
 
@@ -129,6 +135,9 @@ def _validator(pattern: str) -> pydantic_core.SchemaValidator | None:
     from llguidance import regex_to_lark
 
     check_time()
+    most_classes = _MAX_CASELESS_CLASSES if _CASELESS.search(pattern) else _MAX_CLASSES
+    if sum(map(pattern.count, ("[", r"\p", r"\P"))) > most_classes:
+        return None
     try:
         return pydantic_core.SchemaValidator(pydantic_core.core_schema.str_schema(pattern=regex_to_lark(pattern, "dw")))
     except pydantic_core.SchemaError:

@@ -130,6 +130,16 @@ def test_a_parser_does_none_of_the_slow_work_on_a_schema(monkeypatch):
     assert parse(prompt.new_parser(), [written("qwen3_xml", ("f", {"a": "12"}))])[2] == [("f", '{"a": "12"}')]
 
 
+@pytest.mark.parametrize("name", ["qwen3_xml", "glm47"])
+def test_a_strict_tools_unmarked_value_is_a_string_unless_it_fits_another_type(name):
+    either = {"anyOf": [TEXT, INT | {"minimum": 0}, {"type": "array", "items": record(n=INT), "maxItems": 1}]}
+    reply = forced(template_for(name, reasoning="none"), function(record(a=either), True))
+    fitting, others = ["1 Main St", 1, [{"n": 1}]], [-1, [{}], [{"n": "x"}], [{"n": 1}] * 2]
+    for value, expected in zip(fitting + others, [*fitting, *map(json.dumps, others)], strict=True):
+        assert reply.accepts(text := written(name, ("f", {"a": value})))
+        assert parse(reply.prompt.new_parser(), [text])[2] == [("f", json.dumps({"a": expected}))]
+
+
 def test_forced_calls_can_stop_after_a_newline_and_are_bounded():
     reply = Reply(template_for("hermes"), tools=[tool("f")], tool_choice="required")
     one = written("hermes", ("f", {}))

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.schemas import Document, Lark, SchemaError, ValueGrammar, limits, schema_grammar
+from engine.schemas import Document, Lark, SchemaError, ValueGrammar, limits, patterns, schema_grammar
 from engine.schemas.integers import integer_pattern
 from tests.engine.schemas.examples import BIG, EMAIL, EXACT, FLAG, INT, TEXT, part, validator
 from tests.engine.schemas.support import BYTES, accepts, draws, matcher_of
@@ -83,6 +83,13 @@ def test_64_bit_bounds_go_with_a_divisor():
     assert [number for number in (-5, 4, 5, 10**15, 10**19) if accepts(grammar, str(number))] == [5, 10**15]
 
 
+@pytest.mark.parametrize("pattern", ["[" * 10**5, r"\p{" * 10**5, "{" + "1" * 10**5], ids=["class", "name", "count"])
+def test_what_a_pattern_never_closes_is_read_within_the_time_limit(pattern):
+    with limits.time_limit():
+        patterns.whole_match(patterns.enforceable(pattern, exact=True))
+        limits.check_time()
+
+
 def test_a_time_has_no_leap_second():
     grammar = schema_grammar(json.dumps(TEXT | {"format": "time"}))
     assert accepts(grammar, '"12:00:59Z"') and not accepts(grammar, '"12:00:60Z"')
@@ -107,6 +114,7 @@ def test_openapis_nullable_and_draft_4s_exclusive_bounds():
         ({"propertyNames": {"minLength": "x"}}, "minLength cannot be 'x'"),
         ({"pattern": "a\\"}, "ends in a backslash"),
         ({"type": "null", "oneOf": [{"properties": {"a": {"const": tag}}} for tag in "xy"]}, "oneOf cannot be"),
+        ({"pattern": "(?i)" + r"\p{Any}" * 5000, "enum": ["a", BIG]}, "too many character classes"),
         ({"type": "text"}, "type cannot be"),
         ({"allOf": [INT, TEXT]}, "no text fits it"),
         ({"allOf": [{"anyOf": [part(**{f"a{i}": INT}), part(**{f"b{i}": INT})]} for i in range(40)]}, "the limit is"),
