@@ -31,6 +31,14 @@ class ChatRequest:
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        for name in ("parallel_tool_calls", "add_generation_prompt", "continue_final_message"):
+            if not isinstance(value := getattr(self, name), bool) and (name, value) != ("add_generation_prompt", None):
+                raise InvalidRequestError(name, f"must be True or False, got {value!r:.60}")
+        variables = self.chat_template_kwargs or {}
+        if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+            raise InvalidRequestError("chat_template_kwargs", "must be a mapping from names to values")
+
     @property
     def must_call(self) -> bool:
         return self.tool_choice not in ("auto", "none")

@@ -23,6 +23,8 @@ class Tool:
             raise InvalidRequestError(field, f"must be an object or a function, got {type(given).__name__}")
         if not isinstance(name := function.get("name"), str) or not NAME.fullmatch(name):
             raise InvalidRequestError(field, f"must have a name that matches {NAME.pattern}, got {name!r:.140}")
+        if given.get("type", "function") != "function" or "input_schema" in function:
+            raise InvalidRequestError(field, "must be a function in OpenAI's shape, with its schema as `parameters`")
         self.name = name
         self._types: dict[str, set[str]] = {}
         self._is_readable = True

@@ -83,6 +83,8 @@ def _check_values(schema: dict[str, Any]) -> None:
         is_right = isinstance(value, _KINDS[keyword]) and not (isinstance(value, float) and not math.isfinite(value))
         if is_right and keyword == "type":
             is_right = all(name in TYPES for name in value)
+        elif is_right and keyword == "enum":
+            is_right = all(math.isfinite(each) for each in value if isinstance(each, float))
         elif is_right and keyword == "required":
             is_right = all(isinstance(name, str) for name in value)
         elif is_right and keyword in _COUNTS:

@@ -140,6 +140,24 @@ def test_a_strict_tools_unmarked_value_is_a_string_unless_it_fits_another_type(n
         assert parse(reply.prompt.new_parser(), [text])[2] == [("f", json.dumps({"a": expected}))]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"parallel_tool_calls": "no"},
+        {"add_generation_prompt": 0},
+        {"continue_final_message": "false"},
+        {"chat_template_kwargs": 5},
+        {"chat_template_kwargs": {1: 2}},
+        {"tools": [{"type": "web_search", "name": "f"}]},
+        {"tools": [{"name": "f", "input_schema": record(a=INT)}]},
+        {"tools": [function(record(a={"const": float("inf")}))], "tool_choice": "required"},
+    ],
+)
+def test_an_option_that_would_be_misread_is_refused_by_name(options):
+    with pytest.raises(InvalidRequestError, match=f"^{next(iter(options))}"):
+        Reply(template_for("hermes"), **options)
+
+
 def test_forced_calls_can_stop_after_a_newline_and_are_bounded():
     reply = Reply(template_for("hermes"), tools=[tool("f")], tool_choice="required")
     one = written("hermes", ("f", {}))
