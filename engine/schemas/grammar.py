@@ -124,6 +124,8 @@ class ValueGrammar:
 
     def _other_members(self, shape: Shape, names: list[str], member: Member, quoted_keys: bool) -> str | None:
         by_pattern = shape.get("patternProperties", {})
+        if self.document.exact and (key := next(filter(patterns.has_anchor_in_group, by_pattern), None)):
+            raise SchemaError(f"patternProperties {key!r:.100} cannot be enforced here, as it has ^ or $ in a group")
         wholes = {key: regex(patterns.whole_match(key)) for key in by_pattern}
         options = []
         for own, schema in [*by_pattern.items(), (None, shape.get("additionalProperties", True))]:

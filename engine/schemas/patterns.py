@@ -92,6 +92,13 @@ def whole_match(pattern: str) -> str:
     return "|".join(map(_whole_branch, branches))
 
 
+def has_anchor_in_group(pattern: str) -> bool:
+    """`whole_match` then matches fewer texts than the pattern does."""
+    tokens = _TOKEN.findall(pattern)
+    depths = itertools.accumulate((token == "(") - (token == ")") for token in tokens)
+    return any(depth > 0 and token in ("^", "$") for depth, token in zip(depths, tokens, strict=True))
+
+
 def matches(pattern: str, text: str) -> bool:
     check_time()
     if (validator := _validator(pattern)) is None:

@@ -42,6 +42,7 @@ INEXACT = [
     ({"type": "array", "items": INT, "uniqueItems": True}, "uniqueItems", [[1]], [["a"]]),
     ({"type": "array", "unevaluatedItems": TEXT}, "unevaluatedItems", [["a"]], ["a"]),
     ({"type": "object", "propertyNames": {"enum": ["a"]}, "unevaluatedProperties": False}, "propertyNames", [{}], [1]),
+    ({"patternProperties": {"(^a|b$)": {"const": BIG}}}, "patternProperties", [{"a": BIG}], [{"a": 1}]),
     (TEXT | {"format": "colour"}, "colour", ["a"], [1]),
     ({"oneOf": [INT, {"type": "number"}]}, "oneOf", [1.5], ["a"]),
     (INT | {"if": {"minimum": 0}, "then": {"maximum": 5}}, "if", [1], ["a"]),
