@@ -2,13 +2,18 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 
-from deploy.settings import LOOPBACK, Listener
 from tests.serving import REPOSITORY, Ports
 from tests.triton_models.support import nemo_environment
 from tests.waiting import TIMEOUT_S, wait_until
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def test_nemos_client_gets_an_answer_from_the_deploy_script(smollm):
@@ -17,7 +22,7 @@ def test_nemos_client_gets_an_answer_from_the_deploy_script(smollm):
     query = [sys.executable, "examples/query_hf.py", f"--url=127.0.0.1:{ports.http}", "--max_output_len=2"]
     with subprocess.Popen(deploy, cwd=REPOSITORY) as server:
         try:
-            wait_until(lambda: server.poll() is not None or Listener("HTTP", LOOPBACK, ports.http).is_listening())
+            wait_until(lambda: server.poll() is not None or is_listening(ports.http))
             answer = subprocess.check_output(
                 [*query, "--prompt=The capital of France is"], cwd=REPOSITORY, env=os.environ | nemo, timeout=TIMEOUT_S
             )
