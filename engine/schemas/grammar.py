@@ -108,14 +108,17 @@ class ValueGrammar:
             elif name in required:
                 return None
         others = self._other_members(shape, names, member, quoted_keys)
-        at_least, at_most = shape.get("minProperties", 0), shape.get("maxProperties")
-        if self.document.exact and (
-            at_least > len(required) or (at_most is not None and (others or at_most < len(names)))
-        ):
-            raise SchemaError("minProperties and maxProperties cannot be enforced here")
+        fewest, most = 0, None  # of the other properties
+        if self.document.exact:
+            fewest = max(0, shape.get("minProperties", 0) - len(required))
+            most = shape["maxProperties"] - len(names) if "maxProperties" in shape else None
+            # Two of them could have one key, and would then count once.
+            if fewest > bool(others) or (most is not None and most < fewest):
+                raise SchemaError("minProperties and maxProperties cannot be enforced here")
         comma = self.lark.literal(separator)
-        if others:
-            entries.append((f"{others} ({comma} {others})*", False))
+        if others and most != 0:
+            repeats = "*" if most is None else f"{{0,{most - 1}}}"
+            entries.append((others if most == 1 else f"{others} ({comma} {others}){repeats}", fewest > 0))
         first = later = '""'  # the remaining entries, without and with one before them
         for entry, is_required in reversed(entries):
             first = self.lark.define("members", f"{entry} {later}" + ("" if is_required else f" | {first}"))

@@ -19,7 +19,8 @@ _ASSERTION = re.compile(r"\\[bB]|\(\?<?[=!]")
 _BACK_REFERENCE = re.compile(r"\\[1-9]|\\k<\w+>")
 _CASELESS = re.compile(r"\(\?[a-hj-zA-Z]*+i")
 # Pydantic holds the GIL while it compiles, and folding the case of one large class takes it milliseconds.
-_MAX_CLASSES, _MAX_CASELESS_CLASSES = 1024, 32
+MAX_CLASSES = 1024
+MAX_CASELESS_CLASSES = 32
 _RESPELLED = {
     r"\A": "^",
     r"\Z": "$",
@@ -142,7 +143,7 @@ def _validator(pattern: str) -> pydantic_core.SchemaValidator | None:
     from llguidance import regex_to_lark
 
     check_time()
-    most_classes = _MAX_CASELESS_CLASSES if _CASELESS.search(pattern) else _MAX_CLASSES
+    most_classes = MAX_CASELESS_CLASSES if _CASELESS.search(pattern) else MAX_CLASSES
     if sum(map(pattern.count, ("[", r"\p", r"\P"))) > most_classes:
         return None
     try:

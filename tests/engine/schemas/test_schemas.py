@@ -169,3 +169,11 @@ def test_any_schema_is_enforced_exactly_or_refused(schema):
         return
     for tokens in draws(grammar, 3, max_tokens=150):
         validator(schema).validate(json.loads(BYTES.decode_str(tokens)))
+
+
+@pytest.mark.parametrize(("fewest", "most"), [(0, 1), (2, 2), (2, 4)])
+def test_a_count_of_properties_is_enforced_beside_a_large_integer(fewest, most):
+    counts = {"minProperties": fewest, "maxProperties": most}
+    grammar = schema_grammar(json.dumps({"properties": {"a": {"const": BIG}}, "required": ["a"], **counts}))
+    objects = [{"a": BIG} | dict.fromkeys("bcde"[:others], 0) for others in range(5)]
+    assert [accepts(grammar, json.dumps(each)) for each in objects] == [fewest <= len(each) <= most for each in objects]
