@@ -1,5 +1,6 @@
 """Finds a checkpoint's folder, on disk or on the Hugging Face hub, and says what a foreign one is."""
 
+import ctypes
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -109,3 +110,9 @@ def _downloaded_before(name: str, cause: Exception) -> Path:
         else:
             problem = f"did not give it ({describe(cause)})"
         raise ModelLoadError(f"{name!r} is not a folder, and the Hugging Face hub {problem}") from cause
+
+
+def trim_heap() -> None:
+    """Returns what reading has freed to the system. glibc would keep it, which raises the peak while loading."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -16,7 +16,7 @@ from engine.errors import ModelLoadError
 from engine.models.adapter import Adapter
 from engine.models.checkpoint import Checkpoint
 from engine.models.configuration import long_rope_start
-from engine.models.files import reading
+from engine.models.files import reading, trim_heap
 from engine.models.huggingface import FolderReader, MemoryReader
 from engine.models.reader import Tensors
 
@@ -30,6 +30,7 @@ class _LazyTensor:
     device: torch.device
 
     def __getitem__(self, index: Any) -> torch.Tensor:
+        trim_heap()  # of the experts that were already joined
         # A copy, as the file or the caller's model can change.
         return self.tensors.read(self.name)[index].to(self.device, copy=True)
 

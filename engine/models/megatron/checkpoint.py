@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import ModelLoadError
-from engine.models.files import reading
+from engine.models.files import reading, trim_heap
 from engine.models.megatron.families import build_config, choose_family
 from engine.models.megatron.frameworks import read_settings
 from engine.models.megatron.layout import find_layout
@@ -49,6 +49,7 @@ class MegatronCheckpoint:
             )
         self.tensors = MegatronTensors(parameters, settings, self.config)
         self.generation_config = _generation_config(layout.root)
+        trim_heap()  # of the parsed index and vocabulary
         if tokenizer is None:
             logger.warning(
                 "%s has no tokenizer, so prompts must be token ids; give one as tokenizer or --tokenizer_id_path%s",

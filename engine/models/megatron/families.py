@@ -97,8 +97,8 @@ def _options(family: str, settings: Settings) -> dict[str, Any]:
     windows = settings.windowed_layers()
     positions = max(settings.seq_length, settings.max_position_embeddings)
     activation = _ACTIVATIONS.get(settings.activation_func, settings.activation_func)
-    if activation == "gelu" and settings.bias_activation_fusion:  # the fused kernel approximates
-        activation = _TANH_GELU
+    if activation == "gelu" and (settings.bias_activation_fusion or settings.use_te_activation_func):
+        activation = _TANH_GELU  # those kernels approximate
     aliases: dict[str, Any] = {
         "num_hidden_layers n_layer": settings.num_layers,
         "hidden_size n_embd": settings.hidden_size,

@@ -111,11 +111,14 @@ def _config_values(config: dict[str, Any]) -> dict[str, Any]:
     """From one of Bridge's or NeMo 2's configuration classes."""
     values = dict(config)
     if isinstance(activation := values.get("activation_func"), dict):
+        # Arguments bound to the function change it, so they are settings too.
+        values |= {f"activation_func.{name}": value for name, value in activation.items() if not name.startswith("_")}
         activation = activation.get("_target_")
     if isinstance(activation, str):
         values["activation_func"] = activation.rpartition(".")[2]
     if "old_context_len" in values:  # Llama 3.1's own class, which always scales
-        values |= {"rope_scaling": True, "rope_scaling_factor": values.pop("scale_factor", None)}
+        factor = values.get("rope_scaling_factor")
+        values |= {"rope_scaling": True, "rope_scaling_factor": values.pop("scale_factor", factor)}
     return values
 
 

@@ -48,8 +48,10 @@ def find_layout(path: Path) -> Layout:
         root = _archive_root(path / archives[0])
     names = root.names()
     weights = next((root / name for name in ("weights", "model_weights") if name in names), root)
-    if root.path.name in ("weights", "model_weights"):  # NeMo keeps the settings beside this folder
-        root = Folder(root.path.parent, root.members)
+    parent = Folder(root.path.parent, root.members)
+    is_nemos = root.path.name in ("weights", "model_weights") and weights is root and "run_config.yaml" not in names
+    if is_nemos and _any_match(parent.names(), "context", "model_config.yaml"):
+        root = parent  # NeMo keeps the settings beside the weights' folder
     _require_finished(root, weights)
     return Layout(root, weights)
 

@@ -29,7 +29,7 @@ class Settings(BaseModel):
     ffn_hidden_size: int = 0  # a size of 0 follows from the others
     num_query_groups: int = 0
     kv_channels: int = 0
-    vocab_size: int = 0
+    vocab_size: int = Field(0, ge=0)
     make_vocab_size_divisible_by: PositiveInt = 128
     tensor_model_parallel_size: PositiveInt = 1
     share_embeddings_and_output_weights: bool = True
@@ -39,11 +39,12 @@ class Settings(BaseModel):
     layernorm_zero_centered_gamma: bool = False
     activation_func: Literal["silu", "gelu", "fast_gelu", "openai_gelu", "quick_gelu", "relu", "squared_relu"]
     bias_activation_fusion: bool = False
+    use_te_activation_func: bool = False
     gated_linear_unit: bool = False
     add_bias_linear: bool = True
     add_qkv_bias: bool = False
     qk_layernorm: bool = False
-    softmax_scale: float | None = None
+    softmax_scale: _Positive | None = None
     window_size: tuple[int, int] | None = None
     window_attn_skip_freq: _LayerPattern | None = None
 
@@ -122,6 +123,10 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "normalize_attention_scores": (True,),
     "attention_type": ("multihead",),
 }
+_ON_AT_ZERO = (
+    *("normalize_attention_scores", "mup_embedding_mult", "mup_output_mult"),
+    *("activation_func_clamp_value", "moe_expert_capacity_factor"),
+)
 
 # Settings that cannot change what the trained model computes, beyond rounding.
 _WITHOUT_EFFECT = " ".join(
@@ -155,7 +160,8 @@ _WITHOUT_EFFECT = " ".join(
 # Among a whole run's arguments, these words mark the ones that describe the model.
 _MODEL_WORDS = re.compile(
     r"(^|_)(attn|attention|softmax|\w*softcap\w*|(layer|rms)?norm|rope|rotary|yarn|alibi|qk|moe|experts?|\w*glu"
-    r"|activation|residual|embedding|logit|mup|mhc|hybrid|heterogeneous|latent|window|multiplier|modelopt|peft)(_|$)"
+    r"|activation|residual|embedding|logit|mup|mhc|hybrid|heterogeneous|latent|window|multiplier|modelopt|peft"
+    r"|logits|clip_qkv|scale_emb|scale_depth)(_|$)"
 )
 _NOT_OF_THE_MODEL = ("loss_scale_window", "embedding_path", "add_position_embedding", "embedding_min_norm")
 
@@ -198,14 +204,16 @@ class StoredSettings:
         model_class = str(values.pop("_target_", "GPTConfig"))
         if not _PLAIN_MODEL.fullmatch(model_class.rpartition(".")[2]):
             yield f"the model class {model_class!r}"
-        for part in _mappings(values.pop("transformer_layer_spec", None)):
+        spec = values.pop("transformer_layer_spec", None)
+        for part in _mappings({"_target_": spec} if isinstance(spec, str) else spec):
             target = str(part.get("_target_", _PLAIN_LAYER_PARTS[0]))
-            if not target.startswith(_PLAIN_LAYER_PARTS):
+            if not target.startswith(_PLAIN_LAYER_PARTS) or target.endswith(".L2Norm"):  # it has no tensor to notice
                 yield f"transformer_layer_spec with {target!r}"
             if target.endswith(".AttnMaskType") and part.get("_name_") in ("no_mask", "padding"):
                 yield f"attn_mask_type={part['_name_']!r}"
         for name, value in values.items():
-            if value and name not in Settings.model_fields and not self._is_harmless(name, value):
+            is_on = value or name in _ON_AT_ZERO
+            if is_on and name not in Settings.model_fields and not self._is_harmless(name, value):
                 yield f"{name}={reprlib.repr(value)}"
 
     def _is_harmless(self, name: str, value: Any) -> bool:

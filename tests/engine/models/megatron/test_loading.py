@@ -212,6 +212,7 @@ def test_a_zero_centred_norm_has_a_scale_that_is_larger_by_one(name, norm, tmp_p
     ("name", "changes"),
     [
         ("windows", {"_target_": "a.Llama32Config1B", "scale_factor": 32, "old_context_len": 128}),
+        ("windows", {"rope_scaling_factor": 32, "old_context_len": 128}),
         ("nemotron", {"scale_positional_embedding": True, "scale_factor": 32, "old_context_len": 128}),
     ],
 )
@@ -231,6 +232,7 @@ def test_settings_of_training_alone_change_nothing(tmp_path):
     model = MegatronCheckpoint(root := copy_fixture("gpt", tmp_path))
     sizes = {"num_layers": 2, "hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4, "seq_length": 64}
     arguments = argparse.Namespace(**sizes, save=tmp_path, a_forks_schedule={1, 2}, loss_scale_window=1000)
+    arguments.muon_split_qkv = True
     torch.save({"args": arguments, "step": torch.ones(2)}, root / ITERATION / "common.pt")
     assert_same_model(MegatronCheckpoint(root), model)
 
@@ -242,6 +244,7 @@ def test_settings_of_training_alone_change_nothing(tmp_path):
         ({"add_qkv_bias": True}, "qwen2", {"sliding_window": None}),
         ({"add_bias_linear": True}, "llama", {"attention_bias": True, "mlp_bias": True}),
         ({"activation_func": "gelu", "bias_activation_fusion": True}, "llama", {"hidden_act": "gelu_pytorch_tanh"}),
+        ({"activation_func": "gelu", "use_te_activation_func": True}, "llama", {"hidden_act": "gelu_pytorch_tanh"}),
         ({"num_moe_experts": 4, "moe_router_pre_softmax": True}, "qwen2_moe", {"norm_topk_prob": False}),
         (
             {"num_moe_experts": 4, "qk_layernorm": True, "moe_layer_freq": 2},
@@ -259,3 +262,17 @@ def test_the_family_follows_from_the_settings(changes, family, stated):
     assert {name: getattr(config, name) for name in stated} == stated
     if family == "qwen2":  # which would force Qwen's tokenizer on an export
         assert choose_family(None, settings, AutoTokenizer.from_pretrained(TOKENIZER)) == "llama"
+
+
+@pytest.mark.parametrize("inside", [f"tp2_pp2_tied/{ITERATION}", f"gpt/{ITERATION}", "windows"])
+def test_a_checkpoint_may_itself_be_named_weights(inside, tmp_path):
+    copy = shutil.copytree(FIXTURES / inside, tmp_path / "weights")
+    assert_same_model(MegatronCheckpoint(copy), MegatronCheckpoint(FIXTURES / inside))
+
+
+def test_freed_memory_is_returned_after_opening_and_between_experts(monkeypatch):
+    trims = []
+    for module in ("models.megatron.checkpoint", "backends.transformers.loading"):
+        monkeypatch.setattr(f"engine.{module}.trim_heap", lambda module=module: trims.append(module))
+    DynamicInferenceEngine.from_pretrained(FIXTURES / "ep2_tp2", backend="transformers", device="cpu").close()
+    assert trims[0] == "models.megatron.checkpoint" and trims.count("backends.transformers.loading") > 8

@@ -119,6 +119,14 @@ def test_settings_past_the_size_limit_are_not_read(run, monkeypatch):
         {"attn_logit_softcapping": 50.0},
         {"softmax_type": "learnable"},
         {"softmax_scale": 0.5},
+        {"softmax_scale": -0.25},
+        {"normalize_attention_scores": False},
+        {"mup_output_mult": 0},
+        {"moe_expert_capacity_factor": 0.0},
+        {"activation_func": {"_target_": "torch.nn.functional.gelu", "_partial_": True, "approximate": "tanh"}},
+        {"transformer_layer_spec": "ours.layers"},
+        {"transformer_layer_spec": {"q_layernorm": {"_target_": "megatron.core.transformer.torch_norm.L2Norm"}}},
+        {"vocab_size": -3},
         {"moe_router_score_function": "sigmoid"},
         {"moe_router_load_balancing_type": ["aux_loss", "sinkhorn"]},
         {"moe_expert_capacity_factor": 1.0},
@@ -164,7 +172,8 @@ def test_other_code_or_other_tensors_than_the_settings_describe_are_refused(run,
 
 def test_megatron_lms_and_nemo_1s_settings_are_refused_by_name(tmp_path):
     root = copy_fixture("gpt", tmp_path)
-    for name, value in {"hybrid_override_pattern": "M*", "final_logit_softcapping": 30, "spec": ["a", "b"]}.items():
+    scales = dict.fromkeys(["final_logit_softcapping", "logits_scaling", "clip_qkv", "scale_emb", "scale_depth"], 30)
+    for name, value in {"hybrid_override_pattern": "M*", "spec": ["a", "b"], **scales}.items():
         torch.save({"args": argparse.Namespace(**{name: value})}, root / ITERATION / "common.pt")
         assert_refused(root, f"common.pt sets .*{name}")
     change_settings(root := copy_fixture("nemotron", tmp_path), apply_embedding_scaling=True)
