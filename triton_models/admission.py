@@ -8,7 +8,7 @@ from engine.api.samples import params_per_sample
 from engine.execution.prepare import MAX_CHARACTERS_PER_TOKEN
 from triton_models.deployable import Call
 from triton_models.errors import TritonError
-from triton_models.wire_format import Answer, Row, decode_json, decode_text, refusal
+from triton_models.wire_format import Row, SequenceState, decode_json, decode_text, refusal
 
 MAX_REPLY_BYTES = 256 * 2**20
 _SMALL_CALL_VALUES = 512
@@ -39,16 +39,16 @@ def is_quick(rows: Sequence[Row]) -> bool:
     )
 
 
-def admit(engine: InferenceEngine, rows: Sequence[Row]) -> list[Answer]:
+def admit(engine: InferenceEngine, rows: Sequence[Row]) -> list[SequenceState]:
     limit = MAX_CHARACTERS_PER_TOKEN * engine.max_seq_len
     for row in rows:
         if isinstance(row.prompt, list) and len(row.prompt) > engine.max_seq_len:
             raise TritonError(f"{row.names['prompt']} has {len(row.prompt)} tokens; the limit is {engine.max_seq_len}")
         if len(row.prompt) > limit:
             raise TritonError(f"{row.names['prompt']} has {len(row.prompt)} bytes; the limit is {limit}")
-    answers = [answer for row in rows for answer in _sequences(_begin(engine, row))]
-    _check_reply_size(engine, answers)
-    return answers
+    sequences = [sequence for row in rows for sequence in _sequences(_begin(engine, row))]
+    _check_reply_size(engine, sequences)
+    return sequences
 
 
 def _needs_tokens(row: Row) -> bool:
@@ -61,7 +61,7 @@ def _lists_prompt_tokens(row: Row) -> bool:
     return row.params.top_n_logprobs > 0 and not row.params.skip_prompt_log_probs
 
 
-def _begin(engine: InferenceEngine, row: Row) -> Answer:
+def _begin(engine: InferenceEngine, row: Row) -> SequenceState:
     name = row.names["prompt"]
     if not row.prompt:
         raise TritonError(f"{name} must not be empty")
@@ -77,38 +77,38 @@ def _begin(engine: InferenceEngine, row: Row) -> Answer:
             tokens = engine.tokenizer.apply_chat_template(decode_json(decode_text(name, row.prompt), expectation))
         else:
             text = decode_text(name, row.prompt)
-            return Answer(
+            return SequenceState(
                 row, engine.tokenizer.encode(text) if _needs_tokens(row) else text, text if row.echoes else ""
             )
-        return Answer(row, tokens, engine.tokenizer.decode(tokens) if row.echoes else "")
+        return SequenceState(row, tokens, engine.tokenizer.decode(tokens) if row.echoes else "")
     except InvalidRequestError as error:
         raise refusal(error, row.names) from None
 
 
-def _sequences(first: Answer) -> list[Answer]:
+def _sequences(first: SequenceState) -> list[SequenceState]:
     samples = params_per_sample(first.row.params, first.row.num_sequences)
     return [first, *(replace(first, row=replace(first.row, params=params)) for params in samples[1:])]
 
 
-def _check_reply_size(engine: InferenceEngine, answers: Sequence[Answer]) -> None:
+def _check_reply_size(engine: InferenceEngine, sequences: Sequence[SequenceState]) -> None:
     """Counts on every row running to its full length."""
     logit_positions: dict[str, int] = {}  # by switch; each row of its output is padded to this
     sizes: dict[str, int] = {}
-    for answer in answers:
-        row, params = answer.row, answer.row.params
+    for sequence in sequences:
+        row, params = sequence.row, sequence.row.params
         wanted = params.num_tokens_to_generate
         new = engine.max_seq_len if wanted is None else min(wanted, engine.max_seq_len)
         lengths = {switch: new for output, switch in _NEW_TOKEN_LOGITS.items() if output in row.outputs}
         if "context_logits" in row.outputs:
-            lengths["output_context_logits"] = len(answer.prompt) + params.add_BOS
+            lengths["output_context_logits"] = len(sequence.prompt) + params.add_BOS
         for switch, length in lengths.items():
             logit_positions[switch] = max(logit_positions.get(switch, 1), length)
         if params.top_n_logprobs:
             name = row.names["top_n_logprobs"].partition("[")[0]
-            positions = new + (len(answer.prompt) if _lists_prompt_tokens(row) else 0)
+            positions = new + (len(sequence.prompt) if _lists_prompt_tokens(row) else 0)
             sizes[name] = sizes.get(name, 0) + positions * params.top_n_logprobs * _BYTES_PER_LISTED_TOKEN
     for switch, length in logit_positions.items():
-        sizes[switch] = len(answers) * length * engine.vocab_size * _BYTES_PER_LOGIT
+        sizes[switch] = len(sequences) * length * engine.vocab_size * _BYTES_PER_LOGIT
     if (total := sum(sizes.values())) > MAX_REPLY_BYTES:
         raise TritonError(
             f"{' and '.join(sizes)} could make the reply {total} bytes long; the limit is {MAX_REPLY_BYTES}. "

@@ -11,7 +11,7 @@ from pytriton.model_config import Tensor
 from triton_models.deployable import Call
 from triton_models.errors import TritonError
 from triton_models.wire_format import (
-    Answer,
+    SequenceState,
     check_one_prompt_input,
     optional_inputs,
     text_tensor,
@@ -76,13 +76,15 @@ def read_settings(
     return fields, names
 
 
-def text_column(answers: Sequence[Answer]) -> np.ndarray:
+def text_column(sequences: Sequence[SequenceState]) -> np.ndarray:
     """[batch, 1]: all of each row's text so far."""
-    return text_tensor([answer.echo + answer.text for answer in answers])[:, None]
+    return text_tensor([sequence.echo + sequence.text for sequence in sequences])[:, None]
 
 
-def output_ids(answers: Sequence[Answer]) -> np.ndarray:
-    return token_tensor([each.result.generated_tokens if "output_ids" in each.row.outputs else () for each in answers])
+def output_ids(sequences: Sequence[SequenceState]) -> np.ndarray:
+    return token_tensor(
+        [each.result.generated_tokens if "output_ids" in each.row.outputs else () for each in sequences]
+    )
 
 
 def _as_python(value: Any) -> Any:

@@ -17,48 +17,48 @@ from engine import (
 )
 from engine.api.merge import merge_streams
 from triton_models.errors import ErrorCode, TritonError
-from triton_models.wire_format import Answer, refusal
+from triton_models.wire_format import SequenceState, refusal
 
 
-def complete(engine: InferenceEngine, answers: Sequence[Answer]) -> None:
+def complete(engine: InferenceEngine, sequences: Sequence[SequenceState]) -> None:
     """Blocks until every row has ended. It works inside a running event loop, such as PyTriton's."""
-    prompts, params = [answer.prompt for answer in answers], [answer.row.params for answer in answers]
+    prompts, params = [sequence.prompt for sequence in sequences], [sequence.row.params for sequence in sequences]
     with as_triton_errors():
         results = engine.generate(prompts, params, wait_for_room=False, abort_on_failure=True)
-    record_results(answers, results)
+    record_results(sequences, results)
 
 
-async def async_complete(engine: InferenceEngine, answers: Sequence[Answer]) -> None:
-    prompts, params = [answer.prompt for answer in answers], [answer.row.params for answer in answers]
+async def async_complete(engine: InferenceEngine, sequences: Sequence[SequenceState]) -> None:
+    prompts, params = [sequence.prompt for sequence in sequences], [sequence.row.params for sequence in sequences]
     with as_triton_errors():
         results = await engine.async_generate(prompts, params, wait_for_room=False, abort_on_failure=True)
-    record_results(answers, results)
+    record_results(sequences, results)
 
 
-def follow(engine: InferenceEngine, answers: Sequence[Answer]) -> Generator[None, None, None]:
+def follow(engine: InferenceEngine, sequences: Sequence[SequenceState]) -> Generator[None, None, None]:
     """Yields each time that every unfinished row has moved on."""
-    with _open_streams(engine, answers) as streams:
-        while unfinished := [index for index, answer in enumerate(answers) if not answer.new.finished]:
-            _record(answers, {index: next(streams[index]) for index in unfinished})
+    with _open_streams(engine, sequences) as streams:
+        while unfinished := [index for index, sequence in enumerate(sequences) if not sequence.new.finished]:
+            _record(sequences, {index: next(streams[index]) for index in unfinished})
             yield
 
 
-async def async_follow(engine: InferenceEngine, answers: Sequence[Answer]) -> AsyncGenerator[None, None]:
+async def async_follow(engine: InferenceEngine, sequences: Sequence[SequenceState]) -> AsyncGenerator[None, None]:
     """Yields each time that any row has moved on, so one that is still queued holds up no other."""
-    with _open_streams(engine, answers) as streams:
+    with _open_streams(engine, sequences) as streams:
         async with contextlib.aclosing(merge_streams(streams)) as steps:
             async for outputs in steps:
-                _record(answers, outputs)
+                _record(sequences, outputs)
                 yield
 
 
 @contextlib.contextmanager
-def _open_streams(engine: InferenceEngine, answers: Sequence[Answer]) -> Iterator[list[Stream]]:
+def _open_streams(engine: InferenceEngine, sequences: Sequence[SequenceState]) -> Iterator[list[Stream]]:
     with as_triton_errors(), contextlib.ExitStack() as stack:
-        yield [stack.enter_context(engine.stream(answer.prompt, answer.row.params)) for answer in answers]
+        yield [stack.enter_context(engine.stream(sequence.prompt, sequence.row.params)) for sequence in sequences]
 
 
-def record_results(answers: Sequence[Answer], results: Sequence[InferenceRequest]) -> None:
+def record_results(sequences: Sequence[SequenceState], results: Sequence[InferenceRequest]) -> None:
     outputs = [
         StreamOutput(
             result.generated_text,
@@ -69,18 +69,20 @@ def record_results(answers: Sequence[Answer], results: Sequence[InferenceRequest
         )
         for result in results
     ]
-    _record(answers, dict(enumerate(outputs)))
+    _record(sequences, dict(enumerate(outputs)))
 
 
-def _record(answers: Sequence[Answer], outputs: Mapping[int, StreamOutput]) -> None:
-    for index, answer in enumerate(answers):
-        answer.new = outputs.get(index) or StreamOutput("", [], [], [], answer.new.result)
-        answer.text += answer.new.text
-        answer.log_prob_sum += sum(answer.new.log_probs)
+def _record(sequences: Sequence[SequenceState], outputs: Mapping[int, StreamOutput]) -> None:
+    for index, sequence in enumerate(sequences):
+        sequence.new = outputs.get(index) or StreamOutput("", [], [], [], sequence.new.result)
+        sequence.text += sequence.new.text
+        sequence.log_prob_sum += sum(sequence.new.log_probs)
     # A Triton reply is either tensors or one error, and a cut-off answer must not pass for a whole one.
-    if failed := [answer for answer in answers if answer.new.finished and answer.result.status is Status.FAILED]:
+    if failed := [
+        sequence for sequence in sequences if sequence.new.finished and sequence.result.status is Status.FAILED
+    ]:
         # Rows without an exception were aborted because of the one that has it.
-        cause = next((answer for answer in failed if answer.result.exception is not None), failed[0])
+        cause = next((sequence for sequence in failed if sequence.result.exception is not None), failed[0])
         error = cause.result.exception or EngineUnavailableError("the engine aborted the request")
         if isinstance(error, InvalidRequestError):
             raise refusal(error, cause.row.names)

@@ -11,7 +11,7 @@ from triton_models import nemo
 from triton_models.generate_override import as_text, record_sentences
 from triton_models.huggingface_generate import details_of, generate
 from triton_models.nemo_deployable import ENGINE_OPTIONS, SERVING_OPTIONS, SEVERAL_GPUS, NemoDeployable, take
-from triton_models.wire_format import Answer
+from triton_models.wire_format import SequenceState
 
 logger = logging.getLogger(__name__)
 
@@ -88,21 +88,21 @@ class HuggingFaceLLMDeploy(NemoDeployable):
     def ray_infer_fn(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Like `triton_infer_fn`, with plain Python values, and one setting for all the prompts."""
         values = self._ray_values(inputs, _RAY_INPUTS)
-        answers = self._answer_values(inputs["prompts"], values)
-        reply: dict[str, Any] = {"sentences": [answer.echo + answer.text for answer in answers]}
+        sequences = self._answer_values(inputs["prompts"], values)
+        reply: dict[str, Any] = {"sentences": [sequence.echo + sequence.text for sequence in sequences]}
         if values.get("compute_logprob"):
-            reply["log_probs"] = list(map(nemo.log_probs, answers))
+            reply["log_probs"] = list(map(nemo.log_probs, sequences))
         if values.get("n_top_logprobs"):
-            reply["top_logprobs"] = list(map(nemo.top_log_probs, answers))
+            reply["top_logprobs"] = list(map(nemo.top_log_probs, sequences))
         if values.get("output_logits") or values.get("output_scores"):
-            reply |= details_of([answer.result for answer in answers])
+            reply |= details_of([sequence.result for sequence in sequences])
         return reply
 
-    def _run_override(self, answers: Sequence[Answer]) -> None:
-        params = answers[0].row.params
+    def _run_override(self, sequences: Sequence[SequenceState]) -> None:
+        params = sequences[0].row.params
         length = params.num_tokens_to_generate
         output = self.generate(
-            text_inputs=[as_text(self.engine, answer.prompt) for answer in answers],
+            text_inputs=[as_text(self.engine, sequence.prompt) for sequence in sequences],
             do_sample=params.top_k != 1,
             top_k=params.top_k,
             top_p=params.top_p,
@@ -110,11 +110,11 @@ class HuggingFaceLLMDeploy(NemoDeployable):
             max_new_tokens=self.engine.max_seq_len if length is None else length,
             output_logits=params.return_logits,
             output_scores=params.return_scores,
-            return_dict_in_generate=any(answer.row.outputs for answer in answers),
+            return_dict_in_generate=any(sequence.row.outputs for sequence in sequences),
             echo=False,
             sampling_params=params,
         )
-        record_sentences(answers, output, "generate")
+        record_sentences(sequences, output, "generate")
 
 
 def _device(device_map: Any) -> str:

@@ -17,7 +17,7 @@ from triton_models.admission import admit, is_quick, is_small
 from triton_models.deployable import Call, NonBlockingDeployable, NonBlockingModel, Tensors
 from triton_models.overlapping import OnTheLoop, OnThreads, is_overridden, off_the_loop, side_by_side
 from triton_models.pytriton_internals import as_pytriton_request
-from triton_models.wire_format import Answer, Row, WireFormat
+from triton_models.wire_format import Row, SequenceState, WireFormat
 
 T = TypeVar("T")
 Requests = Sequence[Mapping[str, np.ndarray]]
@@ -82,11 +82,11 @@ class LLMDeployable(NonBlockingDeployable):
         calls = [self._admit(wire.decode(_as_call(request), self.request_timeout)) for request in requests]
         if self._overrides_generate() or not calls[0][0].row.streams:
             self._complete(list(chain(*calls)))
-            yield [wire.encode(answers, self.engine) for answers in calls]
+            yield [wire.encode(sequences, self.engine) for sequences in calls]
             return
         with contextlib.closing(generation.follow(self.engine, list(chain(*calls)))) as steps:
             for _ in steps:
-                yield [wire.encode(answers, self.engine) for answers in calls]
+                yield [wire.encode(sequences, self.engine) for sequences in calls]
 
     def _model(self, name: str, wire: WireFormat) -> NonBlockingModel:
         """A subclass's functions take the primary format's tensors, so they answer each model that has those."""
@@ -125,29 +125,29 @@ class LLMDeployable(NonBlockingDeployable):
     def _answer(self, wire: WireFormat, call: Call) -> Tensors:
         rows = (_directly if is_small(call) else off_the_loop)(wire.decode, call, self.request_timeout)
         run = _directly if is_quick(rows) else off_the_loop
-        answers = run(self._admit, rows)
-        self._complete(answers)
-        return run(wire.encode, answers, self.engine)
+        sequences = run(self._admit, rows)
+        self._complete(sequences)
+        return run(wire.encode, sequences, self.engine)
 
     async def _stream(self, wire: WireFormat, call: Call) -> AsyncGenerator[Tensors, None]:
         # This loop serves every other request too.
         rows = await (_here if is_small(call) else asyncio.to_thread)(wire.decode, call, self.request_timeout)
         run = _here if is_quick(rows) else asyncio.to_thread
-        answers = await run(self._admit, rows)
+        sequences = await run(self._admit, rows)
         if not rows[0].streams:
-            await generation.async_complete(self.engine, answers)
-            yield await run(wire.encode, answers, self.engine)
+            await generation.async_complete(self.engine, sequences)
+            yield await run(wire.encode, sequences, self.engine)
             return
-        async with contextlib.aclosing(generation.async_follow(self.engine, answers)) as steps:
+        async with contextlib.aclosing(generation.async_follow(self.engine, sequences)) as steps:
             async for _ in steps:
-                is_last = all(answer.new.finished for answer in answers)
-                yield await (run if is_last else _here)(wire.encode, answers, self.engine)
+                is_last = all(sequence.new.finished for sequence in sequences)
+                yield await (run if is_last else _here)(wire.encode, sequences, self.engine)
 
-    def _admit(self, rows: Sequence[Row]) -> list[Answer]:
+    def _admit(self, rows: Sequence[Row]) -> list[SequenceState]:
         return admit(self.engine, rows)
 
-    def _complete(self, answers: Sequence[Answer]) -> None:
-        generation.complete(self.engine, answers)
+    def _complete(self, sequences: Sequence[SequenceState]) -> None:
+        generation.complete(self.engine, sequences)
 
     def _overrides_generate(self) -> bool:
         """Whether `_complete` runs a subclass's code, which no model may then bypass."""

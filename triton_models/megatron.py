@@ -15,7 +15,7 @@ from triton_models import generation, nemo
 from triton_models.generate_override import as_prompt, as_text, record_sentences, request_params
 from triton_models.nemo_deployable import ENGINE_OPTIONS, SERVING_OPTIONS, NemoDeployable, take, with_renamed
 from triton_models.overlapping import is_overridden
-from triton_models.wire_format import Answer, padded
+from triton_models.wire_format import SequenceState, padded
 
 logger = logging.getLogger(__name__)
 
@@ -139,26 +139,28 @@ class MegatronLLMDeployable(NemoDeployable):
         values = {"top_k": 0, **self._ray_values(inputs, _RAY_INPUTS)}
         words = values.pop("stop_words", ())
         values["stop_words_list"] = [words] if isinstance(words, str) else words
-        answers = self._answer_values(inputs.get("prompts", ()), values)
+        sequences = self._answer_values(inputs.get("prompts", ()), values)
         as_texts = values.get("text_only", True)
-        reply: dict[str, Any] = {"sentences": [each.echo + each.text if as_texts else each.result for each in answers]}
-        if values.get("compute_logprob") and answers:
-            reply["log_probs"] = padded([np.array(nemo.log_probs(answer), np.float32) for answer in answers], 0)
+        reply: dict[str, Any] = {
+            "sentences": [each.echo + each.text if as_texts else each.result for each in sequences]
+        }
+        if values.get("compute_logprob") and sequences:
+            reply["log_probs"] = padded([np.array(nemo.log_probs(sequence), np.float32) for sequence in sequences], 0)
         if values.get("n_top_logprobs"):
-            reply["top_logprobs"] = list(map(nemo.top_log_probs, answers))
+            reply["top_logprobs"] = list(map(nemo.top_log_probs, sequences))
         return reply
 
     def _messages(self, text: str) -> Any:
         return self.str_to_dict(text)
 
-    def _run_override(self, answers: Sequence[Answer]) -> None:
-        prompts = [as_text(self.engine, answer.prompt) for answer in answers]
-        results = list(self.generate(prompts, answers[0].row.params))
-        are_ours = len(results) == len(answers) and all(isinstance(each, InferenceRequest) for each in results)
+    def _run_override(self, sequences: Sequence[SequenceState]) -> None:
+        prompts = [as_text(self.engine, sequence.prompt) for sequence in sequences]
+        results = list(self.generate(prompts, sequences[0].row.params))
+        are_ours = len(results) == len(sequences) and all(isinstance(each, InferenceRequest) for each in results)
         if are_ours and any(result.status is Status.FAILED for result in results):
-            generation.record_results(answers, results)  # raises, with the client's name for the input
+            generation.record_results(sequences, results)  # raises, with the client's name for the input
         texts: list[Any] = [getattr(result, "generated_text", None) for result in results]
         # The engine's text has no end token, so ours would only cut a text that spells one.
         if is_overridden(self, "remove_eos_token"):
             texts = self.remove_eos_token(texts)
-        record_sentences(answers, {"sentences": texts, "results": results if are_ours else None}, "generate")
+        record_sentences(sequences, {"sentences": texts, "results": results if are_ours else None}, "generate")

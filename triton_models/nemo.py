@@ -26,8 +26,8 @@ from triton_models.batched import (
 from triton_models.deployable import Call, Tensors
 from triton_models.errors import TritonError
 from triton_models.wire_format import (
-    Answer,
     Row,
+    SequenceState,
     WireFormat,
     decode_text,
     optional_inputs,
@@ -133,42 +133,46 @@ def decode_row(values: dict[str, Any], index: int, timeout: float | None, stream
     return Row(values["prompts"], params, names, is_chat, echoes, streams, frozenset(outputs))
 
 
-def log_probs(answer: Answer) -> list[float]:
-    return [*(answer.result.prompt_log_probs or ()), *(answer.result.generated_log_probs or ())]
+def log_probs(sequence: SequenceState) -> list[float]:
+    return [*(sequence.result.prompt_log_probs or ()), *(sequence.result.generated_log_probs or ())]
 
 
-def top_log_probs(answer: Answer) -> str:
-    return json.dumps([*(answer.result.prompt_top_n_logprobs or ()), *(answer.result.generated_top_n_logprobs or ())])
+def top_log_probs(sequence: SequenceState) -> str:
+    return json.dumps(
+        [*(sequence.result.prompt_top_n_logprobs or ()), *(sequence.result.generated_top_n_logprobs or ())]
+    )
 
 
-def _top_log_probs_by_id(answer: Answer) -> str:
-    return json.dumps([*(answer.result.prompt_top_n_ids or ()), *(answer.result.generated_top_n_ids or ())])
+def _top_log_probs_by_id(sequence: SequenceState) -> str:
+    return json.dumps([*(sequence.result.prompt_top_n_ids or ()), *(sequence.result.generated_top_n_ids or ())])
 
 
 _TEXT_OUTPUTS = {"top_logprobs": top_log_probs, "top_logprobs_by_id": _top_log_probs_by_id}
-_NUMERIC_OUTPUTS: dict[str, Callable[[Answer], Any]] = {
-    "log_probs": lambda answer: np.array(log_probs(answer), dtype=np.float32),
-    "logits": lambda answer: answer.result.generated_logits,
-    "generation_logits": lambda answer: answer.result.generated_logits,
-    "full_logprob": lambda answer: torch.tensor(answer.result.generated_logits).log_softmax(-1).numpy(),
-    "scores": lambda answer: answer.result.generated_scores,
-    "context_logits": lambda answer: answer.result.prompt_logits,
+_NUMERIC_OUTPUTS: dict[str, Callable[[SequenceState], Any]] = {
+    "log_probs": lambda sequence: np.array(log_probs(sequence), dtype=np.float32),
+    "logits": lambda sequence: sequence.result.generated_logits,
+    "generation_logits": lambda sequence: sequence.result.generated_logits,
+    "full_logprob": lambda sequence: torch.tensor(sequence.result.generated_logits).log_softmax(-1).numpy(),
+    "scores": lambda sequence: sequence.result.generated_scores,
+    "context_logits": lambda sequence: sequence.result.prompt_logits,
 }
 
 
-def _encode(answers: Sequence[Answer], _engine: InferenceEngine) -> Tensors:
-    reply = dict.fromkeys(("sentences", "outputs"), text_column(answers))
-    if not all(answer.new.finished for answer in answers):
+def _encode(sequences: Sequence[SequenceState], _engine: InferenceEngine) -> Tensors:
+    reply = dict.fromkeys(("sentences", "outputs"), text_column(sequences))
+    if not all(sequence.new.finished for sequence in sequences):
         return reply
     # Clients go by which outputs are present, so those that no row asked for are left out.
-    for name in frozenset().union(*(answer.row.outputs for answer in answers)):
+    for name in frozenset().union(*(sequence.row.outputs for sequence in sequences)):
         if name in _TEXT_OUTPUTS:
-            reply[name] = text_tensor(list(map(_TEXT_OUTPUTS[name], answers)))[:, None]
+            reply[name] = text_tensor(list(map(_TEXT_OUTPUTS[name], sequences)))[:, None]
         elif name == "output_ids":
-            reply[name] = output_ids(answers)
+            reply[name] = output_ids(sequences)
         else:
             read = _NUMERIC_OUTPUTS[name]
-            reply[name] = padded([read(answer) if name in answer.row.outputs else None for answer in answers], 0)
+            reply[name] = padded(
+                [read(sequence) if name in sequence.row.outputs else None for sequence in sequences], 0
+            )
     return reply
 
 

@@ -14,7 +14,7 @@ from triton_models.errors import TritonError
 from triton_models.generate_override import complete_through
 from triton_models.llm import LLMDeployable
 from triton_models.overlapping import is_overridden
-from triton_models.wire_format import Answer, Row, decode_text
+from triton_models.wire_format import Row, SequenceState, decode_text
 
 ENGINE_OPTIONS = tuple(field.name for field in dataclasses.fields(EngineConfig))
 SERVING_OPTIONS = ("request_timeout", "primary_format")
@@ -51,19 +51,19 @@ class NemoDeployable(LLMDeployable):
         raise RuntimeError(f"generate_other_ranks cannot apply, as there is no torchrun here: {SEVERAL_GPUS}")
 
     @abstractmethod
-    def _run_override(self, answers: Sequence[Answer]) -> None:
+    def _run_override(self, sequences: Sequence[SequenceState]) -> None:
         """Completes rows that share their settings, through the methods that a subclass may override."""
 
-    def _complete(self, answers: Sequence[Answer]) -> None:
+    def _complete(self, sequences: Sequence[SequenceState]) -> None:
         if self._overrides_generate():
-            complete_through(self._run_override, answers)
+            complete_through(self._run_override, sequences)
         else:
-            super()._complete(answers)
+            super()._complete(sequences)
 
     def _overrides_generate(self) -> bool:
         return any(is_overridden(self, name) for name in self._generating_methods)
 
-    def _admit(self, rows: Sequence[Row]) -> list[Answer]:
+    def _admit(self, rows: Sequence[Row]) -> list[SequenceState]:
         if any(row.is_chat for row in rows) and any(is_overridden(self, name) for name in self._chat_methods):
             rows = list(map(self._templated, rows))
         return super()._admit(rows)
@@ -88,7 +88,7 @@ class NemoDeployable(LLMDeployable):
             raise ValueError(f"ray_infer_fn does not support {', '.join(unsupported)}")
         return values
 
-    def _answer_values(self, prompts: Any, values: Mapping[str, Any]) -> list[Answer]:
+    def _answer_values(self, prompts: Any, values: Mapping[str, Any]) -> list[SequenceState]:
         """Answers as if a client had sent these values as tensors, the same for each prompt."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
         texts = [prompt if isinstance(prompt, str) else json.dumps(prompt) for prompt in prompts]
@@ -96,9 +96,9 @@ class NemoDeployable(LLMDeployable):
             nemo.decode_row({**values, "prompts": text.encode()}, index, self.request_timeout)
             for index, text in enumerate(texts)
         ]
-        if answers := self._admit(rows):
-            self._complete(answers)
-        return answers
+        if sequences := self._admit(rows):
+            self._complete(sequences)
+        return sequences
 
 
 def take(options: dict[str, Any], names: Collection[str]) -> dict[str, Any]:

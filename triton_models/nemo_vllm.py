@@ -25,7 +25,15 @@ from triton_models.batched import (
 )
 from triton_models.deployable import Call, Tensors
 from triton_models.errors import TritonError
-from triton_models.wire_format import Answer, Row, WireFormat, optional_inputs, padded, sampling_params, text_tensor
+from triton_models.wire_format import (
+    Row,
+    SequenceState,
+    WireFormat,
+    optional_inputs,
+    padded,
+    sampling_params,
+    text_tensor,
+)
 
 _SETTINGS = (
     Setting("num_tokens_to_generate", ("max_tokens",), np.int64, 16),
@@ -67,13 +75,13 @@ def _decode_row(values: dict[str, Any], index: int, timeout: float | None) -> Ro
     return Row(values["prompts"], params, names, outputs=outputs, top_n=top_n)
 
 
-def _encode(answers: Sequence[Answer], engine: InferenceEngine) -> Tensors:
-    reply = {"sentences": text_column(answers)}
-    for name in frozenset().union(*(answer.row.outputs for answer in answers)):
+def _encode(sequences: Sequence[SequenceState], engine: InferenceEngine) -> Tensors:
+    reply = {"sentences": text_column(sequences)}
+    for name in frozenset().union(*(sequence.row.outputs for sequence in sequences)):
         if name == "output_ids":
-            reply[name] = output_ids(answers)
+            reply[name] = output_ids(sequences)
             continue
-        rows = [tops(each.result, name, each.row.top_n[name]) if name in each.row.top_n else None for each in answers]
+        rows = [tops(each.result, name, each.row.top_n[name]) if name in each.row.top_n else None for each in sequences]
         reply[name] = cells([None if row is None else by_text(engine, row) for row in rows])
         reply[f"{name}_by_id"] = cells(rows)
     return reply

@@ -15,8 +15,8 @@ from triton_models.deployable import Call, Tensors
 from triton_models.errors import TritonError
 from triton_models.vllm_parameters import read_parameters
 from triton_models.wire_format import (
-    Answer,
     Row,
+    SequenceState,
     WireFormat,
     check_one_prompt_input,
     decode_json,
@@ -83,43 +83,43 @@ def _parse(data: bytes) -> dict[str, Any]:
     return parameters
 
 
-def _encode(answers: Sequence[Answer], engine: InferenceEngine) -> Tensors:
-    first, tokenizer = answers[0], engine.tokenizer
+def _encode(sequences: Sequence[SequenceState], engine: InferenceEngine) -> Tensors:
+    first, tokenizer = sequences[0], engine.tokenizer
     wanted = first.row.outputs
-    reply = {"text_output": text_tensor([answer.echo + _new_text(answer, tokenizer) for answer in answers])}
+    reply = {"text_output": text_tensor([sequence.echo + _new_text(sequence, tokenizer) for sequence in sequences])}
     if "finish_reason" in wanted:
-        reasons = [answer.result.finish_reason if answer.new.finished else None for answer in answers]
+        reasons = [sequence.result.finish_reason if sequence.new.finished else None for sequence in sequences]
         reply["finish_reason"] = text_tensor(list(map(str, reasons)))
     if "cumulative_logprob" in wanted:
-        reply["cumulative_logprob"] = np.array([answer.log_prob_sum for answer in answers], dtype=np.float32)
+        reply["cumulative_logprob"] = np.array([sequence.log_prob_sum for sequence in sequences], dtype=np.float32)
     if "logprobs" in wanted:
-        reply["logprobs"] = text_tensor([json.dumps(_log_probs(answer, tokenizer)) for answer in answers])
+        reply["logprobs"] = text_tensor([json.dumps(_log_probs(sequence, tokenizer)) for sequence in sequences])
     if "num_input_tokens" in wanted:
         # Declared with shape [1], but the vLLM backend's clients are used to a scalar.
         reply["num_input_tokens"] = np.array(len(first.prompt), dtype=np.uint32)
     if "num_output_tokens" in wanted:
-        reply["num_output_tokens"] = np.array([len(answer.new.tokens) for answer in answers], dtype=np.uint32)
+        reply["num_output_tokens"] = np.array([len(sequence.new.tokens) for sequence in sequences], dtype=np.uint32)
     if "output_ids" in wanted:
-        reply["output_ids"] = token_tensor([answer.new.tokens for answer in answers])
+        reply["output_ids"] = token_tensor([sequence.new.tokens for sequence in sequences])
     if "engine_stats" in wanted:
         reply["engine_stats"] = text_tensor([json.dumps(asdict(engine.stats()) | {"max_seq_len": engine.max_seq_len})])
     return reply
 
 
-def _new_text(answer: Answer, tokenizer: Tokenizer) -> str:
-    new = answer.new
-    if answer.row.params.detokenize_stop_sequence and new.tokens and not tokenizer.has_text(new.tokens[-1]):
+def _new_text(sequence: SequenceState, tokenizer: Tokenizer) -> str:
+    new = sequence.new
+    if sequence.row.params.detokenize_stop_sequence and new.tokens and not tokenizer.has_text(new.tokens[-1]):
         # vLLM's include_stop_str_in_output keeps a stop string, but never the end-of-sequence token.
         return new.text.removesuffix(tokenizer.token_text(new.tokens[-1]))
     return new.text
 
 
-def _log_probs(answer: Answer, tokenizer: Tokenizer) -> list[dict[int, dict[str, Any]]] | None:
+def _log_probs(sequence: SequenceState, tokenizer: Tokenizer) -> list[dict[int, dict[str, Any]]] | None:
     """For each new token, that token first and then the likeliest others."""
-    if "logprobs" not in answer.row.top_n:
+    if "logprobs" not in sequence.row.top_n:
         return None
     positions = []
-    for token, log_prob, top in zip_longest(answer.new.tokens, answer.new.log_probs, answer.new.top_n_ids):
+    for token, log_prob, top in zip_longest(sequence.new.tokens, sequence.new.log_probs, sequence.new.top_n_ids):
         ranks = {candidate: rank for rank, candidate in enumerate(top or (), 1)}
         positions.append(
             {

@@ -16,7 +16,7 @@ from engine.params import MAX_TOP_N
 from triton_models import nemo_vllm
 from triton_models.generate_override import as_prompt, as_text, raise_if_failed, record_sentences, request_params
 from triton_models.nemo_deployable import ENGINE_OPTIONS, SERVING_OPTIONS, NemoDeployable, take
-from triton_models.wire_format import Answer
+from triton_models.wire_format import SequenceState
 
 logger = logging.getLogger(__name__)
 
@@ -185,11 +185,11 @@ class vLLMExporter(NemoDeployable):
         ]
         return output_dict
 
-    def _run_override(self, answers: Sequence[Answer]) -> None:
-        params, top_n = answers[0].row.params, answers[0].row.top_n
+    def _run_override(self, sequences: Sequence[SequenceState]) -> None:
+        params, top_n = sequences[0].row.params, sequences[0].row.top_n
         length = params.num_tokens_to_generate
         output = self.forward(
-            input_texts=[as_text(self.engine, answer.prompt) for answer in answers],
+            input_texts=[as_text(self.engine, sequence.prompt) for sequence in sequences],
             max_tokens=self.engine.max_seq_len if length is None else length,
             min_tokens=params.min_tokens,
             top_k=params.top_k,
@@ -199,7 +199,7 @@ class vLLMExporter(NemoDeployable):
             n_prompt_log_probs=top_n.get("prompt_log_probs"),
             seed=params.seed,
         )
-        record_sentences(answers, output, "forward")
+        record_sentences(sequences, output, "forward")
 
     @contextlib.contextmanager
     def _engine_for(self, lora_model_name: str | None) -> Iterator[InferenceEngine]:

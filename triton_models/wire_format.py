@@ -33,7 +33,7 @@ class Row:
 
 
 @dataclass
-class Answer:
+class SequenceState:
     """One sequence on its way through the engine."""
 
     row: Row
@@ -58,7 +58,7 @@ class WireFormat:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     decode: Callable[[Call, float | None], list[Row]]
-    encode: Callable[[Sequence[Answer], InferenceEngine], Tensors]
+    encode: Callable[[Sequence[SequenceState], InferenceEngine], Tensors]
     decoupled: bool = False
     batched: bool = True
 

@@ -38,7 +38,7 @@ def write_huggingface(
     checkpoint = Checkpoint(model, options)
     pretrained = checkpoint.load_tokenizer()
     copy.deepcopy(checkpoint.config).save_pretrained(folder)
-    _copy_companions(checkpoint, folder, trust_remote_code)
+    _copy_other_files(checkpoint, folder, trust_remote_code)
     if pretrained is not None:
         _write_tokenizer(pretrained, folder, trust_remote_code)
     try:
@@ -53,7 +53,7 @@ def write_huggingface(
     _write_json(folder / "generation_config.json", generation)
 
 
-def _copy_companions(checkpoint: Checkpoint, folder: Path, with_code: bool) -> None:
+def _copy_other_files(checkpoint: Checkpoint, folder: Path, with_code: bool) -> None:
     if isinstance(checkpoint.reader, FolderReader):
         for pattern in ("*processor_config.json", "LICENSE*", "NOTICE*", *["*.py"] * with_code):
             for file in filter(Path.is_file, checkpoint.reader.folder.glob(pattern)):

@@ -28,14 +28,14 @@ _ACTIVATIONS = {"fast_gelu": _TANH_GELU, "openai_gelu": _TANH_GELU, "squared_rel
 def choose_family(stored: StoredSettings, settings: Settings, tokenizer: Any) -> str:
     features = _features(settings)
     present = {feature for feature, (is_on, _) in features.items() if is_on}
-    misfits = {
+    mismatches = {
         name: (always - present) | (present - always - optional) for name, (always, optional) in _FAMILIES.items()
     }
     if tokenizer is not None and not type(tokenizer).__name__.startswith("Qwen2"):
-        del misfits["qwen2"]  # transformers would load an export's tokenizer as Qwen's, whatever it is
-    family = min(misfits, key=lambda name: len(misfits[name]))
-    if misfits[family]:
-        names = sorted({features[feature][1] for feature in misfits[family]})
+        del mismatches["qwen2"]  # transformers would load an export's tokenizer as Qwen's, whatever it is
+    family = min(mismatches, key=lambda name: len(mismatches[name]))
+    if mismatches[family]:
+        names = sorted({features[feature][1] for feature in mismatches[family]})
         if present & {"rms", "glu"} in ({"rms"}, {"glu"}):  # either one could be the mistake
             names = sorted({*names, "normalization", "gated_linear_unit"})
         stated = " and ".join(f"{name}={getattr(settings, name)!r}" for name in names)
