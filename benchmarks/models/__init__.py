@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, resolve_revision
 from tokenizers import Tokenizer
 
 from benchmarks.models.shape import ModelShape
@@ -17,6 +17,7 @@ HUB_MODELS = {
     "360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "gpt2": "openai-community/gpt2",
 }
+HUB_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 LLAMA_1B = ModelShape(layers=16, hidden=2048, intermediate=8192, heads=32, kv_heads=8, vocabulary=128256)
 RANDOM_MODELS = {
     "1b": LLAMA_1B,
@@ -42,8 +43,9 @@ def open_model(model: str, device: str) -> Iterator[Path]:
 def model_folder(model: str) -> Path:
     """A checkpoint with a tokenizer, downloaded or generated on first use."""
     if model in HUB_MODELS:
-        patterns = ["config.json", "generation_config.json", "tokenizer*.json", "model*.safetensors"]
-        return Path(snapshot_download(HUB_MODELS[model], allow_patterns=patterns))
+        revision = resolve_revision(HUB_MODELS[model])
+        paths = [hf_hub_download(HUB_MODELS[model], file, revision=revision) for file in HUB_FILES]
+        return Path(paths[0]).parent
     folder = peers_folder() / "models" / model / "checkpoint"
     if not folder.exists():
         # Imported here to keep torch out of the measuring process on every later run.

@@ -4,18 +4,21 @@ import ctypes
 import json
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from fnmatch import filter as matching
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import model_info, snapshot_download
+from huggingface_hub import hf_hub_download, model_info, resolve_revision, snapshot_download
 from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
 from engine.errors import ModelLoadError, describe
 
 HUB_TIMEOUT_SECONDS = 10
+PARALLEL_DOWNLOADS = 8
 # Each in order of preference: a repository often has the same weights in several forms.
 MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -92,7 +95,17 @@ def find_folder(source: str | os.PathLike[str], weights: Sequence[str] = (), *, 
         refuse_foreign(name, files)
     patterns = [*_SMALL_FILES, *wanted, *(["*.py"] if with_code else [])]
     with reading(f"{name!r} from the Hugging Face hub"):
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_DelayedBar))
+        return _download(name, sorted({file for pattern in patterns for file in matching(files, pattern)}))
+
+
+def _download(name: str, files: list[str]) -> Path:
+    """File by file: where a mirror cannot list a commit, `snapshot_download` returns whatever part is on disk."""
+    if not files:
+        raise ModelLoadError(f"{name} is not a Hugging Face checkpoint: it has no config.json")
+    download = partial(hf_hub_download, name, revision=resolve_revision(name), tqdm_class=_DelayedBar)
+    with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+        paths = list(pool.map(download, files))
+    return Path(paths[0].removesuffix(files[0]))
 
 
 def refuse_foreign(name: object, files: Sequence[str]) -> None:

@@ -83,6 +83,13 @@ def test_a_megatron_checkpoint_on_the_hub_must_be_downloaded_first(monkeypatch, 
     assert "Megatron or NeMo checkpoint; download it" in refusal("somebody/model")
 
 
+def test_a_mirror_that_cannot_list_a_commit_still_gives_every_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.delattr(HfApi, "list_repo_tree")
+    folder = files.find_folder("distilbert/distilgpt2")
+    assert tmp_path in folder.parents and {"config.json", "merges.txt"} <= {each.name for each in folder.iterdir()}
+
+
 def test_a_silent_hub_ends_in_an_error_or_the_earlier_download(smollm, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(files, "model_info", HfApi(f"http://127.0.0.1:{silent.getsockname()[1]}").model_info)
