@@ -15,11 +15,12 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from benchmarks.harness.comparison import Comparison
 from benchmarks.harness.engines import ENGINES, OURS, TRANSFORMERS, Engine, engines_on
+from benchmarks.harness.jobs import Jobs
 from benchmarks.harness.results import Results
 from benchmarks.machine import describe_hardware, measure_limits
-from benchmarks.models import HUB_MODELS, MODELS, RANDOM_MODELS, open_model
+from benchmarks.models import CHAT_MODELS, HUB_MODELS, MODELS, RANDOM_MODELS, open_model
 from benchmarks.report import render_report
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import NATURAL_WORKLOADS, WORKLOAD_NAMES, WORKLOADS
 from deploy.cli.arguments import positive_int, positive_seconds
 
 QUICK_SHORTENED_BY = 8
@@ -33,9 +34,10 @@ def build_parser(argv: list[str] | None) -> argparse.ArgumentParser:
     add("--quick", action="store_true", help="under a minute: short requests, one round, beside transformers")
     add("--device", choices=("cpu", "cuda"), default="cpu", help=f"cuda has the defaults {GPU_DEFAULTS}")
     add("--models", nargs="+", choices=[*HUB_MODELS, *RANDOM_MODELS], default=MODELS)
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--workloads", nargs="+", help=f"of {', '.join(WORKLOAD_NAMES)}; NAME:5 sets the rounds of one (default: all)")
     add("--engines", nargs="+", help=f"of {', '.join(ENGINES)}; NAME:single,batch limits one (default: all installed)")
     add("--rounds", type=positive_int, default=3)
+    add("--prompts", type=positive_int, default=4, help="prompts in each round of a natural workload")
     add("--sequential", action="store_true", help="load one engine at a time, so that it has all the memory")
     add("--timeout", type=positive_int, help="seconds for one round (default: scaled to the workload)")
     add("--seconds", type=positive_seconds, default=math.inf, help="engines still running after this are stopped")
@@ -50,12 +52,12 @@ def build_parser(argv: list[str] | None) -> argparse.ArgumentParser:
 
 def choose_engines(texts: list[str] | None, device: str) -> list[Engine]:
     offered, chosen = engines_on(device), {}
-    for text in texts or [name for name, engine in offered.items() if engine.is_installed]:
+    for text in texts or [name for name, engine in offered.items() if not engine.missing]:
         name, _, only = text.partition(":")
         if not (engine := offered.get(name)):
             raise ValueError(f"--engines on {device} must be among {', '.join(offered)}")
-        if not engine.is_installed:
-            raise ValueError(f"{name} is not installed; run `python -m benchmarks.install_peers`")
+        if engine.missing:
+            raise ValueError(f"{name} is not installed; {engine.missing}")
         chosen[name] = replace(engine, workloads=tuple(only.split(","))) if only else engine
         if not set(chosen[name].workloads) <= set(engine.workloads):
             raise ValueError(f"{name} runs only {', '.join(engine.workloads)}")
@@ -64,17 +66,38 @@ def choose_engines(texts: list[str] | None, device: str) -> list[Engine]:
     return list(chosen.values())
 
 
-def measure(arguments: argparse.Namespace, engines: list[Engine], path: Path) -> int:
+def choose_rounds(arguments: argparse.Namespace) -> dict[str, int]:
+    """The number of rounds of each chosen workload."""
+    rounds = {}
+    for text in arguments.workloads or WORKLOAD_NAMES:
+        name, _, count = text.partition(":")
+        if name not in WORKLOAD_NAMES:
+            raise ValueError(f"--workloads must be among {', '.join(WORKLOAD_NAMES)}")
+        if count and not (count.isdecimal() and int(count)):
+            raise ValueError(f"--workloads {text}: the number of rounds must be a positive integer")
+        rounds[name] = int(count or arguments.rounds)
+        if name not in NATURAL_WORKLOADS:
+            continue
+        if not set(arguments.models) & set(CHAT_MODELS):
+            if arguments.workloads:
+                raise ValueError(f"{name} runs only on the models {' and '.join(CHAT_MODELS)}")
+        elif rounds[name] * arguments.prompts > (count_of_prompts := len(NATURAL_WORKLOADS[name].messages)):
+            raise ValueError(f"{name} has only {count_of_prompts} prompts; lower --prompts or its number of rounds")
+    return {name: rounds[name] for name in WORKLOAD_NAMES if name in rounds}
+
+
+def measure(arguments: argparse.Namespace, engines: list[Engine], rounds: dict[str, int], path: Path) -> int:
     deadline, device = time.monotonic() + arguments.seconds, arguments.device
-    workloads = [name for name in WORKLOADS if name in arguments.workloads]
     shortened_by = QUICK_SHORTENED_BY if arguments.quick else 1
     results = Results(describe_hardware(device), measure_limits(device), shortened_by, device=device)
     try:
         for model in dict.fromkeys(arguments.models):
             with open_model(model, device) as folder:
-                comparison = Comparison(model, folder, results, path, arguments.timeout, deadline)
+                jobs = Jobs(folder, device, shortened_by, arguments.prompts)
+                suited = {name: rounds[name] for name in rounds if name in WORKLOADS or model in CHAT_MODELS}
+                comparison = Comparison(model, folder, jobs, results, path, arguments.timeout, deadline)
                 for group in [[engine] for engine in engines] if arguments.sequential else [engines]:
-                    comparison.run(group, workloads, arguments.rounds)
+                    comparison.run(group, suited)
             # A ceiling measured at a busy moment would flatter every engine.
             results.limits = results.limits.best_with(measure_limits(device))
     except KeyboardInterrupt:
@@ -101,13 +124,13 @@ def main(argv: list[str] | None = None) -> int:
     parser = build_parser(argv)
     arguments = parser.parse_args(argv)
     try:
-        engines = choose_engines(arguments.engines, arguments.device)
+        engines, rounds = choose_engines(arguments.engines, arguments.device), choose_rounds(arguments)
     except ValueError as error:
         parser.error(str(error))
     arguments.output.mkdir(parents=True, exist_ok=True)
     if not arguments.report:
         disable_progress_bars()
-        return measure(arguments, engines, arguments.output / time.strftime("run-%Y%m%d-%H%M%S.json"))
+        return measure(arguments, engines, rounds, arguments.output / time.strftime("run-%Y%m%d-%H%M%S.json"))
     try:
         results = reduce(Results.updated_with, map(Results.load, arguments.report))
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -14,7 +14,7 @@ from benchmarks.models import MODELS, model_folder, word_token_ids
 from benchmarks.report import table
 from benchmarks.runners.base import Completion
 from benchmarks.runners.tideloop_runner import load_engine, read_streams, sampling_params
-from benchmarks.workloads import WORKLOADS, Lengths, Request, Workload
+from benchmarks.workloads import WORKLOADS, Job, Lengths, Request, Workload
 from engine import DynamicInferenceEngine
 
 TICK_SECONDS = 0.010
@@ -42,7 +42,7 @@ async def tick_lateness(caller: Caller, engine: DynamicInferenceEngine, requests
         due = time.monotonic() + TICK_SECONDS
         await asyncio.sleep(TICK_SECONDS)
         lateness.append((time.monotonic() - due) * 1000)
-    check_completions(requests, [Completion(len(tokens)) for tokens in work.result()], sampled=False)
+    check_completions(Job(requests), [Completion(len(tokens)) for tokens in work.result()])
     return lateness
 
 

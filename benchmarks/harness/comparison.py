@@ -6,11 +6,12 @@ import time
 from pathlib import Path
 
 from benchmarks.harness.engines import Engine
-from benchmarks.harness.results import Measurement, Results, Series
+from benchmarks.harness.jobs import Jobs
+from benchmarks.harness.results import Results, Series
+from benchmarks.harness.schedule import schedule
 from benchmarks.harness.worker_handle import EngineFailure, WorkerHandle
-from benchmarks.models import word_token_ids
 from benchmarks.models.shape import ModelShape
-from benchmarks.workloads import Workload
+from benchmarks.workloads import WORKLOADS, Job
 
 LOAD_TIMEOUT_SECONDS = 600  # vLLM compiles the model
 SLOWEST_SHARE_OF_LIMIT = 0.05
@@ -23,30 +24,29 @@ class Comparison:
     """
 
     def __init__(
-        self, model: str, folder: Path, results: Results, path: Path, timeout: float | None, deadline: float
+        self, model: str, folder: Path, jobs: Jobs, results: Results, path: Path, timeout: float | None, deadline: float
     ) -> None:
         self._model = model
         self._folder = folder
+        self._jobs = jobs
         self._results = results
         self._path = path
         self._timeout = timeout
         self._deadline = deadline
         results.shapes[model] = ModelShape.of(folder)
-        self._token_ids = word_token_ids(folder)
         self._workers: dict[str, WorkerHandle] = {}
         self._series: dict[str, dict[str, Series]] = {}  # by engine, then workload
 
-    def run(self, engines: list[Engine], workloads: list[str], rounds: int) -> None:
+    def run(self, engines: list[Engine], rounds: dict[str, int]) -> None:
+        """`rounds` has the number of rounds of each workload."""
+        offered = {engine.name: [name for name in rounds if name in engine.workloads] for engine in engines}
         try:
             for engine in engines:
-                if offered := [name for name in workloads if name in engine.workloads]:
-                    self._start(engine, offered)
-            for round_index in range(rounds):
-                for workload in workloads:
-                    names = [name for name in self._workers if workload in self._series[name]]
-                    # Alternate the order, so that no engine always runs first.
-                    for name in reversed(names) if round_index % 2 else names:
-                        self._measure(name, self._results.workload(workload), round_index)
+                if offered[engine.name]:
+                    self._start(engine, offered[engine.name])
+            for turn in schedule(offered, rounds):
+                if turn.engine in self._workers:
+                    self._measure(turn.engine, turn.workload, turn.round_index)
         finally:
             while self._workers:
                 self._workers.popitem()[1].close()
@@ -68,26 +68,23 @@ class Comparison:
             entry.description, entry.load_seconds = worker.description, worker.load_seconds
         self._record(engine.name, f"ready in {worker.load_seconds:.1f} s")
 
-    def _measure(self, engine: str, workload: Workload, round_index: int) -> None:
-        worker = self._workers[engine]
-        best_seconds = workload.generated_tokens / self._results.limit(self._model, workload.name, bits=16)
-        timeout = self._timeout or 60 + best_seconds / SLOWEST_SHARE_OF_LIMIT
-
-        def run(load: Workload, name: str) -> Measurement:
-            return worker.run(load.requests(self._token_ids, name), load.sampled, self._until_deadline(timeout))
-
+    def _measure(self, engine: str, workload: str, round_index: int) -> None:
+        worker, job = self._workers[engine], self._jobs.of_round(workload, round_index)
+        timeout = self._timeout or self._default_timeout(workload, job)
         try:
-            if round_index == 0:
-                # A GPU's kernels are compiled and captured for each shape, and a whole round there is short.
-                for index, warm_up in enumerate([workload] if self._results.device == "cuda" else workload.warm_ups()):
-                    run(warm_up, f"warm-up {index}")
-            measurement = run(workload, str(round_index))
+            for warm_up in self._jobs.warm_ups(workload) if round_index == 0 else []:
+                worker.run(warm_up, self._until_deadline(timeout))
+            measurement = worker.run(job, self._until_deadline(timeout))
         except EngineFailure as error:
             self._workers.pop(engine).close()
-            self._drop(engine, f"{workload.name}, round {round_index + 1}: {error}")
+            self._drop(engine, f"{workload}, round {round_index + 1}: {error}")
             return
-        self._series[engine][workload.name].rounds.append(measurement)
-        self._record(engine, f"{workload.name}, round {round_index + 1}: {measurement.tokens_per_second:.1f} tokens/s")
+        self._series[engine][workload].rounds.append(measurement)
+        self._record(engine, f"{workload}, round {round_index + 1}: {measurement.tokens_per_second:.1f} tokens/s")
+
+    def _default_timeout(self, workload: str, job: Job) -> float:
+        limit = self._results.limit(self._model, workload if workload in WORKLOADS else "single", bits=16)
+        return 60 + sum(request.output_length for request in job.requests) / limit / SLOWEST_SHARE_OF_LIMIT
 
     def _until_deadline(self, seconds: float) -> float:
         return max(0, min(seconds, self._deadline - time.monotonic()))

@@ -17,11 +17,11 @@ def limit_tokens_per_second(workload: Workload, shape: ModelShape, machine: Mach
     - Reads: every weight once per decode step, and 16-bit keys and values for each attended position.
     - Steps: the fewest that the longest request and the cap on concurrent requests allow.
 
-    With 8-bit weights the matrix products run at the int8 rate. Decode steps that ride along with a
+    With 8 or 4 bits the matrix products run at the int8 rate. Decode steps that ride along with a
     prefill share its reads, so a scheduler could in principle exceed this figure slightly.
     """
     float_rate = machine.float_ops_per_second or math.inf
-    matrix_rate = machine.int8_ops_per_second if bits == 8 else float_rate
+    matrix_rate = machine.int8_ops_per_second if bits <= 8 else float_rate
 
     def arithmetic_seconds(tokens_in: int, tokens_out: int, attended: int) -> float:
         products = 2 * (tokens_in * shape.body_weights + tokens_out * shape.head_weights)

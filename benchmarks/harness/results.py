@@ -22,28 +22,38 @@ class Measurement:
     tokens_per_second: float
     peak_memory_bytes: int = 0
     peak_kv_bytes: int = 0
-    first_token_p50: float | None = None  # all requests arrive at once, so this includes queueing
+    first_token_p50: float | None = None  # includes queueing, where requests arrive at once
     token_gap_p50: float | None = None
     token_gap_p99: float | None = None
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     @classmethod
     def of(
         cls,
         completions: list[Completion],
-        start: float,
+        arrivals: list[float],
         seconds: float,
         peak_memory_bytes: int,
         peak_kv_bytes: int,
+        drafted_tokens: int = 0,
+        accepted_tokens: int = 0,
     ) -> "Measurement":
-        timelines = [completion.token_times for completion in completions if completion.token_times]
+        timelines = [completion.token_times for completion in completions]
+        waits = [times[0] - arrival for times, arrival in zip(timelines, arrivals, strict=True) if times]
+        generated_tokens = sum(completion.length for completion in completions)
         gaps = [later - earlier for times in timelines for earlier, later in pairwise(times)]
         return cls(
-            tokens_per_second=sum(completion.length for completion in completions) / seconds,
+            tokens_per_second=generated_tokens / seconds,
             peak_memory_bytes=peak_memory_bytes,
             peak_kv_bytes=peak_kv_bytes,
-            first_token_p50=_percentile([times[0] - start for times in timelines], 50),
+            first_token_p50=_percentile(waits, 50),
             token_gap_p50=_percentile(gaps, 50),
             token_gap_p99=_percentile(gaps, 99),
+            generated_tokens=generated_tokens,
+            drafted_tokens=drafted_tokens,
+            accepted_tokens=accepted_tokens,
         )
 
 
@@ -72,6 +82,12 @@ class Series:
     def speed(self) -> float:
         return statistics.median(self.speeds)
 
+    @property
+    def acceptance(self) -> float | None:
+        """The share of drafted tokens that were kept, over all rounds."""
+        drafted = sum(measurement.drafted_tokens for measurement in self.rounds)
+        return sum(measurement.accepted_tokens for measurement in self.rounds) / drafted if drafted else None
+
 
 @dataclass
 class Results:
@@ -86,6 +102,7 @@ class Results:
         return WORKLOADS[name].shortened(self.shortened_by)
 
     def limit(self, model: str, workload: str, bits: int) -> float:
+        """Only for random ids: speculation can pass it, and the lengths of natural answers are not fixed."""
         return limit_tokens_per_second(self.workload(workload), self.shapes[model], self.limits, bits)
 
     def measured(self, model: str, workload: str) -> dict[str, Series]:

@@ -9,20 +9,27 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from benchmarks.runners.base import Runner
-from benchmarks.workloads import Request
+from benchmarks.runners.base import Completion, Runner
+from benchmarks.workloads import Decoding, Job, Request
 
 
-def run_job(runner: Runner, requests: list[Request], sampled: bool) -> dict[str, Any]:
-    runner.prepare(requests)
+def run_job(runner: Runner, job: Job) -> dict[str, Any]:
+    groups = [[request] for request in job.requests] if job.one_at_a_time else [job.requests]
+    runner.prepare(max(groups, key=lambda group: len(group[0].prompt)))
+    drafted, accepted = runner.drafted_tokens, runner.accepted_tokens
     # Resets the peak of resident memory, since what `prepare` let go of belongs to an earlier job.
     Path("/proc/self/clear_refs").write_text("5")
-    start = time.monotonic()
-    completions = runner.generate(requests, sampled)
+    completions: list[Completion] = []
+    arrivals: list[float] = []
+    for group in groups:
+        arrivals += [time.monotonic()] * len(group)
+        completions += runner.generate(group, job.decoding)
     end = time.monotonic()
     return {
-        "start": start,
-        "seconds": end - start,
+        "arrivals": arrivals,
+        "seconds": end - arrivals[0],
+        "drafted_tokens": runner.drafted_tokens - drafted,
+        "accepted_tokens": runner.accepted_tokens - accepted,
         "peak_kv_bytes": runner.peak_kv_bytes,
         "completions": [vars(completion) for completion in completions],
     }
@@ -35,9 +42,9 @@ def main(runner_name: str, folder: str, weight_format: str, device: str) -> None
     with closing(pkgutil.resolve_name(runner_name)(Path(folder), weight_format, device)) as runner:
         print(json.dumps({"description": runner.description}), file=replies)
         for line in sys.stdin:
-            job = json.loads(line)
-            requests = [Request(*request) for request in job["requests"]]
-            print(json.dumps(run_job(runner, requests, job["sampled"])), file=replies)
+            requests, decoding, one_at_a_time = json.loads(line)
+            job = Job([Request(*request) for request in requests], Decoding(*decoding), one_at_a_time)
+            print(json.dumps(run_job(runner, job)), file=replies)
 
 
 if __name__ == "__main__":

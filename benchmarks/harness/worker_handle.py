@@ -14,7 +14,7 @@ from benchmarks.harness.process_tree import ProcessTree
 from benchmarks.harness.results import Measurement
 from benchmarks.peers import worker_environment
 from benchmarks.runners.base import Completion
-from benchmarks.workloads import Request
+from benchmarks.workloads import Job
 
 SHUTDOWN_SECONDS = 15
 
@@ -49,17 +49,17 @@ class WorkerHandle:
             raise
         self.load_seconds = time.monotonic() - start
 
-    def run(self, requests: list[Request], sampled: bool, timeout: float) -> Measurement:
+    def run(self, job: Job, timeout: float) -> Measurement:
         assert self._process.stdin
         self._tree.reset_peak_memory()
         self._idle = False
         self._tree.send(signal.SIGCONT)
         with suppress(BrokenPipeError):  # reported below, as a missing reply
-            self._process.stdin.write(json.dumps({"requests": requests, "sampled": sampled}).encode() + b"\n")
+            self._process.stdin.write(json.dumps(job).encode() + b"\n")
             self._process.stdin.flush()
         reply = self._await_reply(timeout)
         completions = [Completion(**fields) for fields in reply.pop("completions")]
-        check_completions(requests, completions, sampled)
+        check_completions(job, completions)
         return Measurement.of(completions, peak_memory_bytes=self._tree.peak_memory_bytes(), **reply)
 
     def close(self) -> None:
@@ -84,13 +84,15 @@ class WorkerHandle:
         return json.loads(line)
 
 
-def check_completions(requests: list[Request], completions: list[Completion], sampled: bool) -> None:
+def check_completions(job: Job, completions: list[Completion]) -> None:
     """An engine that stops early or skips the log-probs would look faster than it is."""
+    requests, decoding = job.requests, job.decoding
     if len(completions) != len(requests):
         raise EngineFailure(f"{len(completions)} completions for {len(requests)} requests")
     for index, (request, completion) in enumerate(zip(requests, completions, strict=True)):
-        wanted = request.output_length
+        may_be_short = completion.stopped and decoding.stop_token is not None
+        wanted = min(completion.length, request.output_length) if may_be_short else request.output_length
         if completion.length != wanted:
             raise EngineFailure(f"request {index} got {completion.length} tokens instead of {wanted}")
-        if sampled and completion.log_prob_count != wanted:
+        if decoding.log_probs and completion.log_prob_count != wanted:
             raise EngineFailure(f"request {index} got {completion.log_prob_count} log-probs instead of {wanted}")

@@ -62,7 +62,7 @@ def describe_hardware(device: str = "cpu") -> str:
     # Virtual machines often hide the product name; family and model still identify the core.
     if "cpu family" in info:
         name += f" (family {info['cpu family']}, model {info['model']})"
-    notable = ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "amx_bf16")
+    notable = ("avx2", "avx512f", "avx512_bf16", "avx512_vnni", "avx_vnni", "amx_bf16")
     features = [flag for flag in notable if flag in info.get("flags", "").split()]
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return ", ".join([name, f"{usable_cores()} cores", *features, f"{memory / 2**30:.0f} GiB"])

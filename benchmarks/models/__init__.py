@@ -25,6 +25,7 @@ RANDOM_MODELS = {
     "tiny": ModelShape(layers=2, hidden=64, intermediate=128, heads=2, kv_heads=1, vocabulary=512, tied=False),
 }
 MODELS = ("135m", "360m", "1b")  # those that run on a CPU by default
+CHAT_MODELS = ("135m", "360m")  # the others cannot answer a message
 
 
 @contextmanager

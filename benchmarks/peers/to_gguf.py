@@ -1,4 +1,4 @@
-"""Writes a Llama checkpoint as GGUF: f16, bf16 or q8_0. No vocabulary is stored, since prompts are ids."""
+"""Writes a Llama checkpoint as GGUF: f16, bf16, q8_0, q4_0 or q4_k_m."""
 
 import ctypes
 import json
@@ -19,6 +19,7 @@ def write_16_bit(source: Path, destination: Path, weight_format: str) -> None:
         raise ValueError(f"{source} is not a Llama checkpoint with plain RoPE")
     writer = gguf.GGUFWriter(destination, "llama")
     _describe(writer, config)
+    _add_vocabulary(writer, config, json.loads((source / "tokenizer.json").read_text()))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_size = config["hidden_size"] // config["num_attention_heads"]
 
@@ -43,7 +44,6 @@ def write_16_bit(source: Path, destination: Path, weight_format: str) -> None:
 
 
 def _describe(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(config["num_hidden_layers"])
@@ -55,21 +55,35 @@ def _describe(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
 
 
-def write_q8_0(source: Path, destination: Path) -> None:
+def _add_vocabulary(writer: gguf.GGUFWriter, config: dict[str, Any], tokenizer: dict[str, Any]) -> None:
+    """Prompts are ids, but a server turns its answers into text. Every model here has SmolLM's tokenizer."""
+    pieces = {token: piece for piece, token in tokenizer["model"]["vocab"].items()}
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+    special = {added["id"] for added in tokenizer["added_tokens"]}
+    tokens = range(config["vocab_size"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list([pieces[token] for token in tokens])
+    writer.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
+    writer.add_token_merges(merges)
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+
+
+def write_quantized(source: Path, destination: Path, weight_format: str) -> None:
     with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
         exact = Path(scratch) / "bf16.gguf"
         write_16_bit(source, exact, "bf16")
         params = llama_cpp.llama_model_quantize_default_params()
-        params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
+        params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{weight_format.upper()}")
         if llama_cpp.llama_model_quantize(bytes(exact), bytes(destination), ctypes.byref(params)):
             raise RuntimeError(f"llama.cpp could not quantize {source}")
 
 
 def main(source: str, destination: str, weight_format: str) -> None:
-    if weight_format == "q8_0":
-        write_q8_0(Path(source), Path(destination) / "model.gguf")
-    else:
-        write_16_bit(Path(source), Path(destination) / "model.gguf", weight_format)
+    write = write_16_bit if weight_format in ("f16", "bf16") else write_quantized
+    write(Path(source), Path(destination) / "model.gguf", weight_format)
 
 
 if __name__ == "__main__":

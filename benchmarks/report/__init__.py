@@ -7,7 +7,7 @@ from dataclasses import astuple
 from benchmarks.harness.engines import ENGINES
 from benchmarks.harness.results import Results, Series
 from benchmarks.report.targets import best_peer, judge
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOAD_NAMES, WORKLOADS
 
 ABSENT = "-"
 SPEED_COLUMNS = (
@@ -18,6 +18,7 @@ SPEED_COLUMNS = (
     "Rounds",
     "÷ best peer",
     "Of limit",
+    "Drafts kept",
     "First token p50, ms",
     "Between tokens p50, ms",
     "p99, ms",
@@ -36,7 +37,7 @@ def render_report(results: Results) -> str:
         else f"{results.hardware}. The limits count only memory, at its rated {bandwidth}.",
         "Figures are medians over the rounds. Tokens/s counts generated tokens, with prefill in the time. "
         "The time to the first token includes queueing. Each engine is set against the peers and the limit "
-        "of its own weight width.",
+        "of its own weight width. On random ids, an engine that speculates is set against neither.",
     ]
     if results.shortened_by > 1:
         parts.append(f"**Quick run, with requests {results.shortened_by} times shorter and no targets.**")
@@ -56,15 +57,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _speed_table(results: Results, model: str) -> str:
     rows = []
-    for workload in WORKLOADS:
+    for workload in WORKLOAD_NAMES:
         measured = results.measured(model, workload)
         rows += [_speed_row(results, measured[engine]) for engine in ENGINES if engine in measured]
     return table(SPEED_COLUMNS, rows)
 
 
 def _speed_row(results: Results, series: Series) -> list[str]:
-    bits = ENGINES[series.engine].bits
-    peer = best_peer(results.measured(series.model, series.workload), bits)
+    engine, random_ids = ENGINES[series.engine], series.workload in WORKLOADS
+    flattered = random_ids and engine.speculates
+    peer = None if flattered else best_peer(results.measured(series.model, series.workload), engine.bits)
+    limit = results.limit(series.model, series.workload, engine.bits) if random_ids and not flattered else None
     return [
         series.workload,
         series.engine,
@@ -72,7 +75,8 @@ def _speed_row(results: Results, series: Series) -> list[str]:
         f"{min(series.speeds):.1f} to {max(series.speeds):.1f}",
         str(len(series.rounds)),
         f"{series.speed / peer.speed:.2f}" if peer else ABSENT,
-        f"{series.speed / results.limit(series.model, series.workload, bits):.0%}",
+        f"{series.speed / limit:.0%}" if limit else ABSENT,
+        ABSENT if series.acceptance is None else f"{series.acceptance:.0%}",
         _milliseconds(measurement.first_token_p50 for measurement in series.rounds),
         _milliseconds(measurement.token_gap_p50 for measurement in series.rounds),
         _milliseconds(measurement.token_gap_p99 for measurement in series.rounds),

@@ -7,9 +7,10 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness.engines import ENGINES
 from benchmarks.harness.results import Results
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOAD_NAMES, WORKLOADS
 
 OUR_COLOR, PEER_COLOR = "#0b7285", "#adb5bd"
+HATCHES = {8: "//", 4: "xx"}  # by bits
 
 
 def save_plot(results: Results, path: Path) -> None:
@@ -17,7 +18,7 @@ def save_plot(results: Results, path: Path) -> None:
     if not measured:
         return
     models = list(dict.fromkeys(series.model for series in measured))
-    workloads = [name for name in WORKLOADS if any(series.workload == name for series in measured)]
+    workloads = [name for name in WORKLOAD_NAMES if any(series.workload == name for series in measured)]
     engines = [name for name in ENGINES if any(series.engine == name for series in measured)]
     engines.sort(key=lambda name: -ENGINES[name].bits)
 
@@ -27,7 +28,7 @@ def save_plot(results: Results, path: Path) -> None:
     for row, model in zip(panels, models, strict=True):
         for panel, workload in zip(row, workloads, strict=True):
             _draw_panel(panel, results, model, workload, engines)
-    legend = "Generated tokens/s, median and range. Hatched: 8-bit weights. Dashed: the limit at 16 bits."
+    legend = "Generated tokens/s, median and range. Hatched: 8 bits. Crossed: 4 bits. Dashed: the limit at 16 bits."
     figure.suptitle(f"{legend}\n{results.hardware}", fontsize=10)
     figure.savefig(path, dpi=130)
 
@@ -48,9 +49,10 @@ def _draw_panel(panel: Axes, results: Results, model: str, workload: str, engine
             series.speed,
             xerr=[[series.speed - min(series.speeds)], [max(series.speeds) - series.speed]],
             color=OUR_COLOR if ENGINES[name].is_ours else PEER_COLOR,
-            hatch="//" if ENGINES[name].bits == 8 else None,
+            hatch=HATCHES.get(ENGINES[name].bits),
             edgecolor="white",
         )
         panel.bar_label(bar, [f"{series.speed:.{0 if series.speed >= 100 else 1}f}"], padding=3, fontsize=8)
-    panel.axvline(results.limit(model, workload, bits=16), color="gray", linestyle="--", linewidth=1)
+    if workload in WORKLOADS:
+        panel.axvline(results.limit(model, workload, bits=16), color="gray", linestyle="--", linewidth=1)
     panel.margins(x=0.15)

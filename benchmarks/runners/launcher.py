@@ -1,16 +1,12 @@
 """Our launcher as a child process, for the runners that call it over loopback."""
 
-import socket
 import subprocess
 import sys
-import time
-import urllib.request
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from benchmarks.runners.loopback import LOOPBACK, free_ports, wait_until_healthy
 from benchmarks.workloads import MAX_CONCURRENT_REQUESTS
 
-LOOPBACK = "127.0.0.1"
 MODEL_NAME = "llm"
 
 
@@ -18,7 +14,7 @@ class Launcher:
     """Ready for requests once built."""
 
     def __init__(self, folder: Path | str, weight_format: str, device: str) -> None:
-        http_port, grpc_port, metrics_port, openai_port = _free_ports(4)
+        http_port, grpc_port, metrics_port, openai_port = free_ports(4)
         self.triton_ports = {"http": http_port, "grpc": grpc_port}
         self.openai_url = f"http://{LOOPBACK}:{openai_port}/v1"
         flags = {
@@ -34,21 +30,8 @@ class Launcher:
         }
         command = [sys.executable, "-m", "deploy.serve_triton", *(f"--{k}={v}" for k, v in flags.items())]
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-        self._wait_until_ready()
+        wait_until_healthy(self._process, f"{self.openai_url}/health")  # it answers for Triton too
 
     def close(self) -> None:
         self._process.terminate()
         self._process.wait()
-
-    def _wait_until_ready(self) -> None:
-        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        while self._process.poll() is None:
-            with suppress(OSError), without_proxy.open(f"{self.openai_url}/health"):  # it answers for Triton too
-                return
-            time.sleep(0.1)
-        raise RuntimeError(f"the launcher ended with status {self._process.returncode}")
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]

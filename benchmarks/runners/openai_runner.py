@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from benchmarks.runners.base import Completion, Runner
 from benchmarks.runners.launcher import MODEL_NAME, Launcher
-from benchmarks.workloads import Request
+from benchmarks.workloads import Decoding, Request
 
 
 class OpenAIRunner(Runner):
@@ -21,7 +21,7 @@ class OpenAIRunner(Runner):
         self._launcher = Launcher(folder, weight_format, device)
         self.description = f"deploy.serve_triton, {weight_format}, streamed completions, aiohttp on the same cores"
 
-    def generate(self, requests: list[Request], sampled: bool) -> list[Completion]:
+    def generate(self, requests: list[Request], decoding: Decoding) -> list[Completion]:
         return uvloop.run(self._complete_all(requests))
 
     def close(self) -> None:

@@ -3,29 +3,30 @@
 import asyncio
 import threading
 from pathlib import Path
+from typing import Any
 
 from benchmarks.machine import has_bf16_arithmetic
 from benchmarks.runners.base import Completion, Runner
-from benchmarks.workloads import MAX_CONCURRENT_REQUESTS, TEMPERATURE, TOP_P, Request
+from benchmarks.workloads import GREEDY, MAX_CONCURRENT_REQUESTS, Decoding, Request
 from engine import DynamicInferenceEngine, SamplingParams
 
 KV_POLL_SECONDS = 0.25
 
 
-def sampling_params(output_length: int, sampled: bool = False) -> SamplingParams:
-    if not sampled:
-        return SamplingParams(num_tokens_to_generate=output_length, termination_id=-1, top_k=1)
+def sampling_params(output_length: int, decoding: Decoding = GREEDY, seed: int | None = None) -> SamplingParams:
+    sampling: dict[str, Any] = {"temperature": decoding.temperature, "top_p": decoding.top_p, "seed": seed}
     return SamplingParams(
         num_tokens_to_generate=output_length,
-        termination_id=-1,
-        temperature=TEMPERATURE,
-        top_p=TOP_P,
-        return_log_probs=True,
-        skip_prompt_log_probs=True,
+        termination_id=-1 if decoding.stop_token is None else decoding.stop_token,
+        return_log_probs=decoding.log_probs,
+        skip_prompt_log_probs=decoding.log_probs,
+        **(sampling if decoding.temperature else {"top_k": 1}),
     )
 
 
-def load_engine(folder: Path, weight_format: str = "bfloat16", device: str = "cpu") -> DynamicInferenceEngine:
+def load_engine(
+    folder: Path, weight_format: str = "bfloat16", device: str = "cpu", **options: Any
+) -> DynamicInferenceEngine:
     return DynamicInferenceEngine.from_pretrained(
         str(folder),
         device=device,
@@ -33,7 +34,8 @@ def load_engine(folder: Path, weight_format: str = "bfloat16", device: str = "cp
         # Without bf16 arithmetic, a model that transformers runs gets float32.
         dtype="bfloat16" if device == "cuda" or has_bf16_arithmetic() else "auto",
         max_batch_size=MAX_CONCURRENT_REQUESTS,
-        quantization="int8" if weight_format == "int8" else None,
+        quantization=None if weight_format == "bfloat16" else weight_format,
+        **options,
     )
 
 
@@ -47,19 +49,27 @@ async def read_streams(engine: DynamicInferenceEngine, requests: list[Request]) 
 
 class TideloopRunner(Runner):
     def __init__(self, folder: Path, weight_format: str, device: str) -> None:
-        self._engine = load_engine(folder, weight_format, device)
+        # Chat prompts share their system message, which the peers are made to compute each time too.
+        self._engine = load_engine(folder, weight_format, device, prefix_cache_bytes=0)
         self.description = self._engine.description
 
-    def generate(self, requests: list[Request], sampled: bool) -> list[Completion]:
+    def generate(self, requests: list[Request], decoding: Decoding) -> list[Completion]:
         finished = threading.Event()
         threading.Thread(target=self._watch_kv_use, args=(finished,), daemon=True).start()
-        params = [sampling_params(request.output_length, sampled) for request in requests]
+        # Seeded by the prompt, so that speculation is timed on the same answer as plain decoding.
+        params = [sampling_params(length, decoding, seed=sum(prompt)) for prompt, length in requests]
         results = self._engine.generate([request.prompt for request in requests], params)
         finished.set()
         if error := next((result.error for result in results if result.error), None):
             raise RuntimeError(f"a request failed: {error}")
         return [
-            Completion(len(r.generated_tokens), len(r.generated_log_probs or ()), list(r.token_times)) for r in results
+            Completion(
+                length=len(result.generated_tokens),
+                log_prob_count=len(result.generated_log_probs or ()),
+                token_times=list(result.token_times),
+                stopped=result.generated_tokens[-1] == decoding.stop_token,
+            )
+            for result in results
         ]
 
     def close(self) -> None:

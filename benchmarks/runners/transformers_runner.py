@@ -9,7 +9,7 @@ import transformers
 
 from benchmarks.machine import usable_cores
 from benchmarks.runners.base import Completion, Runner
-from benchmarks.workloads import MAX_CONCURRENT_REQUESTS, TEMPERATURE, TOP_P, Request
+from benchmarks.workloads import MAX_CONCURRENT_REQUESTS, Decoding, Request
 
 
 class _StepClock(transformers.generation.BaseStreamer):
@@ -49,27 +49,29 @@ class TransformersRunner(Runner):
         self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(self._folder, dtype=dtype)
         self._model.to(self._device).generation_config.eos_token_id = None
 
-    def generate(self, requests: list[Request], sampled: bool) -> list[Completion]:
+    def generate(self, requests: list[Request], decoding: Decoding) -> list[Completion]:
         # A batch runs until its longest request ends, so requests of similar length go together.
         order = sorted(range(len(requests)), key=lambda index: requests[index].output_length)
         done: dict[int, Completion] = {}
         for start in range(0, len(order), MAX_CONCURRENT_REQUESTS):
             batch = order[start : start + MAX_CONCURRENT_REQUESTS]
-            done.update(zip(batch, _run_batch(self._model, [requests[i] for i in batch], sampled), strict=True))
+            done.update(zip(batch, _run_batch(self._model, [requests[i] for i in batch], decoding), strict=True))
         return [done[index] for index in range(len(requests))]
 
 
 @torch.inference_mode()
-def _run_batch(model: Any, requests: list[Request], sampled: bool) -> list[Completion]:
+def _run_batch(model: Any, requests: list[Request], decoding: Decoding) -> list[Completion]:
     width = max(len(request.prompt) for request in requests)
     padded = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt, _ in requests], device=model.device)
-    sampling = {"temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0, "output_logits": True}
+    sampled = decoding.temperature > 0
+    sampling = {"temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": 0}
     clock = _StepClock()
     output = model.generate(
         padded.clamp(min=0),
         attention_mask=(padded >= 0).long(),
         max_new_tokens=max(request.output_length for request in requests),
         do_sample=sampled,
+        output_logits=decoding.log_probs,
         streamer=clock,
         return_dict_in_generate=True,
         **(sampling if sampled else {}),

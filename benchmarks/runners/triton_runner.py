@@ -10,8 +10,9 @@ import uvloop
 from tokenizers import Tokenizer
 
 from benchmarks.runners.base import Completion, Runner
-from benchmarks.runners.launcher import LOOPBACK, MODEL_NAME, Launcher
-from benchmarks.workloads import Request
+from benchmarks.runners.launcher import MODEL_NAME, Launcher
+from benchmarks.runners.loopback import LOOPBACK
+from benchmarks.workloads import Decoding, Request
 from deploy.triton_client import TritonAddress, connect
 
 
@@ -48,7 +49,7 @@ class TritonRunner(Runner):
         if [self._tokenizer.encode(text).ids for text in self._texts] != [r.prompt for r in requests]:
             raise RuntimeError("as text, these prompts would reach the model as different tokens")
 
-    def generate(self, requests: list[Request], sampled: bool) -> list[Completion]:
+    def generate(self, requests: list[Request], decoding: Decoding) -> list[Completion]:
         return [Completion(length=len(text.encode().split())) for text in uvloop.run(self._infer_all(requests))]
 
     def close(self) -> None:

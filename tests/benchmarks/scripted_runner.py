@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from benchmarks.runners.base import Completion, Runner
-from benchmarks.workloads import Request
+from benchmarks.workloads import Decoding, Request
 
 
 class ScriptedRunner(Runner):
@@ -17,12 +17,16 @@ class ScriptedRunner(Runner):
         self._child = subprocess.Popen(["sleep", "60"], stdin=subprocess.DEVNULL)  # left running on purpose
         self.description = str(self._child.pid)
 
-    def generate(self, requests: list[Request], sampled: bool) -> list[Completion]:
+    def generate(self, requests: list[Request], decoding: Decoding) -> list[Completion]:
         if self._behavior == "crashes":
             raise RuntimeError("out of cheese")
         if self._behavior == "hangs":
             time.sleep(60)
         if self._behavior == "drops a request":
             requests = requests[1:]
+        if self._behavior == "meets a stop token":
+            self.drafted_tokens += 4
+            self.accepted_tokens += 1
+            return [Completion(2, stopped=True) for _ in requests]
         missing = int(self._behavior == "stops early")
         return [Completion(request.output_length - missing) for request in requests]

@@ -35,10 +35,16 @@ def test_an_engine_that_runs_past_the_deadline_is_dropped(run):
     [
         (["--engines=other"], "must be among tideloop,"),
         (["--engines=tideloop-triton:single"], "tideloop-triton runs only mixed"),
+        (["--engines=ik"], "ik is not installed; set TIDELOOP_IK_SERVER"),
+        (["--workloads=other"], "must be among single,"),
+        (["--workloads=single:0"], "single:0: the number of rounds must be a positive integer"),
+        (["--workloads=chat", "--models=1b"], "chat runs only on the models 135m and 360m"),
+        (["--workloads=edit:5", "--prompts=5"], "edit has only 24 prompts"),
         (["--device=cuda", "--engines=llamacpp"], "on cuda must be among tideloop, transformers"),
     ],
 )
-def test_an_engine_that_cannot_run_is_refused(capsys, flags, message):
+def test_what_cannot_run_is_refused(monkeypatch, capsys, flags, message):
+    monkeypatch.delenv("TIDELOOP_IK_SERVER", raising=False)
     with pytest.raises(SystemExit, match="2"):
         command.main(flags)
     assert message in capsys.readouterr().err

@@ -29,7 +29,7 @@ def verdict(results: Results, name: str) -> Verdict:
 
 def test_latencies_come_from_each_requests_own_tokens() -> None:
     completions = [Completion(3, token_times=[11, 12, 13]), Completion(3, token_times=[15, 16, 20])]
-    measurement = Measurement.of(completions, start=10, seconds=12, peak_memory_bytes=0, peak_kv_bytes=0)
+    measurement = Measurement.of(completions, arrivals=[10, 10], seconds=12, peak_memory_bytes=0, peak_kv_bytes=0)
     assert (measurement.tokens_per_second, measurement.first_token_p50, measurement.token_gap_p50) == (
         0.5,
         3,
@@ -44,7 +44,13 @@ def test_latencies_come_from_each_requests_own_tokens() -> None:
 )
 def test_batch_is_judged_against_the_best_16_bit_peer(ours: float, peer: float, status: str) -> None:
     speeds = {"tideloop": [1, ours, 999], "openvino": [peer], "llamacpp": [50], "llamacpp-q8": [900]}
-    assert verdict(batch_results(speeds), "batch ÷ best peer").status == status
+    assert verdict(batch_results(speeds), "batch ÷ best peer but ik").status == status
+
+
+@pytest.mark.parametrize(("ours", "peer", "status"), [(200, 100, "met"), (200, 190, "missed")])
+def test_ik_is_outside_the_ratio_but_must_be_beaten_at_the_limit(ours: float, peer: float, status: str) -> None:
+    results = batch_results({"tideloop": [ours], "openvino": [peer], "ik": [210]})
+    assert verdict(results, "batch ÷ best peer but ik").status == status
 
 
 @pytest.mark.parametrize(("megabytes", "status"), [(1220, "met"), (1225, "missed")])
@@ -54,7 +60,7 @@ def test_memory_allows_for_the_weights_and_the_kv_in_use(megabytes: int, status:
     assert verdict(results, "memory, tideloop").status == status
 
 
-@pytest.mark.parametrize(("speed", "status"), [(85, "met"), (84, "missed")])
+@pytest.mark.parametrize(("speed", "status"), [(90, "met"), (89, "missed")])
 def test_the_openai_api_is_judged_against_the_engine_in_process(speed: float, status: str) -> None:
     results = batch_results({"tideloop": [100], "tideloop-openai": [speed]})
     results.series = [replace(series, workload="mixed") for series in results.series]
@@ -70,7 +76,7 @@ def test_gpt2_has_one_target() -> None:
 def test_a_later_run_replaces_a_series_and_the_ratio_says_so() -> None:
     first = batch_results({"tideloop": [10, 10], "openvino": [100]})
     combined = first.updated_with(batch_results({"tideloop": [160], "openvino": []}, run="second"))
-    assert verdict(combined, "batch ÷ best peer").measured == "1.60x openvino, 60% of the limit (separate runs)"
+    assert verdict(combined, "batch ÷ best peer but ik").measured == "1.60x openvino, 60% of the limit (separate runs)"
     with pytest.raises(ValueError, match="different hardware"):
         first.updated_with(replace(first, hardware="another CPU"))
 
