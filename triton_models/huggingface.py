@@ -77,7 +77,7 @@ class HuggingFaceLLMDeploy(NemoDeployable):
         self.hf_model_id_path = hf_model_id_path
         self.hf_peft_model_id_path = hf_peft_model_id_path
         self.task = task
-        if self.tokenizer is None:
+        if engine.tokenizer.pretrained is None:
             self.close()
             raise ValueError("this model has no tokenizer; pass tokenizer or tokenizer_id_path")
 

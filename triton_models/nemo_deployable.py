@@ -4,11 +4,13 @@ import dataclasses
 import json
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
 from engine import InferenceEngine
 from engine.config import EngineConfig
 from engine.execution.prepare import MAX_CHARACTERS_PER_TOKEN
+from engine.text.lazy_tokenizer import as_transformers
 from triton_models import nemo
 from triton_models.errors import TritonError
 from triton_models.generate_override import complete_through
@@ -33,7 +35,11 @@ class NemoDeployable(LLMDeployable):
         except Exception:
             engine.close()
             raise
-        self.tokenizer = engine.tokenizer.pretrained
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """Of transformers, or None."""
+        return as_transformers(self.engine.tokenizer.pretrained)
 
     def close(self) -> None:
         self.engine.close()

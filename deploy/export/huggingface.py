@@ -18,6 +18,7 @@ from engine.backends.transformers.loading import load_module
 from engine.config import EngineConfig
 from engine.models.checkpoint import Checkpoint, ModelSource
 from engine.models.huggingface import FolderReader, MemoryReader, read_tokenizer
+from engine.text.lazy_tokenizer import as_transformers
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def write_huggingface(
 ) -> None:
     options = EngineConfig(tokenizer=tokenizer, adapter=adapter, trust_remote_code=trust_remote_code)
     checkpoint = Checkpoint(model, options)
-    pretrained = checkpoint.load_tokenizer()
+    pretrained = as_transformers(checkpoint.load_tokenizer())
     copy.deepcopy(checkpoint.config).save_pretrained(folder)
     _copy_other_files(checkpoint, folder, trust_remote_code)
     if pretrained is not None:

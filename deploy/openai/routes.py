@@ -31,6 +31,7 @@ from deploy.openai.responses.store import ResponseStore
 from deploy.openai.run import Run
 from deploy.openai.strict_json import StrictJsonRoute
 from engine import InferenceEngine
+from engine.text.lazy_tokenizer import class_name
 
 MAX_DETOKENIZED = 2**17
 # Large prompts and replies have threads of their own, so that no small request waits behind them.
@@ -142,7 +143,7 @@ class Routes:
         """With this, lm-eval needs no tokenizer of its own."""
         names = ("bos_token", "eos_token", "pad_token", "chat_template")
         pretrained = self._tokenizer.pretrained
-        kind = None if pretrained is None else type(pretrained).__name__
+        kind = None if pretrained is None else class_name(pretrained)
         return {"tokenizer_class": kind, **{name: getattr(pretrained, name, None) for name in names}}
 
     async def health(self) -> Json:
@@ -171,7 +172,7 @@ class Routes:
             tokens = chat_tokens(self._tokenizer, body, self._engine.chat_template.prepare(chat_request(body)).tokens)
         else:
             tokens = encode_prompt(self._engine, body.prompt, body.add_special_tokens is not False)
-        names = self._tokenizer.pretrained.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+        names = self._tokenizer.token_names(tokens) if body.return_token_strs else None
         limit = self._engine.max_seq_len
         return to_json({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names})
 

@@ -1,6 +1,5 @@
 """Turns a conversation and its tools into a prompt, whatever the model's chat template knows of tools."""
 
-import inspect
 import json
 from functools import cached_property
 from typing import Any, get_args
@@ -23,6 +22,7 @@ from engine.errors import InvalidRequestError, PromptTooLongError, describe
 from engine.execution.prepare import MAX_CHARACTERS_PER_TOKEN
 from engine.schemas.limits import time_limit
 from engine.text.chat_template import JinjaTemplate, Json
+from engine.text.lazy_tokenizer import template_arguments
 from engine.text.tokenizer import Tokenizer
 
 EFFORTS = get_args(Effort)
@@ -124,7 +124,7 @@ class ChatTemplate:
         variables = dict(request.chat_template_kwargs or {})
         if variables and self.tokenizer.pretrained is not None:
             # These would steer transformers, not the template: `chat_template` would run the client's own.
-            reserved = {*inspect.signature(self.tokenizer.pretrained.apply_chat_template).parameters} - {"documents"}
+            reserved = template_arguments(self.tokenizer.pretrained) - {"documents"}
             if clashes := variables.keys() & {*reserved, "messages", "self", "conversations"}:
                 raise InvalidRequestError(f"chat_template_kwargs.{min(clashes)}", "is not a template variable")
         if request.continue_final_message and request.add_generation_prompt:

@@ -1,5 +1,6 @@
 """The one description of a decoder. The Python decoder and the C++ decoder are both built from it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,11 +122,16 @@ def _mlp(config: Any, index: int) -> DenseMlp | Experts:
 
 
 def _rope(config: Any, head_size: int) -> Rope:
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
     rope = config.rope_parameters
-    if rope["rope_type"] == "default":
-        frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
-    else:
+    if rope["rope_type"] not in ("default", "llama3"):
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # seconds to import
+
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    return Rope(tuple(frequencies.tolist()), scale)
+        return Rope(tuple(frequencies.tolist()), scale)
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
+    if rope["rope_type"] == "llama3":
+        # A frequency that turns often within the original length is kept, and one that turns seldom is slowed.
+        turns = rope["original_max_position_embeddings"] / (2 * math.pi / frequencies)
+        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
+        frequencies = (1 - kept) * frequencies / rope["factor"] + kept * frequencies
+    return Rope(tuple(frequencies.tolist()), 1.0)

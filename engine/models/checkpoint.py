@@ -17,6 +17,7 @@ from engine.models.files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, find_folder, fir
 from engine.models.huggingface import MODEL_FILES, FolderReader, MemoryReader, read_tokenizer
 from engine.models.megatron import is_megatron
 from engine.models.reader import ModelReader
+from engine.text.lazy_tokenizer import as_transformers
 
 ModelSource = str | os.PathLike[str] | torch.nn.Module
 
@@ -34,11 +35,19 @@ class Checkpoint:
             self.name, self.reader = os.fspath(model), self._open(os.fspath(model))
         else:
             self.name, self.reader = type(model).__name__, MemoryReader(model, options.trust_remote_code)
-        self.config, self.tensors = self.reader.config, self.reader.tensors
-        require_causal(self.name, self.config, self.reader.has_own_code)
-        self.text_config = self.config.get_text_config(decoder=True)
+        self.tensors = self.reader.tensors
+        plain = self.reader.plain_config if isinstance(self.reader, FolderReader) else None
+        # These two have the values of `config` that the engine reads, if possible without importing transformers.
+        self.model_config = plain or self.config
+        require_causal(self.name, self.model_config, self.reader.has_own_code)
+        self.text_config = plain or self.config.get_text_config(decoder=True)
         with reading(f"the configuration of {self.name}"):
             self.vocab_size: int = self.text_config.vocab_size
+
+    @property
+    def config(self) -> Any:
+        """Of transformers."""
+        return self.reader.config
 
     def reopen(self) -> "Checkpoint":
         """What the same paths hold now. Neither the hub nor the working directory is asked again."""
@@ -46,7 +55,7 @@ class Checkpoint:
 
     def settings(self) -> dict[str, Any]:
         """Those that two versions of one model share."""
-        settings = {"model_type": self.config.model_type} | self.text_config.to_dict()
+        settings = {"model_type": self.config.model_type} | self.config.get_text_config(decoder=True).to_dict()
         return {name: value for name, value in settings.items() if not _SET_BY_TRAINING.search(name)}
 
     def load_tokenizer(self) -> Any:
@@ -59,7 +68,7 @@ class Checkpoint:
     def eos_ids(self, tokenizer: Any) -> tuple[int, ...]:
         """Every id that ends a text, the tokenizer's own first."""
         ids = self.reader.generation_config.get("eos_token_id")
-        for config in (self.config, self.text_config):
+        for config in (self.model_config, self.text_config):
             ids = getattr(config, "eos_token_id", None) if ids is None else ids
         ids = [getattr(tokenizer, "eos_token_id", None), *(ids if isinstance(ids, list) else [ids])]
         return tuple(i for i in dict.fromkeys(ids) if isinstance(i, int) and 0 <= i < self.vocab_size)
@@ -105,10 +114,13 @@ class Checkpoint:
 
     @cached_property
     def _given_tokenizer(self) -> Any:
+        given, trusted = as_transformers(self._options.tokenizer), self._options.trust_remote_code
+        if given is None:
+            return None
+
         from transformers import PreTrainedTokenizerBase
 
-        given, trusted = self._options.tokenizer, self._options.trust_remote_code
-        if isinstance(given, PreTrainedTokenizerBase | None):
+        if isinstance(given, PreTrainedTokenizerBase):
             return copy.deepcopy(given)  # using it resets its padding and truncation
         if not isinstance(given, str | os.PathLike):
             raise ValueError(f"tokenizer must be a hub id, a folder or a transformers tokenizer; got {type(given)}")

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import ModelLoadError
-from engine.models.files import read_json, reading
+from engine.models.files import reading
 
 UNSTATED_SEQ_LEN = 8192  # the default for a model with no limit of its own, such as BLOOM or Mamba
 _LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
 _GENERATING_CLASSES = ("CausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-def read_config(folder: Path, trust_remote_code: bool) -> Any:
+def read_config(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> Any:
+    """`settings` are those in the folder's `config.json`."""
     import transformers  # seconds to import, so not before it is needed
 
     path = folder / "config.json"
-    settings = read_json(path)
     # transformers reads only plain UTF-8, which is not how every editor saves the file.
     with reading(path), tempfile.NamedTemporaryFile(suffix=".json", buffering=0) as plain:
         plain.write(json.dumps(settings).encode())

@@ -4,25 +4,16 @@ import ctypes
 import json
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from fnmatch import filter as matching
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, model_info, resolve_revision, snapshot_download
-from huggingface_hub.errors import RepositoryNotFoundError
-from huggingface_hub.utils.tqdm import tqdm
-
 from engine.errors import ModelLoadError, describe
 
-HUB_TIMEOUT_SECONDS = 10
-PARALLEL_DOWNLOADS = 8
 # Each in order of preference: a repository often has the same weights in several forms.
 MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_SMALL_FILES = ("*.json", "*.model", "*.tiktoken", "*.jinja", "merges.txt", "vocab.txt")
 
 _FOREIGN_FORMATS = {
     ("*.nemo", "context/model.yaml", "latest_checkpointed_iteration.txt", "*.distcp"): (
@@ -43,13 +34,6 @@ _FOREIGN_FORMATS = {
         "convert_llama_weights_to_hf.py or convert_mistral_weights_to_hf.py"
     ),
 }
-
-
-class _DelayedBar(tqdm):
-    """Appears only after a second, so a model that is already downloaded loads in silence."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": 1})
 
 
 @contextmanager
@@ -85,44 +69,15 @@ def find_folder(source: str | os.PathLike[str], weights: Sequence[str] = (), *, 
             refuse_foreign(name, [path.name])
         raise ModelLoadError(f"{name!r} is not a folder")
 
-    try:
-        # Unlike the download, this has a time limit.
-        files = [file.rfilename for file in model_info(name, timeout=HUB_TIMEOUT_SECONDS).siblings or ()]
-    except Exception as error:
-        return _downloaded_before(name, error)
-    wanted = [pattern for pattern in weights if matching(files, pattern)][:1]
-    if weights and not wanted:
-        refuse_foreign(name, files)
-    patterns = [*_SMALL_FILES, *wanted, *(["*.py"] if with_code else [])]
-    with reading(f"{name!r} from the Hugging Face hub"):
-        return _download(name, sorted({file for pattern in patterns for file in matching(files, pattern)}))
+    from engine.models.hub import download  # slow to import
 
-
-def _download(name: str, files: list[str]) -> Path:
-    """File by file: where a mirror cannot list a commit, `snapshot_download` returns whatever part is on disk."""
-    if not files:
-        raise ModelLoadError(f"{name} is not a Hugging Face checkpoint: it has no config.json")
-    download = partial(hf_hub_download, name, revision=resolve_revision(name), tqdm_class=_DelayedBar)
-    with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
-        paths = list(pool.map(download, files))
-    return Path(paths[0].removesuffix(files[0]))
+    return download(name, weights, with_code)
 
 
 def refuse_foreign(name: object, files: Sequence[str]) -> None:
     for patterns, explanation in _FOREIGN_FORMATS.items():
         if any(matching(files, pattern) for pattern in patterns):
             raise ModelLoadError(f"{name} is not a Hugging Face checkpoint: it is {explanation}")
-
-
-def _downloaded_before(name: str, cause: Exception) -> Path:
-    try:
-        return Path(snapshot_download(name, allow_patterns="*config.json", local_files_only=True))
-    except (OSError, ValueError):
-        if isinstance(cause, RepositoryNotFoundError):
-            problem = "has no such model, or it is private and needs HF_TOKEN"
-        else:
-            problem = f"did not give it ({describe(cause)})"
-        raise ModelLoadError(f"{name!r} is not a folder, and the Hugging Face hub {problem}") from cause
 
 
 def trim_heap() -> None:

@@ -3,6 +3,7 @@
 import copy
 import logging
 import zipfile
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from safetensors import safe_open
 from engine.errors import ModelLoadError
 from engine.models.configuration import read_config
 from engine.models.files import find_folder, first_file, read_json, reading, refuse_foreign
+from engine.models.plain_config import plain_config
+from engine.models.plain_tokenizer import plain_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -28,13 +31,22 @@ class FolderReader:
             missing = "config.json" if weights else f"weights ({', '.join(MODEL_FILES)})"
             raise ModelLoadError(f"{name} is not a Hugging Face checkpoint: it has no {missing}")
         self.folder, self._trusted = folder, trust_remote_code
-        self.config = read_config(folder, trust_remote_code)
-        self.has_own_code = self._trusted and "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or ())
+        self._settings = read_json(folder / "config.json")
+        self.plain_config = plain_config(self._settings)
+        own_code = getattr(self.plain_config or self.config, "auto_map", None) or ()
+        self.has_own_code = self._trusted and "AutoModelForCausalLM" in own_code
         self.tensors = FileTensors(weights)
         generation = folder / "generation_config.json"
         self.generation_config = read_json(generation) if generation.is_file() else {}
 
+    @cached_property
+    def config(self) -> Any:
+        return read_config(self.folder, self._settings, self._trusted)
+
     def load_tokenizer(self) -> Any:
+        plain = self.plain_config and plain_tokenizer(self.folder, self.plain_config.model_type)
+        if plain is not None or not first_file(self.folder, _TOKENIZER_FILES):
+            return plain
         return read_tokenizer(self.folder, self._trusted, self.config)
 
 

@@ -17,9 +17,12 @@ class Tensors(Protocol):
 class ModelReader(Protocol):
     """Opening one reads no weights."""
 
-    config: Any  # of transformers
     generation_config: dict[str, Any]  # only the settings that the checkpoint states
     has_own_code: bool
+
+    @property
+    def config(self) -> Any:
+        """Of transformers."""
 
     @property
     def tensors(self) -> Tensors: ...

@@ -58,7 +58,7 @@ def missing_from_decoder(checkpoint: Checkpoint) -> str | None:
     """Something that the checkpoint needs and our decoder lacks."""
     if checkpoint.reader.has_own_code:
         return "the model's own code"
-    if feature := unsupported_feature(checkpoint.config):
+    if feature := unsupported_feature(checkpoint.model_config):
         return feature
     if not any(name.startswith("model.layers.") for name in checkpoint.tensors.names):
         return "this naming of tensors"
@@ -72,8 +72,8 @@ class DecoderWeights:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tensors, self._adapter = checkpoint.tensors, checkpoint.adapter
-        self.max_positions: int = checkpoint.config.max_position_embeddings
-        self.architecture = shape = Architecture.from_config(checkpoint.config)
+        self.max_positions: int = checkpoint.model_config.max_position_embeddings
+        self.architecture = shape = Architecture.from_config(checkpoint.model_config)
         self._sizes = {
             "vocabulary": shape.vocab_size,
             "hidden": shape.hidden_size,

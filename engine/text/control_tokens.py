@@ -59,7 +59,7 @@ class ControlTokens:
     def _spelling(self, token: str) -> list[int]:
         if token not in self._spellings:
             ids = self._after_newline(token, self._plain_ids)
-            if self._pretrained.convert_tokens_to_ids(token) in ids:
+            if self._pretrained.get_added_vocab()[token] in ids:
                 raise ValueError(f"the tokenizer cannot spell {token} without making it that token")
             self._spellings[token] = ids
         return self._spellings[token]

@@ -1,9 +1,10 @@
 """Where each token starts in a text, in characters."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from engine.text.detokenizer import Detokenizer
+from engine.text.lazy_tokenizer import LazyTokenizer
 from engine.text.tokenizer import Tokenizer
 
 
@@ -35,14 +36,19 @@ def offsets_in(tokenizer: Tokenizer, text: str, tokens: Sequence[int], add_speci
     """For the tokens that `text` was encoded to. They may not decode to it, as a tokenizer can normalize."""
     if not tokenizer.pretrained.is_fast:  # it keeps no offsets
         return list(map(DecodedOffsets(tokenizer, (), tokenizer.has_text).push, tokens))
-    encoded = tokenizer.pretrained(
-        text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
-    )
+    spans = _spans(tokenizer.pretrained, text, add_special_tokens)
     starts, end = [], 0
-    for first, last in encoded["offset_mapping"][-len(tokens) :]:
+    for first, last in spans[-len(tokens) :]:
         starts.append(min(first, end) if last else end)  # a span can leave out its space, and an added token has none
         end = max(end, last)
     return [
         Offset(start, own.startswith(" ") and (text[start : start + 1] != " " or text[start:stop] == own[1:]))
         for own, start, stop in zip(map(tokenizer.token_text, tokens), starts, [*starts[1:], end], strict=True)
     ]
+
+
+def _spans(pretrained: Any, text: str, add_special_tokens: bool) -> list[tuple[int, int]]:
+    if isinstance(pretrained, LazyTokenizer):  # calling it would load transformers' tokenizer
+        return pretrained.backend_tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
+    encoded = pretrained(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False)
+    return encoded["offset_mapping"]

@@ -75,6 +75,12 @@ class Tokenizer:
             self._token_texts[token] = self.decode([*self.plain_word, token]).removeprefix(self.plain_text)
         return self._token_texts[token]
 
+    def token_names(self, tokens: list[int]) -> list[str]:
+        """As the vocabulary spells them."""
+        if self.pretrained.is_fast:
+            return list(map(self.pretrained.backend_tokenizer.id_to_token, tokens))
+        return self.pretrained.convert_ids_to_tokens(tokens)
+
     def drops_leading_space(self, token: int) -> bool:
         """Whether the token's space only marks the start of a word, and so is no part of a text that it starts."""
         return self.token_text(token).startswith(" ") and self.decode([token]) != self.token_text(token)
