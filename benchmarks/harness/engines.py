@@ -9,7 +9,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.machine import has_bf16_arithmetic
-from benchmarks.peers import IK_SERVER_VARIABLE, peer_program, peers_folder, ready_marker, worker_environment
+from benchmarks.peers import (
+    GGUF_DRAFT_FORMAT,
+    IK_SERVER_VARIABLE,
+    peer_program,
+    peers_folder,
+    ready_marker,
+    worker_environment,
+)
 from benchmarks.workloads import NATURAL_WORKLOADS, WORKLOAD_NAMES, WORKLOADS
 
 OURS = "tideloop"
@@ -51,7 +58,7 @@ class Engine:
     @property
     def missing(self) -> str | None:
         """What the user must do before it can run."""
-        if self.is_ik and not shutil.which(os.environ.get(IK_SERVER_VARIABLE, "")):
+        if self.is_ik and not os.path.isfile(os.environ.get(IK_SERVER_VARIABLE, "")):
             return f"set {IK_SERVER_VARIABLE} to the path of ik_llama.cpp's llama-server"
         if self.peer and not ready_marker(self.peer).exists():
             return f"run `python -m benchmarks.install_peers {self.peer}`"
@@ -115,11 +122,12 @@ def _engines() -> list[Engine]:
         Engine(TRANSFORMERS, _runner("Transformers"), torch_dtype, workloads=tuple(WORKLOADS)),
         llamacpp,
         _speculating(llamacpp, "lookup"),
+        _speculating(llamacpp, "draft", GGUF_DRAFT_FORMAT),
         replace(llamacpp, name=LLAMACPP_Q8, weight_format="q8_0", bits=8),
         replace(llamacpp, name="llamacpp-q4", weight_format="q4_0", bits=4),
         ik,
         _speculating(ik, "lookup"),
-        _speculating(ik, "draft", "q4_0"),
+        _speculating(ik, "draft", GGUF_DRAFT_FORMAT),
         replace(ik, name="ik-q8", weight_format="q8_0", bits=8),
         replace(ik, name="ik-q4", weight_format="q4_0", bits=4),
         openvino,

@@ -11,6 +11,7 @@ from benchmarks.machine import CORES_VARIABLE, usable_cores
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 IK_SERVER_VARIABLE = "TIDELOOP_IK_SERVER"  # the path of ik_llama.cpp's `llama-server`, which no registry has
+GGUF_DRAFT_FORMAT = "q4_0"
 
 PRIVATE_ENVIRONMENT = {
     "DO_NOT_TRACK": "1",

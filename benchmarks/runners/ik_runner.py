@@ -6,12 +6,13 @@ Answers are not streamed, so that the client takes none of the server's cores. T
 import json
 import os
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from benchmarks.machine import usable_cores
-from benchmarks.peers import IK_SERVER_VARIABLE
+from benchmarks.peers import GGUF_DRAFT_FORMAT, IK_SERVER_VARIABLE
 from benchmarks.runners.base import Completion, Runner
 from benchmarks.runners.loopback import LOOPBACK, WITHOUT_PROXY, free_ports, wait_until_healthy
 from benchmarks.workloads import MAX_CONCURRENT_REQUESTS, Decoding, Request
@@ -56,6 +57,7 @@ class IkRunner(Runner):
     def close(self) -> None:
         self._server.kill()
         self._server.wait()
+        self._scratch.cleanup()
 
     def _model_flags(self) -> list[str]:
         return ["--model", str(self._folder / "model.gguf")]
@@ -64,10 +66,11 @@ class IkRunner(Runner):
         (port,) = free_ports(1)
         flags = (
             f"--host {LOOPBACK} --port {port} --threads {usable_cores()} --parallel {slots} --ctx-size {context} "
-            f"--threads-http {slots + 1} {SETTINGS} {NO_PROMPT_CACHE} {self.speculation}"
+            f"--threads-http {slots + 1} --log-disable {SETTINGS} {NO_PROMPT_CACHE} {self.speculation}"
         )
-        command = [os.environ[IK_SERVER_VARIABLE], *self._model_flags(), *flags.split()]
-        self._server = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        command = [os.path.abspath(os.environ[IK_SERVER_VARIABLE]), *self._model_flags(), *flags.split()]
+        self._scratch = tempfile.TemporaryDirectory()  # it leaves a log file in its working folder
+        self._server = subprocess.Popen(command, stdin=subprocess.DEVNULL, cwd=self._scratch.name)
         self._url, self._size = f"http://{LOOPBACK}:{port}", (slots, context)
         wait_until_healthy(self._server, f"{self._url}/health")
 
@@ -77,8 +80,8 @@ class IkRunner(Runner):
             "n_predict": request.output_length,
             "temperature": decoding.temperature,
             "top_p": decoding.top_p,
-            "top_k": 0,
-            "min_p": 0,
+            # Only those asked for, since a filter sorts the vocabulary even when it removes nothing.
+            "samplers": ["temperature", "top_p"] if decoding.top_p < 1 else ["temperature"],
             "n_probs": int(decoding.log_probs),
             "logit_bias": [[token, False] for token in self._ending_tokens if token != decoding.stop_token],
             "cache_prompt": False,
@@ -91,11 +94,15 @@ class IkRunner(Runner):
 
 
 class IkRunnerWithLookup(IkRunner):
-    speculation = "--spec-type ngram-simple:n_max=4"
+    speculation = "--spec-type ngram-simple:n_max=8,ngram_size_n=3"
 
 
 class IkRunnerWithDraft(IkRunner):
-    speculation = "--spec-type draft:n_max=3,p_min=0"
+    speculation = "--spec-type draft:n_max=4,p_min=0"
 
     def _model_flags(self) -> list[str]:
-        return [*super()._model_flags(), "--model-draft", str(self._folder.with_name("gguf-q4_0") / "model.gguf")]
+        return [
+            *super()._model_flags(),
+            "--model-draft",
+            str(self._folder.with_name(f"gguf-{GGUF_DRAFT_FORMAT}") / "model.gguf"),
+        ]
