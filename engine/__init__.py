@@ -1,5 +1,6 @@
 """An inference engine that plain code, any thread and any event loop can call."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -59,4 +60,11 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    # Importing torch makes many objects and little garbage, and each collection would walk them all.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return getattr(importlib.import_module(_LAZY[name]), name)
+    finally:
+        if was_collecting:
+            gc.enable()

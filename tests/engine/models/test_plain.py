@@ -182,8 +182,9 @@ def test_a_caller_gets_the_tokenizer_of_transformers_though_its_files_are_gone(t
 
 def test_generating_imports_no_transformers_and_chatting_none_of_its_models(tiny_model):
     program = """
-import sys
+import gc, sys
 from engine import DynamicInferenceEngine, SamplingParams
+assert gc.isenabled()
 with DynamicInferenceEngine.from_pretrained(sys.argv[1]) as engine:
     params = SamplingParams(num_tokens_to_generate=2, stop_words=["never"], top_n_logprobs=2, return_log_probs=True)
     assert engine.generate(["Hello"], params)[0].generated_text
