@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import llama_cpp as llama
 import numpy as np
@@ -31,7 +32,7 @@ class _Sequence:
 
 
 @cache
-def _sampler(decoding: Decoding) -> llama.llama_sampler_p:
+def _sampler(decoding: Decoding) -> Any:
     chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
     llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_temp(decoding.temperature))
     llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_top_p(decoding.top_p, 1))
