@@ -122,7 +122,6 @@ def _engines() -> list[Engine]:
         Engine(TRANSFORMERS, _runner("Transformers"), torch_dtype, workloads=tuple(WORKLOADS)),
         llamacpp,
         _speculating(llamacpp, "lookup"),
-        _speculating(llamacpp, "draft", GGUF_DRAFT_FORMAT),
         replace(llamacpp, name=LLAMACPP_Q8, weight_format="q8_0", bits=8),
         replace(llamacpp, name="llamacpp-q4", weight_format="q4_0", bits=4),
         ik,

@@ -1,7 +1,6 @@
 """llama.cpp through its C API, with the continuous batching that its own server does."""
 
 import time
-from abc import abstractmethod
 from collections import deque
 from dataclasses import dataclass, field
 from functools import cache
@@ -13,14 +12,12 @@ import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from benchmarks.machine import usable_cores
-from benchmarks.peers import GGUF_DRAFT_FORMAT
 from benchmarks.runners.base import Completion, Runner
 from benchmarks.workloads import MAX_CONCURRENT_REQUESTS, Decoding, Request
 
 TOKENS_PER_CALL = 2048  # llama.cpp's default, which it splits further by itself
 LOOKUP_NGRAM = 3
 LOOKUP_DRAFT_LENGTH = 3
-MODEL_DRAFT_LENGTH = 3
 
 
 @dataclass
@@ -111,8 +108,7 @@ class LlamaCppRunner(Runner):
         return logit_rows
 
     def _feed(self, tokens: list[int], position: int, scored: int) -> None:
-        """Runs tokens of the first slot in place of those from `position` on, and keeps the last `scored` logits."""
-        llama.llama_memory_seq_rm(llama.llama_get_memory(self._context), 0, position, -1)
+        """Runs tokens of the first slot, and keeps the logits of the last `scored`."""
         batch = self._batch
         for row, token in enumerate(tokens):
             batch.token[row], batch.pos[row], batch.logits[row] = token, position + row, row >= len(tokens) - scored
@@ -145,19 +141,21 @@ def _log_prob(logits: np.ndarray, token: int) -> float:
     return float(shifted[token] - np.log(np.exp(shifted).sum()))
 
 
-class _SpeculatingRunner(LlamaCppRunner):
-    """Checks a draft in one batch and keeps the tokens that sampling agrees with, as llama.cpp's server does."""
+class LlamaCppRunnerWithLookup(LlamaCppRunner):
+    """Drafts with the package's prompt lookup, and checks a draft in one batch, as llama.cpp's server does."""
 
-    @abstractmethod
-    def _draft(self, text: list[int], unchanged: int) -> list[int]:
-        """The first `unchanged` tokens are those of the last call's text and draft."""
+    def __init__(self, folder: Path, weight_format: str, device: str) -> None:
+        super().__init__(folder, weight_format, device)
+        self._lookup = LlamaPromptLookupDecoding(LOOKUP_NGRAM, LOOKUP_DRAFT_LENGTH)
+        self.description += f", prompt lookup of {LOOKUP_DRAFT_LENGTH} tokens"
 
     def generate(self, requests: list[Request], decoding: Decoding) -> list[Completion]:
         ((prompt, output_length),) = requests
         text, completion, fed = list(prompt), Completion(), 0
         while not completion.stopped and completion.length < output_length:
-            draft = self._draft(text, fed)[: output_length - completion.length - 1]
+            draft = self._lookup(np.array(text, np.intc)).tolist()[: output_length - completion.length - 1]
             self.drafted_tokens += len(draft)
+            llama.llama_memory_seq_rm(llama.llama_get_memory(self._context), 0, fed, -1)
             self._feed(text[fed:] + draft, fed, scored=len(draft) + 1)
             for row, drafted in enumerate([*draft, None], start=len(text) - fed - 1):
                 text.append(self._choose_token(row, decoding, completion))
@@ -166,36 +164,3 @@ class _SpeculatingRunner(LlamaCppRunner):
                 self.accepted_tokens += 1
             fed = len(text) - 1
         return [completion]
-
-
-class LlamaCppRunnerWithLookup(_SpeculatingRunner):
-    def __init__(self, folder: Path, weight_format: str, device: str) -> None:
-        super().__init__(folder, weight_format, device)
-        self._lookup = LlamaPromptLookupDecoding(LOOKUP_NGRAM, LOOKUP_DRAFT_LENGTH)
-        self.description += f", prompt lookup of {LOOKUP_DRAFT_LENGTH} tokens"
-
-    def _draft(self, text: list[int], unchanged: int) -> list[int]:
-        return self._lookup(np.array(text, np.intc)).tolist()
-
-
-class LlamaCppRunnerWithDraft(_SpeculatingRunner):
-    def __init__(self, folder: Path, weight_format: str, device: str) -> None:
-        super().__init__(folder, weight_format, device)
-        self._drafter = LlamaCppRunner(folder.with_name(f"gguf-{GGUF_DRAFT_FORMAT}"), GGUF_DRAFT_FORMAT, device)
-        self._drafter_position = 0
-        self.description += f", {MODEL_DRAFT_LENGTH} tokens drafted by a {GGUF_DRAFT_FORMAT} copy"
-
-    def prepare(self, requests: list[Request]) -> None:
-        super().prepare(requests)
-        self._drafter.prepare([Request(prompt, length + MODEL_DRAFT_LENGTH) for prompt, length in requests])
-
-    def _draft(self, text: list[int], unchanged: int) -> list[int]:
-        position = min(self._drafter_position, unchanged)
-        draft, unfed = [], text[position:]
-        for _ in range(MODEL_DRAFT_LENGTH):
-            self._drafter._feed(unfed, position, scored=1)
-            position += len(unfed)
-            unfed = [int(self._drafter._logits(len(unfed) - 1).argmax())]
-            draft += unfed
-        self._drafter_position = position
-        return draft
