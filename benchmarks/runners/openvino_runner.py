@@ -68,4 +68,4 @@ class OpenVinoRunner(Runner):
 
 
 class OpenVinoRunnerWithLookup(OpenVinoRunner):
-    draft_length = 4
+    draft_length = 3
