@@ -38,7 +38,7 @@ test: install
 SLOW_FOLDERS := soak cuda transformers megatron export
 SLOW_FILES := accuracy builds sources tensor_parallel ray replica_processes life_cycle scenarios stress docs examples \
   command deploy_pytriton launcher_flags plain_deployables serve_triton served stock_pytriton huggingface fuzz load \
-  large_requests other_tools job resume targets front supervisor real_templates
+  large_requests other_tools job resume targets front supervisor real_templates serve_megatron
 test-quick: install
 	@$(PYTEST) $(SLOW_FOLDERS:%=--ignore-glob='tests*/%') $(SLOW_FILES:%=--ignore-glob='tests*/test_%.py') \
 	  -k 'not slow and not [replicas]' $(ARGS)

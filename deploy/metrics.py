@@ -56,6 +56,8 @@ class Metrics:
             ("replica_deaths", "Copies of the model that died", stats.replica_deaths),
             ("preemptions", "Requests sent back to the queue for lack of KV cache", stats.preemptions),
             ("prefix_hit_tokens", "Prompt tokens that were found in the cache", stats.prefix_hit_tokens),
+            ("drafted_tokens", "Tokens that were guessed ahead and scored", stats.drafted_tokens),
+            ("accepted_tokens", "Drafted tokens that were right", stats.accepted_tokens),
         ):
             yield CounterMetricFamily(f"tideloop_{name}", meaning, value)
 

@@ -14,7 +14,9 @@ class EngineConfig:
     device: Any = "auto"
     dtype: Annotated[Any, one_of("auto", "float32", "bfloat16", "float16")] = "auto"
     backend: Annotated[str, one_of("auto", "cpu", "cuda", "torch", "transformers")] = "auto"
-    quantization: Annotated[str | None, one_of(None, "int8")] = None
+    quantization: Annotated[str | None, one_of(None, "int8", "int4", "w8a8")] = None
+    speculation: Annotated[str, one_of("auto", "off", "lookup", "self")] = "auto"
+    draft_model: Any = None
     max_batch_size: Annotated[int, integer(1, 2**16)] = 64
     max_seq_len: Annotated[int | None, integer(2)] = None
     kv_cache_bytes: Annotated[int | None, integer(1, 2**48)] = None
@@ -22,6 +24,7 @@ class EngineConfig:
     gpu_memory_utilization: Annotated[float, number(0.01, 1)] = 0.9
     max_queued_requests: Annotated[int, integer(1, 2**24)] = 16384
     max_step_tokens: Annotated[int | None, integer(1, 2**16)] = None
+    prefill_slowdown: Annotated[float | None, number(1, 2**16)] = None
     num_threads: Annotated[int | None, integer(1, 1024)] = None
     data_parallel_size: Annotated[int, integer(1, 1024)] = 1
     tensor_parallel_size: Annotated[int, integer(1, 64)] = 1
@@ -36,6 +39,9 @@ class EngineConfig:
         object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
         if not isinstance(self.trust_remote_code, bool):  # the text "false" must not allow it
             raise ValueError(f"trust_remote_code must be True or False; got {self.trust_remote_code!r}")
-        if not isinstance(self.adapter, str | os.PathLike | None):
-            raise ValueError(f"adapter must be a hub id or a folder; got {type(self.adapter)}")
+        for name in ("adapter", "draft_model"):
+            if not isinstance(source := getattr(self, name), str | os.PathLike | None):
+                raise ValueError(f"{name} must be a hub id or a folder; got {type(source)}")
         check_fields(self, EngineConfig)
+        if self.draft_model is not None and self.speculation != "auto":
+            raise ValueError(f"draft_model needs speculation='auto', not {self.speculation!r}")

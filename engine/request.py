@@ -64,6 +64,7 @@ class Request(TokenSequence):
         self.vocab_size = 0
 
         self.drafts: list[Draft] = []  # during a step, for the last of `token_ids`
+        self.may_draft = True
         self.pieces: list[str] = []  # the text that each generated token released
         self.token_times: list[float] = []
         self.batch_changes: list[tuple[float, EventType]] = []  # when it joined the batch, and was evicted
@@ -76,6 +77,11 @@ class Request(TokenSequence):
     @property
     def num_generated(self) -> int:
         return len(self.pieces)
+
+    @property
+    def is_decoding(self) -> bool:
+        """Between steps: whether its newest token is all that is left to compute."""
+        return bool(self.pieces) and self.computed + 1 == len(self.token_ids)
 
     @property
     def scores_prompt(self) -> bool:
@@ -92,21 +98,20 @@ class Request(TokenSequence):
         log_probs: list[list[Any]] = [new.chosen, new.top_ids, new.top_texts, old.chosen, old.top_ids, old.top_texts]
         return [*log_probs, self.logits, self.scores, self.prompt_logits]
 
-    def add_drafts(self, tokens: list[int]) -> None:
-        """Goes on as if these had been sampled, up to one that the grammar bans or that would end it."""
-        guide, penalties = self.guide, self.penalties
-        for token in tokens:
-            if guide is not None and not guide.allows(token):
-                return
-            edits = LogitEdits()
-            if penalties is not None:
-                penalties.write(self.token_ids, edits)
-            self.token_ids.append(token)
-            change = penalties.observe(self.token_ids) if penalties else None
-            self.drafts.append(Draft(edits, guide.mask if guide else b"", change))
-            if guide is not None and not guide.consume(token):
-                self.take_back_token()
-                return
+    def add_draft(self, token: int) -> bool:
+        """Goes on as if it had been sampled, unless the grammar bans it or would end with it."""
+        guide, penalties, edits = self.guide, self.penalties, LogitEdits()
+        if guide is not None and not guide.allows(token):
+            return False
+        if penalties is not None:
+            penalties.write(self.token_ids, edits)
+        self.token_ids.append(token)
+        change = penalties.observe(self.token_ids) if penalties else None
+        self.drafts.append(Draft(edits, guide.mask if guide else b"", change))
+        if guide is not None and not guide.consume(token):
+            self.take_back_token()
+            return False
+        return True
 
     def take_back_token(self) -> None:
         """Undoes the last draft in the penalties and the grammar. `Scheduler.rewind` calls it."""

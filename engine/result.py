@@ -140,3 +140,6 @@ class EngineStats:
     replicas: int = 1  # that are up
     replica_deaths: int = 0
     prefill_tokens: int = 0  # prompt tokens that were computed, and what preemption made it compute again
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those
+    drafters: tuple[str, ...] = ()  # that may be used: some of "lookup", "self" and "model"

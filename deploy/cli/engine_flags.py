@@ -75,7 +75,19 @@ def _add_engine_group(parser: argparse.ArgumentParser) -> None:
     )
     add("--tool_format", metavar="FORMAT", help="how the model writes tool calls (default: read from its template)")
     add("--reasoning_format", metavar="FORMAT", help="how it marks its reasoning (default: read from its template)")
-    add("--quantization", choices=("int8",), help="store the weights in fewer bits (default: off)")
+    add("--quantization", choices=("int8", "w8a8", "int4"), help="store the weights in fewer bits (default: off)")
+    add(
+        "--speculation",
+        choices=("auto", "off", "lookup", "self"),
+        help="how to guess tokens ahead on a CPU, which never changes an answer (default: auto)",
+    )
+    add("--draft_model", metavar="MODEL", help="a smaller model with the same vocabulary, to make those guesses")
+    add(
+        "--prefill_slowdown",
+        type=float,
+        metavar="FACTOR",
+        help="how many times slower running requests may get while a prompt is read on a CPU (default: 4)",
+    )
     add(
         "--engine",
         choices=("dynamic", "static"),

@@ -74,6 +74,23 @@ class RemoteBackend(Backend, Protocol):
         """Ends them."""
 
 
+@runtime_checkable
+class DraftingBackend(Backend, Protocol):
+    """Optional. Such a backend gives a token the same bits in any batch, and may write a position again."""
+
+    attention_balance: float  # the position at which a token's attention takes as long as its products
+    copy_bytes: int  # of the smaller copy of its weights, which drafts unless there is a draft model
+
+    def use_draft_model(self, weights: Any, /) -> None:
+        """Before `load_weights`. Each block gains a part for that model."""
+
+    def prepare_draft(self) -> bool:
+        """Whether `draft_step` can run. If not, this has built another layer of the copy."""
+
+    def draft_step(self, batch: Batch, rows: SamplingRows) -> Sampled:
+        """`step`, by the draft model or the copy. The copy shares the model's keys and values."""
+
+
 class Forward(NamedTuple):
     """A batch that may go on from tokens that the host has not seen yet."""
 

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from engine.backends.protocol import BLOCK_SIZE, Backend, GpuBackend, RemoteBackend, StepLimits
+from engine.backends.protocol import BLOCK_SIZE, Backend, DraftingBackend, GpuBackend, RemoteBackend, StepLimits
 from engine.backends.select import select_backend, step_limits, transformers_backend
 from engine.backends.trial import cache_budget
 from engine.config import EngineConfig
 from engine.errors import ModelLoadError
 from engine.execution.prepare import Preparer
+from engine.execution.speculation.sources import choose_sources, read_draft_model, refuse_unsupported
 from engine.models.checkpoint import Checkpoint, ModelSource
 from engine.models.configuration import sequence_limit
 from engine.models.weights import DecoderWeights, missing_from_decoder
@@ -31,6 +32,7 @@ class LoadedModel:
     preparer: Preparer
     max_step_tokens: int
     reload_weights: Callable[[], None]  # after the backend has released them
+    drafters: tuple[str, ...] = ()
 
 
 def load_preparer(model: ModelSource, config: EngineConfig) -> Preparer:
@@ -51,8 +53,13 @@ def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
     else:
         backend = select_backend(weights := DecoderWeights(checkpoint), config)
     try:
+        refuse_unsupported(backend, config)
+        if isinstance(backend, DraftingBackend) and config.draft_model is not None:
+            backend.use_draft_model(read_draft_model(checkpoint, config))
         backend.load_weights(weights)
-        pool = _make_pool(backend, config, limits, preparer.vocab_size)
+        drafters = choose_sources(backend, config)
+        set_aside = backend.copy_bytes if isinstance(backend, DraftingBackend) and "self" in drafters else 0
+        pool = _make_pool(backend, config, limits, preparer.vocab_size, set_aside)
         backend.allocate_cache(pool.num_blocks)
     except BaseException:
         if isinstance(backend, RemoteBackend):
@@ -61,7 +68,7 @@ def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
     if (capacity := pool.num_blocks * BLOCK_SIZE) < preparer.max_seq_len:
         logger.warning("The KV cache holds %d tokens, so requests are limited to that length", capacity)
         preparer = replace(preparer, max_seq_len=capacity)
-    return LoadedModel(backend, pool, preparer, limits.tokens, partial(_reload, backend, checkpoint, weights))
+    return LoadedModel(backend, pool, preparer, limits.tokens, partial(_reload, backend, checkpoint, weights), drafters)
 
 
 def _reload(backend: Backend, checkpoint: Checkpoint, first: Checkpoint | DecoderWeights) -> None:
@@ -88,12 +95,15 @@ def _preparer(checkpoint: Checkpoint, config: EngineConfig) -> Preparer:
     return Preparer(Tokenizer(pretrained), checkpoint.vocab_size, max_seq_len, eos_ids, generation_config)
 
 
-def _make_pool(backend: Backend, config: EngineConfig, limits: StepLimits, vocab_size: int) -> BlockPool:
+def _make_pool(
+    backend: Backend, config: EngineConfig, limits: StepLimits, vocab_size: int, set_aside: int
+) -> BlockPool:
+    """`set_aside` is memory that is free now, and will be taken later."""
     if not getattr(backend, "is_paged", True):
         return _size_pool(backend, replace(config, prefix_cache_bytes=0), limits.seq_len)
     if isinstance(backend, GpuBackend) and backend.device.is_gpu and config.kv_cache_bytes is None:
         return _size_gpu_pool(backend, config, limits, vocab_size)
-    return _size_pool(backend, config, limits.seq_len)
+    return _size_pool(backend, config, limits.seq_len, set_aside)
 
 
 def _size_gpu_pool(backend: GpuBackend, config: EngineConfig, limits: StepLimits, vocab_size: int) -> BlockPool:
@@ -109,7 +119,7 @@ def _size_gpu_pool(backend: GpuBackend, config: EngineConfig, limits: StepLimits
     return BlockPool(budget // backend.block_bytes, BLOCK_SIZE, -(-prefix_bytes // backend.block_bytes))
 
 
-def _size_pool(backend: Backend, config: EngineConfig, max_seq_len: int) -> BlockPool:
+def _size_pool(backend: Backend, config: EngineConfig, max_seq_len: int, set_aside: int = 0) -> BlockPool:
     prefix_bytes = config.prefix_cache_bytes
     if prefix_bytes is None:
         prefix_bytes = config.kv_cache_bytes or max(MIN_PREFIX_CACHE_BYTES, backend.weight_bytes // 8)
@@ -118,7 +128,7 @@ def _size_pool(backend: Backend, config: EngineConfig, max_seq_len: int) -> Bloc
         most_useful = config.max_batch_size * -(-max_seq_len // BLOCK_SIZE) + allowance
         on_gpu = isinstance(backend, GpuBackend) and backend.device.is_gpu
         share = KV_SHARE_OF_FREE_MEMORY / (1 if on_gpu else config.data_parallel_size)  # replicas share the host
-        affordable = int(backend.free_memory() * share) // backend.block_bytes
+        affordable = int((backend.free_memory() - set_aside * config.data_parallel_size) * share) // backend.block_bytes
         return BlockPool(max(1, min(most_useful, affordable)), BLOCK_SIZE, allowance)
     if config.kv_cache_bytes < backend.block_bytes:
         raise ValueError(f"kv_cache_bytes must be at least {backend.block_bytes}, the size of one block")

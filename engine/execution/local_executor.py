@@ -1,19 +1,23 @@
-"""Runs requests on the model in this process. `LocalExecutor.step` plans, runs and records one step."""
+"""Runs requests on the model in this process. Each step is planned, run and recorded."""
 
+import time
 from typing import Any
 
-from engine.backends.protocol import OverlappedBackend, RemoteBackend
+from engine.backends.protocol import DraftingBackend, OverlappedBackend, RemoteBackend
 from engine.concurrency.engine_thread import EngineThread
 from engine.config import EngineConfig
 from engine.execution.context import InferenceContext
 from engine.execution.executor import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL, Deliver, Executor, Outcome
 from engine.execution.loading import LoadedModel
-from engine.execution.speculation import Drafter, add_drafts
+from engine.execution.speculation.drafter import Drafter
+from engine.execution.step_cost import StepCost
 from engine.execution.step_inputs import InputBuilder, StepInputs
 from engine.execution.step_outputs import fail, record
 from engine.request import Request
 from engine.result import EngineStats
 from engine.scheduling.scheduler import Plan, Scheduler
+
+PREFILL_SLOWDOWN = 4.0
 
 
 class LocalExecutor(Executor):
@@ -23,26 +27,55 @@ class LocalExecutor(Executor):
         self.scheduler: Scheduler[Request] = scheduler_type(model.pool, config.max_batch_size, model.max_step_tokens)
         self.context = InferenceContext(config.max_batch_size, model.preparer.max_seq_len, self.stats)
         self._builder = InputBuilder(self.context, model.preparer.eos_ids, model.preparer.vocab_size)
-        self._drafter = self.backend if isinstance(self.backend, Drafter) else None
+        self._slowdown, self._drafters = config.prefill_slowdown or PREFILL_SLOWDOWN, model.drafters
+        self._cost: StepCost | None = None
+        self._drafter: Drafter | None = None
+        if isinstance(self.backend, DraftingBackend):
+            self._cost = StepCost(self.backend.attention_balance)
+            if model.drafters:
+                cost = self._cost if config.speculation == "auto" else None
+                self._drafter = Drafter(model.drafters, self.backend, self.scheduler, self._builder, cost)
         self._overlapped = self.backend if isinstance(self.backend, OverlappedBackend) else None
         self._launched: StepInputs | None = None  # its forward pass is queued, and its sampling is not
-        self._steps = self._prefill_tokens = 0
+        self._steps = self._prefill_tokens = self._drafted_tokens = self._accepted_tokens = 0
         self._keeps_stepping = self._step_is_posted = False
 
-    def step(self, drafter: Drafter | None = None) -> list[Outcome]:
+    def step(self) -> list[Outcome]:
+        return self._run(None if self._launched else self._chunks(self.scheduler.plan()))
+
+    def _timed_step(self, cost: StepCost) -> list[Outcome]:
+        """Where nobody counts steps, timing may size the prompt chunks and the drafts. Neither changes an answer."""
+        chunks = self._chunks(self.scheduler.plan(cost.step_tokens(self.scheduler.running, self._slowdown)))
+        if not chunks:
+            return []
+        if self._drafter is not None:
+            planned = sum(chunks.values())
+            try:
+                self._drafter.add_drafts(chunks)
+            except Exception as cause:
+                return fail(self.scheduler.running, cause)
+            self._drafted_tokens += sum(chunks.values()) - planned
+        work, prefill_tokens, started = cost.work(chunks), self._prefill_tokens, time.perf_counter()
+        outcomes = self._run(chunks)
+        if self._prefill_tokens == prefill_tokens:  # a prompt's tokens skip the head, so they would mislead
+            cost.observe(work, time.perf_counter() - started)
+        self._accepted_tokens += sum([len(outcome.tokens[1:]) for outcome in outcomes])
+        return outcomes
+
+    def _run(self, chunks: dict[Request, int] | None) -> list[Outcome]:
         """An overlapped backend also starts the next step's forward pass, which runs while the host does the rest.
 
         Sampling is never started ahead, so penalties and writes to the context apply as they do without overlap.
         """
-        # Plan: who runs how many tokens, in which blocks, and how each row of logits is sampled.
+        # The chunks say who runs how many tokens. Add their blocks, and how each row of logits is sampled.
         launched, self._launched = self._launched, None
-        if (inputs := launched or self._inputs(self.scheduler.plan(), {}, drafter)) is None:
+        if (inputs := launched or self._inputs(chunks, {})) is None:
             return []
         self._steps += 1
         self._prefill_tokens += inputs.prefill_tokens
         rows, following = self._builder.rows(inputs), None
-        if self._overlapped is not None and drafter is None:
-            following = self._inputs(self.scheduler.plan_ahead(inputs.chunks), inputs.chunks, None)
+        if self._overlapped is not None:
+            following = self._inputs(self._chunks(self.scheduler.plan_ahead(inputs.chunks)), inputs.chunks)
 
         # Run: one flat batch goes in, and a token comes out for each row.
         try:
@@ -60,14 +93,17 @@ class LocalExecutor(Executor):
         # Record: wrong drafts are taken back, tokens become text, and stops are found.
         return record(inputs, rows, sampled, self.scheduler, self._builder)
 
-    def _inputs(self, plan: Plan[Request], in_flight: dict[Request, int], drafter: Drafter | None) -> StepInputs | None:
+    def _chunks(self, plan: Plan[Request]) -> dict[Request, int]:
         for request in plan.preempted:
             self.context.evict(request)
         for request in plan.admitted:
             self.context.add(request)
-        if drafter is not None:
-            add_drafts(drafter, self.scheduler, plan.chunks)
-        return self._builder.inputs(plan.chunks, in_flight) if plan.chunks else None
+            if self._drafter is not None:
+                self._drafter.forget(request)
+        return plan.chunks
+
+    def _inputs(self, chunks: dict[Request, int] | None, in_flight: dict[Request, int]) -> StepInputs | None:
+        return self._builder.inputs(chunks, in_flight) if chunks else None
 
     def keep_stepping(self, wanted: bool) -> None:
         self._keeps_stepping = wanted
@@ -79,7 +115,7 @@ class LocalExecutor(Executor):
     def _step_if_wanted(self) -> None:
         self._step_is_posted = False
         if self._keeps_stepping:
-            self._deliver(self.step(self._drafter))
+            self._deliver(self.step() if self._cost is None else self._timed_step(self._cost))
 
     def attach(self, thread: EngineThread, deliver: Deliver) -> None:
         self._thread, self._deliver = thread, deliver
@@ -130,6 +166,9 @@ class LocalExecutor(Executor):
             prefill_tokens=self._prefill_tokens,
             steps=self._steps,
             backend=self.backend.name,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
+            drafters=self._drafters,
         )
 
     def close(self, *, crashed: bool) -> None:

@@ -1,7 +1,7 @@
 """Turns a plan into the arrays that a backend reads."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,6 +37,35 @@ def _int32(values: Sequence[int]) -> np.ndarray:
     return np.array(values, np.int32)
 
 
+def _gather(spans: Mapping[Request, range], with_logits: Callable[[Request, int, int], list[int]]) -> StepInputs:
+    chunks: dict[Request, int] = {}
+    tokens: list[int] = []
+    positions: list[int] = []
+    blocks = array("i")
+    token_starts, block_starts, row_starts = [0], [0], [0]
+    logit_rows: list[int] = []
+    owners: list[Request] = []
+    row_positions: list[int] = []
+    prefill_tokens = 0
+    for request, span in spans.items():
+        start, end, offset = span.start, span.stop, len(tokens) - span.start
+        count = chunks[request] = end - start
+        tokens += request.token_ids[start:end] or [0]  # a placeholder for the token that is being sampled
+        positions += span
+        if start < request.prompt_length or (count > 1 and not request.drafts):
+            prefill_tokens += count
+        blocks += request.blocks
+        for position in with_logits(request, start, end):
+            logit_rows.append(offset + position)
+            owners.append(request)
+            row_positions.append(position)
+        token_starts.append(len(tokens))
+        block_starts.append(len(blocks))
+        row_starts.append(len(logit_rows))
+    batch = Batch(*map(_int32, (tokens, positions, token_starts, blocks, block_starts, logit_rows)))
+    return StepInputs(chunks, batch, row_starts, owners, row_positions, prefill_tokens)
+
+
 class InputBuilder:
     def __init__(self, context: InferenceContext, eos_ids: tuple[int, ...], vocab_size: int) -> None:
         self._columns: Mapping[str, np.ndarray] = context.columns
@@ -45,31 +74,15 @@ class InputBuilder:
 
     def inputs(self, chunks: dict[Request, int], in_flight: Mapping[Request, int]) -> StepInputs:
         """`in_flight` counts the tokens that were launched but are not recorded yet."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        blocks = array("i")
-        token_starts, block_starts, row_starts = [0], [0], [0]
-        logit_rows: list[int] = []
-        owners: list[Request] = []
-        row_positions: list[int] = []
-        prefill_tokens = 0
-        for request, count in chunks.items():
-            start = request.computed + in_flight.get(request, 0)
-            end, offset = start + count, len(tokens) - start
-            tokens += request.token_ids[start:end] or [0]  # a placeholder for the token that is being sampled
-            positions += range(start, end)
-            if start < request.prompt_length or (count > 1 and not request.drafts):
-                prefill_tokens += count
-            blocks += request.blocks
-            for position in self._positions_with_logits(request, start, end):
-                logit_rows.append(offset + position)
-                owners.append(request)
-                row_positions.append(position)
-            token_starts.append(len(tokens))
-            block_starts.append(len(blocks))
-            row_starts.append(len(logit_rows))
-        batch = Batch(*map(_int32, (tokens, positions, token_starts, blocks, block_starts, logit_rows)))
-        return StepInputs(chunks, batch, row_starts, owners, row_positions, prefill_tokens)
+        spans = {
+            request: range(start := request.computed + in_flight.get(request, 0), start + count)
+            for request, count in chunks.items()
+        }
+        return _gather(spans, self._positions_with_logits)
+
+    def draft_inputs(self, spans: Mapping[Request, range]) -> StepInputs:
+        """For a draft model, which samples only after a request's newest token."""
+        return _gather(spans, lambda request, _, end: [end - 1] if end == len(request.token_ids) else [])
 
     def rows(self, inputs: StepInputs) -> SamplingRows:
         """Reads the requests and the context as they are now, so every earlier step must have been recorded."""

@@ -10,7 +10,6 @@ import numpy as np
 from engine.backends.torch.device import DeviceLostError
 from engine.errors import EngineError, InvalidRequestError, StepError, describe
 from engine.execution.executor import Outcome
-from engine.execution.speculation import count_rejected
 from engine.execution.step_inputs import InputBuilder, StepInputs
 from engine.params import SamplingParams
 from engine.request import Request
@@ -54,8 +53,12 @@ def record(
         if request.row < 0:  # it ended while this step was in flight
             continue
         if request.drafts:
-            rejected = count_rejected(request, tokens[first:last])
+            rejected = _count_rejected(request, tokens[first:last])
             scheduler.rewind(request, rejected)
+            if tokens[first] == FAILED:  # a draft's values may have overflowed, which spoils the rows before it too
+                request.may_draft = False
+                outcomes.append(Outcome(request, []))
+                continue
             count, last = count - rejected, last - rejected
         if FAILED in tokens[first:last]:
             outcomes.append(Outcome(request, [], "error", _no_token_error(request.params)))
@@ -78,6 +81,14 @@ def fail(requests: Iterable[Request], cause: Exception) -> list[Outcome]:
     outcomes = [Outcome(request, [], "error", error) for request in requests]
     logger.error("A step failed, and its %d requests with it", len(outcomes), exc_info=cause)
     return outcomes
+
+
+def _count_rejected(request: Request, sampled: list[int]) -> int:
+    """`sampled` has a token for each draft and one more. A failure after a draft is left for the next step to meet."""
+    accepted, drafts = 0, request.token_ids[-len(request.drafts) :]
+    while accepted < len(drafts) and sampled[accepted] == drafts[accepted] and sampled[accepted + 1] != FAILED:
+        accepted += 1
+    return len(drafts) - accepted
 
 
 def _record_logits(request: Request, logits: np.ndarray, position: int, rows: SamplingRows, row: int) -> None:

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 OUTAGE_TIMEOUT = 60.0  # how long accepted requests wait while no replica is up
 MAX_FAILED_STARTS = 3  # in a row, by every replica, before the engine gives up
 
-_COUNTERS = ("preemptions", "prefix_hit_tokens", "prefill_tokens", "steps")
+_COUNTERS = ("preemptions", "prefix_hit_tokens", "prefill_tokens", "steps", "drafted_tokens", "accepted_tokens")
 _GAUGES = ("used_kv_blocks", "cached_kv_blocks", "total_kv_blocks")
 
 

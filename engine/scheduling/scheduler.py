@@ -80,9 +80,10 @@ class Scheduler(Generic[S]):
         if tainted:
             self.pool.forget(sequence.block_keys)
 
-    def plan(self) -> Plan[S]:
+    def plan(self, tokens: int | None = None) -> Plan[S]:
+        """`tokens` may make this step smaller than `max_step_tokens`, but has one for each running sequence."""
         plan: Plan[S] = Plan()
-        budget = self.max_step_tokens
+        budget = min(self.max_step_tokens, tokens or self.max_step_tokens)
         index = 0
         # Only the newest sequence can be in mid-prefill, so every decode gets its token first.
         while index < len(self.running):

@@ -1,33 +1,18 @@
-"""Hands the weights to the C++ decoder, which then runs each step in one call without the GIL."""
+"""Runs each step in one call to the C++ decoder, without the GIL."""
 
-from dataclasses import is_dataclass
+from dataclasses import replace
 from typing import Any
-
-import torch
 
 from engine import host
 from engine.backends.cpu import _native  # type: ignore[attr-defined]
 from engine.backends.cpu.instruction_set import choose_instruction_set
+from engine.backends.cpu.packing import description, formats, pack
 from engine.backends.protocol import Batch
 from engine.models.architecture import Architecture
-from engine.models.linear import Linear
 from engine.models.weights import DecoderWeights
 from engine.sampling.rows import Sampled, SamplingRows
 
-_BYTES_PER_WEIGHT = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
-
-
-def _description(part: Any) -> Any:
-    """The C++ classes have the same names and fields, so one that the C++ lacks raises."""
-    if is_dataclass(part):
-        return getattr(_native, type(part).__name__)(**{name: _description(each) for name, each in vars(part).items()})
-    return list(map(_description, part)) if isinstance(part, tuple) else part
-
-
-def _linear(stored: Linear) -> Any:
-    linear = stored.widened()
-    bias = None if linear.bias is None else linear.bias.float().numpy()
-    return _native.Linear(_native.Format[linear.format], linear.weight.view(torch.uint8).numpy(), bias)
+DRAFT_PRECISION = "int5"
 
 
 class CpuBackend:
@@ -35,47 +20,68 @@ class CpuBackend:
 
     def __init__(self, shape: Architecture, dtype: str, quantization: str | None, num_threads: int | None) -> None:
         self._shape = shape
-        self._format = quantization or dtype
+        self._precision = quantization or dtype
         self._instruction_set = choose_instruction_set()
         # Where both 16-bit formats are widened, float16 costs the same and has three more bits of precision.
         widened = dtype == "bfloat16" and not _native.multiplies_bfloat16(self._instruction_set)
         self._cache_format = _native.Format["float16" if widened else dtype]
         self._threads = num_threads or host.usable_cores()
+        self._draft_model: DecoderWeights | None = None
         self._machine: Any = None
         self._weights: Any = None
         self._decoder: Any = None
+        self._draft_weights: Any = None
+        self._draft_decoder: Any = None
         threads = "1 thread" if self._threads == 1 else f"{self._threads} threads"
-        self.description = f"cpu ({self._instruction_set}, {self._format}, {threads})"
-        self.weight_bytes = shape.parameters * _BYTES_PER_WEIGHT[self._format]
-        self.block_bytes: int = _native.block_bytes(_description(shape), self._cache_format)
+        self.description = f"cpu ({self._instruction_set}, {self._precision}, {threads})"
+        self.weight_bytes: int = _native.weight_bytes(description(shape), formats(self._precision))
+        self.copy_bytes: int = _native.weight_bytes(description(shape), formats(DRAFT_PRECISION))
+        self.block_bytes: int = _native.block_bytes(description(shape), self._cache_format)
+        self.attention_balance = shape.parameters / (2 * len(shape.layers) * shape.num_heads * shape.head_size)
 
     def load_weights(self, source: DecoderWeights, /) -> None:
-        machine = _native.Machine(self._instruction_set, self._threads)
-        weights = _native.Weights(machine, _description(self._shape), _native.Format[self._format])
-        weights.add_embedding([_linear(source.embedding())])
-        weights.add_head([] if self._shape.tied_head else [_linear(source.head())], source.final_norm().tolist())
-        for index in range(len(self._shape.layers)):
-            norms, linears = source.layer(index)
-            weights.add_layer(
-                **{role: norm.tolist() for role, norm in norms.items()},
-                **{role: list(map(_linear, parts)) for role, parts in linears.items()},
-            )
-            del linears  # before the next layer is read
+        machine, draft = _native.Machine(self._instruction_set, self._threads), self._draft_model
+        weights = pack(machine, self._shape, self._precision, source)
+        self._draft_weights = draft and pack(machine, self._draft_shape(draft), DRAFT_PRECISION, draft)
         self._machine, self._weights = machine, weights
 
     def release_weights(self) -> None:
-        self._machine = self._weights = None
+        self._machine = self._weights = self._draft_weights = None
 
     def free_memory(self) -> int:
         return host.free_memory()
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self._decoder = _native.Decoder(self._machine, self._weights, self._cache_format, num_blocks)
+        def decoder(weights: Any) -> Any:
+            return _native.Decoder(self._machine, weights, self._cache_format, num_blocks)
+
+        self._decoder = decoder(self._weights)
+        self._draft_decoder = decoder(self._draft_weights) if self._draft_model else self._decoder
 
     def release_cache(self) -> None:
-        self._decoder = None
+        self._decoder = self._draft_decoder = None
 
     def step(self, batch: Batch, rows: SamplingRows) -> Sampled:
         out = Sampled.empty(rows, self._shape.vocab_size)
-        self._decoder.step(batch, rows, out)
+        self._decoder.step(self._weights, batch, rows, out)
         return out
+
+    def use_draft_model(self, source: DecoderWeights) -> None:
+        self._draft_model = source
+        self.block_bytes += _native.block_bytes(description(source.architecture), self._cache_format)
+
+    def prepare_draft(self) -> bool:
+        if self._draft_weights is None:
+            self._draft_weights = _native.Weights(self._machine, description(self._shape), formats(DRAFT_PRECISION))
+        if self._draft_weights.is_complete():
+            return True
+        self._draft_weights.copy_part(self._weights)
+        return False
+
+    def draft_step(self, batch: Batch, rows: SamplingRows) -> Sampled:
+        out = Sampled.empty(rows, self._shape.vocab_size)
+        self._draft_decoder.step(self._draft_weights, batch, rows, out)
+        return out
+
+    def _draft_shape(self, source: DecoderWeights) -> Architecture:
+        return replace(source.architecture, vocab_size=self._shape.vocab_size)

@@ -8,9 +8,10 @@ namespace tideloop {
 
 constexpr int kLogitSlice = 64;     // rows of logits held at once
 constexpr int kAttentionRows = 24;  // queries that share one pass over the keys and values
+constexpr int kJobsPerThread = 4;   // with fewer attention jobs, threads would wait for each other
 // A larger layer's weights push what was read ahead out of the cache.
 constexpr size_t kReadAheadLayerBytes = 12 << 20;
-constexpr size_t kMostWarmBytes = 256 << 20, kPageBytes = 4096;
+constexpr size_t kMostWarmBytes = 32 << 20, kPageBytes = 4096;
 
 static void require(bool condition) {
   if (!condition) throw std::invalid_argument("the batch is inconsistent");
@@ -18,7 +19,6 @@ static void require(bool condition) {
 
 Decoder::Decoder(Machine& machine, const Weights& weights, Format cache_format, int num_blocks)
     : machine_(machine),
-      weights_(weights),
       shape_(weights.shape),
       cache_format_(cache_format),
       num_blocks_(num_blocks),
@@ -31,9 +31,7 @@ Decoder::Decoder(Machine& machine, const Weights& weights, Format cache_format, 
       gated_(std::ranges::max(shape_.layers, {}, [](const Layer& layer) { return layer.mlp.size; }).mlp.size),
       angles_(shape_.head_size),
       logits_(shape_.vocab_size) {
-  const bool is_complete = !weights.final_norm.empty() && weights.layers.size() == shape_.layers.size();
-  if (!is_complete) throw std::invalid_argument("the weights are not complete");
-  if (cache_format == Format::int8 || (cache_format == Format::bfloat16 && !machine.kernels.encodes_bfloat16)) {
+  if (!is_float(cache_format) || (cache_format == Format::bfloat16 && !machine.kernels.encodes_bfloat16)) {
     throw std::invalid_argument("these kernels cannot read a KV cache in that format");
   }
   logits_.reserve(kLogitSlice);
@@ -42,19 +40,20 @@ Decoder::Decoder(Machine& machine, const Weights& weights, Format cache_format, 
   machine.pool.run(warm_bytes / kPageBytes, [&](int page, int) { cache_.data()[page * kPageBytes] = 0; });
 }
 
-void Decoder::step(const Batch& batch, const SamplingRows& sampling, const Sampled& out) {
+void Decoder::step(const Weights& weights, const Batch& batch, const SamplingRows& sampling, const Sampled& out) {
+  if (!weights.is_complete() || weights.shape != shape_) throw std::invalid_argument("these weights do not fit");
   sampler_.check(sampling, out);
   require(sampling.target.size() == batch.logit_rows.size());
   read_batch(batch);
-  embed(batch);
+  embed(weights.embedding, batch);
   plan_attention();
-  plan_read_ahead();
+  plan_read_ahead(weights);
   for (int index = 0; index < shape_.num_layers(); ++index) {
-    const LayerWeights& layer = weights_.layers[index];
-    normalize(layer.attention_norm, 0, rows(), layer.qkv);
+    const LayerWeights& layer = weights.layers[index];
+    normalize(layer.norms.attention, 0, rows(), layer.qkv);
     layer.qkv.multiply(machine_, normed_, rows(), Epilogue::store, qkv_);
     machine_.read_ahead.stop();
-    cache_keys_and_values(index);
+    cache_keys_and_values(index, layer);
     // From here on, nothing reads a row that needs no logits.
     if (index == shape_.num_layers() - 1) keep_only(batch.logit_rows);
     if (rows() == 0) return;
@@ -69,8 +68,8 @@ void Decoder::step(const Batch& batch, const SamplingRows& sampling, const Sampl
   }
   for (int first = 0; first < rows(); first += kLogitSlice) {
     const int count = least(kLogitSlice, rows() - first);
-    normalize(weights_.final_norm, first, count, weights_.head);
-    weights_.head.multiply(machine_, normed_, count, Epilogue::store, logits_);
+    normalize(weights.final_norm, first, count, weights.head);
+    weights.head.multiply(machine_, normed_, count, Epilogue::store, logits_);
     sampler_.sample(logits_, first, count, sampling, out);
   }
 }
@@ -95,9 +94,10 @@ void Decoder::read_batch(const Batch& batch) {
   }
 }
 
-void Decoder::embed(const Batch& batch) {
+void Decoder::embed(const Matrix& embedding, const Batch& batch) {
   for (Rows* buffer : {&hidden_, &normed_, &qkv_, &mixed_, &gated_, &angles_}) buffer->reserve(rows());
-  machine_.for_each_row(rows(), [&](int row) { weights_.embedding.read_column(batch.tokens[row], hidden_[row]); });
+  machine_.for_each_row(rows(),
+                        [&](int row) { embedding.read_column(machine_.kernels, batch.tokens[row], hidden_[row]); });
   angles_of_ = nullptr;
 }
 
@@ -113,15 +113,21 @@ void Decoder::plan_attention() {
     ++runs_.back().tokens;
     positions = most(positions, token.position + 1);
   }
-  const size_t floats = attention_scratch(longest_run * group, shape_.head_size, round_up(positions, 1024));
-  const size_t bytes = (floats / 32 + 1) * 32 * sizeof(float) * machine_.pool.size();
-  if (bytes > scratch_.size()) scratch_ = Pages(bytes);
+  const int threads = machine_.pool.size(), jobs = shape_.num_kv_heads * runs_.size();
+  segments_ = ceil_div(positions, kSegment);
+  splits_context_ = segments_ > 1 && threads > 1 && jobs < kJobsPerThread * threads;
+  slot_floats_ = segments_ * partial_floats(longest_run * group, shape_.head_size);
+  auto reserve = [](Pages& pages, size_t floats) {
+    if (floats * sizeof(float) > pages.size()) pages = Pages(floats * sizeof(float));
+  };
+  reserve(scratch_, threads * scratch_floats(longest_run * group, shape_.head_size));
+  reserve(partials_, slot_floats_ * (splits_context_ ? jobs : threads));
 }
 
-void Decoder::plan_read_ahead() {
+void Decoder::plan_read_ahead(const Weights& weights) {
   std::vector<int32_t>& wanted = machine_.read_ahead.blocks;
   wanted.clear();
-  if (weights_.bytes() / shape_.num_layers() > kReadAheadLayerBytes) return;
+  if (weights.bytes() / shape_.num_layers() > kReadAheadLayerBytes) return;
   for (const auto [row, tokens] : runs_) {
     const auto [position, blocks] = tokens_[row];
     if (tokens == 1) wanted.insert(wanted.end(), blocks, blocks + ceil_div(position, kBlockTokens));
@@ -152,9 +158,8 @@ HeadCache Decoder::head_cache(int layer, int kv_head) const {
   return {cache_format_, shape_.head_size, cache_.data() + offset, block_bytes(shape_, cache_format_)};
 }
 
-void Decoder::cache_keys_and_values(int index) {
+void Decoder::cache_keys_and_values(int index, const LayerWeights& layer) {
   const Kernels& kernels = machine_.kernels;
-  const LayerWeights& layer = weights_.layers[index];
   const auto& attention = shape_.layers[index].attention;
   const int size = shape_.head_size;
   const bool needs_angles = attention.rope && (!angles_of_ || *angles_of_ != *attention.rope);
@@ -168,7 +173,7 @@ void Decoder::cache_keys_and_values(int index) {
     }
     for (int head = 0; head < shape_.num_heads + shape_.num_kv_heads; ++head) {
       float* values = qkv_[row] + head * size;
-      const Norm& norm = head < shape_.num_heads ? layer.query_norm : layer.key_norm;
+      const Norm& norm = head < shape_.num_heads ? layer.norms.query : layer.norms.key;
       if (attention.qk_norm) kernels.rms_norm(values, norm.data(), shape_.norm_epsilon, size, values);
       if (attention.rope) kernels.rotate(values, angles_[row], angles_[row] + size / 2, size);
     }
@@ -181,20 +186,49 @@ void Decoder::cache_keys_and_values(int index) {
   });
 }
 
-void Decoder::attend(int index) {
-  const int group = shape_.num_heads / shape_.num_kv_heads, window = shape_.layers[index].attention.window;
+AttentionJob Decoder::attention_job(int layer, int task, int slot) const {
+  const int group = shape_.num_heads / shape_.num_kv_heads, window = shape_.layers[layer].attention.window;
+  const int head = task % shape_.num_kv_heads, column = head * group * shape_.head_size;
+  const auto [row, tokens] = runs_[task / shape_.num_kv_heads];  // a block's heads lie side by side
+  float* partials = reinterpret_cast<float*>(partials_.data()) + slot * slot_floats_;
+  return {head_cache(layer, head),
+          tokens_[row].blocks,
+          group,
+          window,
+          tokens_[row].position,
+          tokens,
+          qkv_[row] + column,
+          qkv_.stride,
+          mixed_[row] + column,
+          mixed_.stride,
+          partials};
+}
+
+void Decoder::attend(int layer) {
+  const Kernels& kernels = machine_.kernels;
+  const int jobs = shape_.num_kv_heads * runs_.size();
   const size_t scratch_bytes = scratch_.size() / machine_.pool.size();
-  machine_.pool.run(shape_.num_kv_heads * runs_.size(), [&](int task, int thread) {
-    const int head = task % shape_.num_kv_heads, column = head * group * shape_.head_size;
-    const auto [row, tokens] = runs_[task / shape_.num_kv_heads];  // a block's heads lie side by side
-    machine_.kernels.attend({head_cache(index, head), tokens_[row].blocks, group, window, tokens_[row].position,
-                             tokens, qkv_[row] + column, qkv_.stride, mixed_[row] + column,
-                             mixed_.stride, reinterpret_cast<float*>(scratch_.data() + thread * scratch_bytes)});
+  auto scratch = [&](int thread) { return reinterpret_cast<float*>(scratch_.data() + thread * scratch_bytes); };
+  if (splits_context_) {
+    machine_.pool.run(jobs * segments_, [&](int task, int thread) {
+      const AttentionJob job = attention_job(layer, task / segments_, task / segments_);
+      const int segment = first_segment(job) + task % segments_;
+      if (segment < end_segment(job)) kernels.attend(job, segment, scratch(thread));
+    });
+    machine_.for_each_row(jobs, [&](int task) { kernels.merge_segments(attention_job(layer, task, task)); });
+    return;
+  }
+  machine_.pool.run(jobs, [&](int task, int thread) {
+    const AttentionJob job = attention_job(layer, task, thread);
+    for (int segment = first_segment(job); segment < end_segment(job); ++segment) {
+      kernels.attend(job, segment, scratch(thread));
+    }
+    kernels.merge_segments(job);
   });
 }
 
 void Decoder::feed_forward(const LayerWeights& layer) {
-  normalize(layer.mlp_norm, 0, rows(), layer.gate_up);
+  normalize(layer.norms.mlp, 0, rows(), layer.gate_up);
   const bool narrow = layer.down.takes_bfloat16(machine_.kernels);
   layer.gate_up.multiply(machine_, normed_, rows(), narrow ? Epilogue::gate_to_bfloat16 : Epilogue::gate, gated_);
   if (!narrow) layer.down.encode(machine_, gated_, rows());

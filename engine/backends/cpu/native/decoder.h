@@ -22,7 +22,8 @@ class Decoder {
     return size_t(shape.num_layers()) * shape.num_kv_heads * head_bytes(cache_format, shape.head_size);
   }
 
-  void step(const Batch& batch, const SamplingRows& rows, const Sampled& out);
+  // The weights are the model's own, or a copy of them in other formats.
+  void step(const Weights& weights, const Batch& batch, const SamplingRows& rows, const Sampled& out);
 
  private:
   struct Token {
@@ -37,18 +38,18 @@ class Decoder {
   int rows() const { return tokens_.size(); }
   HeadCache head_cache(int layer, int kv_head) const;
   void read_batch(const Batch& batch);
-  void embed(const Batch& batch);
+  void embed(const Matrix& embedding, const Batch& batch);
   void plan_attention();
-  void plan_read_ahead();
+  void plan_read_ahead(const Weights& weights);
   void keep_only(std::span<const int32_t> kept);
   void normalize(const Norm& weight, int first_row, int count, const Matrix& next);
-  void cache_keys_and_values(int layer);
+  void cache_keys_and_values(int index, const LayerWeights& layer);
+  AttentionJob attention_job(int layer, int task, int slot) const;
   void attend(int layer);
   void feed_forward(const LayerWeights& layer);
 
   Machine& machine_;
-  const Weights& weights_;
-  const Architecture& shape_;
+  const Architecture shape_;
   const Format cache_format_;
   const int num_blocks_;
   Pages cache_;
@@ -58,7 +59,10 @@ class Decoder {
   std::vector<Run> runs_;
   Rows hidden_, normed_, qkv_, mixed_, gated_, angles_, logits_;
   const Rope* angles_of_ = nullptr;  // whose angles are in `angles_`, for this step
-  Pages scratch_;                    // for attention, an equal part for each thread
+  int segments_ = 0;                 // the most that an attention job has
+  bool splits_context_ = false;      // whether each segment is a task of its own
+  size_t slot_floats_ = 0;
+  Pages scratch_, partials_;  // the first has an equal part for each thread, the second a slot for each job at work
 };
 
 }  // namespace tideloop

@@ -61,18 +61,29 @@ struct AttentionJob {
   size_t query_stride;
   float* out;
   size_t out_stride;
-  float* scratch;  // of attention_scratch() floats
+  float* partials;  // of partial_floats() for each segment
 };
 
-LOCAL size_t attention_scratch(int rows, int head_size, int positions) {
-  return size_t(rows) * (2 * round_up(head_size, kPanel) + round_up(positions, kPanel) + 17);
-}
+// Attention is computed for each run of this many positions by itself.
+constexpr int kSegment = 256;
+
+LOCAL int first_visible(int position, int window) { return window ? most(0, position + 1 - window) : 0; }
+LOCAL int first_segment(const AttentionJob& job) { return first_visible(job.first_position, job.window) / kSegment; }
+LOCAL int end_segment(const AttentionJob& job) { return ceil_div(job.first_position + job.tokens, kSegment); }
+
+// A row has the weighted sum of its values, then its largest score and its total weight.
+LOCAL size_t partial_floats(int rows, int head_size) { return size_t(rows) * (round_up(head_size, kPanel) + 16); }
+LOCAL size_t scratch_floats(int rows, int head_size) { return partial_floats(rows, head_size) + rows * kSegment; }
 
 enum class Amount { count, sum };
 
 struct Kernels {
   int tile_rows;
-  bool encodes_bfloat16;  // int8 always needs `encode`
+  bool encodes_bfloat16;  // the integer formats always need `encode`
+  // Up to kGroup inputs of a panel, from and to [input][column]. `values` is zero past `inputs`.
+  void (*pack)(Format format, const float* values, int inputs, char* to);
+  void (*unpack)(Format format, const char* from, int inputs, float* values);
+  void (*read_column)(Format format, const char* panel, int column, int inputs, float* out);
   // Rewrites a row in place, as the multiplier of `format` takes it.
   void (*encode)(Format format, float* row, int size);
   void (*multiply_panel)(const PanelJob& job);
@@ -80,7 +91,9 @@ struct Kernels {
   void (*rotate)(float* head, const float* cos, const float* sin, int head_size);
   // `is_last` says that this step does not fill the next slot.
   void (*write_cache)(const HeadCache& cache, int block, int slot, bool is_last, const float* key, const float* value);
-  void (*attend)(const AttentionJob& job);
+  // Each of a job's segments leaves its results in `partials`, on any thread. Then they are merged.
+  void (*attend)(const AttentionJob& job, int segment, float* scratch);
+  void (*merge_segments)(const AttentionJob& job);
   // The rest take a size that is a multiple of 32.
   bool (*all_finite)(const float* values, int size);
   float (*maximum)(const float* values, int size);

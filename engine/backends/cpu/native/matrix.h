@@ -17,6 +17,8 @@ struct Linear {
   const float* bias;  // or null
 };
 
+using Parts = std::vector<Linear>;  // which share an input, and become one matrix
+
 class Matrix {
  public:
   static size_t bytes(Format format, int outputs, int inputs) {
@@ -28,11 +30,13 @@ class Matrix {
   Matrix(Format format, int outputs, int inputs, char* memory)
       : format_(format), outputs_(outputs), inputs_(inputs), data_(memory) {}
 
-  // Puts the source's outputs at `first_column` onwards. With `interleave` they take every other 16.
-  void pack(Machine& machine, const Linear& source, int first_column = 0, bool interleave = false);
+  // The parts' outputs follow each other, or with `interleave` take turns at 16 columns.
+  void pack(Machine& machine, const Parts& parts, bool interleave = false);
+  // From a matrix of the same shape in another format.
+  void pack(Machine& machine, const Matrix& source);
 
   // One output's weights: an embedding.
-  void read_column(int column, float* out) const;
+  void read_column(const Kernels& kernels, int column, float* out) const;
 
   bool takes_bfloat16(const Kernels& kernels) const { return format_ == Format::bfloat16 && kernels.encodes_bfloat16; }
   // Rewrites inputs in place, as `multiply` takes them.
@@ -42,10 +46,12 @@ class Matrix {
   void multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out) const;
 
  private:
-  bool is_encoded(const Kernels& kernels) const { return format_ == Format::int8 || takes_bfloat16(kernels); }
-  void write_column(int column, const float* values);
-  char* element(int column, int input) const;
-  float* scale(int column, int input) const;
+  bool is_encoded(const Kernels& kernels) const { return !is_float(format_) || takes_bfloat16(kernels); }
+  char* at(int panel, int input) const {
+    return data_ + panel * panel_bytes(format_, inputs_) + panel_bytes(format_, input);
+  }
+  template <class Read>
+  void fill(Machine& machine, const Read& read);
 
   Format format_ = Format::float32;
   int outputs_ = 0;

@@ -19,8 +19,8 @@ using FloatMatrix = Array<float, nb::ndim<2>>;
 using ByteMatrix = Array<const uint8_t, nb::ndim<2>>;  // NumPy lacks most of our formats
 
 static void make_linear(Linear* linear, Format format, ByteMatrix weight, std::optional<Array<const float>> bias) {
-  const size_t outputs = weight.shape(0), inputs = weight.shape(1) / element_bytes(format);
-  if (format == Format::int8 || !outputs || !inputs || (bias && bias->size() != outputs))
+  const size_t outputs = weight.shape(0), inputs = weight.shape(1) * 8 / weight_bits(format);
+  if (!is_float(format) || !outputs || !inputs || (bias && bias->size() != outputs))
     throw nb::value_error("not a linear layer");
   new (linear) Linear{format, int(outputs), int(inputs), weight.data(), bias ? bias->data() : nullptr};
 }
@@ -50,14 +50,14 @@ static Sampled sampled(nb::handle out) {
   return {field("tokens"), field("log_probs"), field("top_tokens"), field("top_log_probs"), field("logits")};
 }
 
-static void step(Decoder& decoder, nb::handle batch, nb::handle rows, nb::handle out) {
+static void step(Decoder& decoder, const Weights& weights, nb::handle batch, nb::handle rows, nb::handle out) {
   auto field = [&](const char* name) { return Field{batch, name}; };
   const Batch flat{field("tokens"), field("positions"),    field("token_starts"),
                    field("blocks"), field("block_starts"), field("logit_rows")};
   const SamplingRows sampling = sampling_rows(rows);
   const Sampled results = sampled(out);
   nb::gil_scoped_release released;
-  decoder.step(flat, sampling, results);
+  decoder.step(weights, flat, sampling, results);
 }
 
 static Rows rows_of(const FloatMatrix& matrix) {
@@ -75,7 +75,7 @@ static void multiply(Machine& machine, Format format, const Linear& source, Floa
   }
   const Pages pages(Matrix::bytes(format, source.outputs, source.inputs));
   Matrix matrix(format, source.outputs, source.inputs, pages.data());
-  matrix.pack(machine, source);
+  matrix.pack(machine, Parts{source});
   const Rows inputs = rows_of(in), results = rows_of(out);
   matrix.encode(machine, inputs, count);
   matrix.multiply(machine, inputs, count, Epilogue::store, results);
@@ -98,7 +98,12 @@ NB_MODULE(_native, module) {
       .value("float32", Format::float32)
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
-      .value("int8", Format::int8);
+      .value("int8", Format::int8)
+      .value("w8a8", Format::w8a8)
+      .value("int4", Format::int4)
+      .value("int5", Format::int5);
+  nb::class_<Formats>(module, "Formats")
+      .def(nb::init<Format, Format, Format, Format, Format>(), "head"_a, "qkv"_a, "output"_a, "gate_up"_a, "down"_a);
   nb::class_<Machine>(module, "Machine").def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a);
   nb::class_<Rope>(module, "Rope").def(nb::init<std::vector<float>, float>(), "frequencies"_a, "scale"_a);
   nb::class_<Attention>(module, "Attention")
@@ -113,14 +118,17 @@ NB_MODULE(_native, module) {
       .def("__init__", make_linear, "format"_a, "weight"_a.noconvert(), "bias"_a.noconvert().none(),
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
   nb::class_<Weights>(module, "Weights")
-      .def(nb::init<Machine&, Architecture, Format>(), nb::keep_alive<1, 2>())
+      .def(nb::init<Machine&, Architecture, Formats>(), nb::keep_alive<1, 2>())
       .def("add_layer", &Weights::add_layer, "qkv"_a, "output"_a, "gate_up"_a, "down"_a, "attention_norm"_a,
            "mlp_norm"_a, "query_norm"_a = Norm(), "key_norm"_a = Norm(), Released())
       .def("add_embedding", &Weights::add_embedding, Released())
-      .def("add_head", &Weights::add_head, Released());
+      .def("add_head", &Weights::add_head, Released())
+      .def("copy_part", &Weights::copy_part, nb::keep_alive<1, 2>(), Released())
+      .def("is_complete", &Weights::is_complete);
   nb::class_<Decoder>(module, "Decoder")
-      .def(nb::init<Machine&, const Weights&, Format, int>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def(nb::init<Machine&, const Weights&, Format, int>(), nb::keep_alive<1, 2>())
       .def("step", step);
+  module.def("weight_bytes", nb::overload_cast<const Architecture&, Formats>(&Weights::bytes));
   module.def("block_bytes", Decoder::block_bytes);
   module.def("instruction_sets", instruction_sets);
   module.def("multiplies_bfloat16", [](const std::string& name) { return kernels_for(name).encodes_bfloat16; });

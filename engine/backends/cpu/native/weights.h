@@ -19,16 +19,19 @@ struct Attention {
   int window;
   std::optional<Rope> rope;
   bool qk_norm;
+  bool operator==(const Attention&) const = default;
 };
 
 struct DenseMlp {
   int size;
   int gate_up_size() const { return 2 * round_up(size, kPanel / 2); }
+  bool operator==(const DenseMlp&) const = default;
 };
 
 struct Layer {
   Attention attention;
   DenseMlp mlp;
+  bool operator==(const Layer&) const = default;
 };
 
 struct Architecture {
@@ -41,19 +44,28 @@ struct Architecture {
   int query_size() const { return num_heads * head_size; }
   int key_size() const { return num_kv_heads * head_size; }
   int qkv_size() const { return query_size() + 2 * key_size(); }
+  bool operator==(const Architecture&) const = default;
 };
 
 using Norm = std::vector<float>;
-using Parts = std::vector<Linear>;  // which share an input, and become one matrix
+
+// The head's is the embedding's too.
+struct Formats {
+  Format head, qkv, output, gate_up, down;
+};
 
 struct LayerWeights {
-  Norm attention_norm, mlp_norm, query_norm, key_norm;
+  struct {
+    Norm attention, mlp, query, key;
+  } norms;
   Matrix qkv, output, gate_up, down;
 };
 
 class Weights {
  public:
-  Weights(Machine& machine, Architecture shape, Format format);
+  static size_t bytes(const Architecture& shape, Formats formats);
+
+  Weights(Machine& machine, Architecture shape, Formats formats);
 
   // In this order, so that the largest sources are dropped before most of the model is in memory.
   void add_embedding(const Parts& parts);
@@ -61,6 +73,10 @@ class Weights {
   void add_layer(const Parts& qkv, const Parts& output, const Parts& gate_up, const Parts& down, Norm attention_norm,
                  Norm mlp_norm, Norm query_norm, Norm key_norm);
 
+  // Instead of those three: takes the next part of a complete model of the same shape, whose embedding it shares.
+  void copy_part(const Weights& source);
+
+  bool is_complete() const { return layers.size() == shape.layers.size(); }
   size_t bytes() const { return pages_.size(); }
 
   const Architecture shape;
@@ -69,10 +85,11 @@ class Weights {
   Matrix embedding, head;
 
  private:
-  Matrix pack(const Parts& parts, int outputs, int inputs, bool interleave = false);
+  Matrix allocate(Format format, int outputs, int inputs);
+  LayerWeights& allocate_layer();
 
   Machine& machine_;
-  const Format format_;
+  const Formats formats_;
   Pages pages_;
   size_t used_ = 0;
 };

@@ -11,6 +11,7 @@ import _native
 
 random = np.random.default_rng(0)
 VOCAB, HIDDEN, MLP, HEADS, KV_HEADS, HEAD = 131, 135, 77, 6, 2, 38
+DRAFT = _native.Format.int5
 
 
 def linear(outputs, inputs):
@@ -25,27 +26,29 @@ def build(name, machine, weight_format):
         for window, scale, size in zip((0, 45), (1.0, 1.1), mlp_sizes, strict=True)
     ]
     shape = _native.Architecture(VOCAB, HIDDEN, HEADS, KV_HEADS, HEAD, 1e-5, False, layers)
-    weights = _native.Weights(machine, shape, weight_format)
+    weights, copy = (_native.Weights(machine, shape, _native.Formats(*[each] * 5)) for each in (weight_format, DRAFT))
     weights.add_embedding([linear(VOCAB, HIDDEN)])
     weights.add_head([linear(VOCAB, HIDDEN)], [1.0] * HIDDEN)
     for mlp in mlp_sizes:
         qkv, gate_up = [linear(size, HIDDEN) for size in (queries, keys, keys)], [linear(mlp, HIDDEN)] * 2
         norms = [[1.0] * size for size in (HIDDEN, HIDDEN, HEAD, HEAD)]
         weights.add_layer(qkv, [linear(HIDDEN, queries)], gate_up, [linear(HIDDEN, mlp)], *norms)
+    while not copy.is_complete():
+        copy.copy_part(weights)
     own = ("float32", "bfloat16") if _native.multiplies_bfloat16(name) else ("float32",)
     cache_format = weight_format if weight_format.name in own else _native.Format.float16
-    return _native.Decoder(machine, weights, cache_format, 8)
+    return _native.Decoder(machine, weights, cache_format, 20), weights, copy
 
 
-def step(decoder, start, counts):
+def step(decoder, weights, start, counts):
     """Two sequences, with every other block each, and logits for every token."""
     total = sum(counts)
     batch = SimpleNamespace(
         tokens=random.integers(VOCAB, size=total, dtype=np.int32),
         positions=np.concatenate([np.arange(s, s + n, dtype=np.int32) for s, n in zip(start, counts, strict=True)]),
         token_starts=np.int32([0, counts[0], total]),
-        blocks=np.int32([7, 5, 3, 1, 0, 2, 4, 6]),
-        block_starts=np.int32([0, 4, 8]),
+        blocks=np.int32([*range(19, 0, -2), *range(0, 20, 2)]),
+        block_starts=np.int32([0, 10, 20]),
         logit_rows=np.arange(total, dtype=np.int32),
     )
     rows = SimpleNamespace(
@@ -72,7 +75,7 @@ def step(decoder, start, counts):
         top_log_probs=np.zeros((total, VOCAB), np.float32),
         logits=np.zeros((1, VOCAB), np.float32),
     )
-    decoder.step(batch, rows, out)
+    decoder.step(weights, batch, rows, out)
     assert (out.tokens >= 0).all() and (out.log_probs < 0).all()
 
 
@@ -82,8 +85,10 @@ for name, weight_format in product(_native.instruction_sets(), _native.Format):
         inputs, out = np.ones((rows, size), np.float32), np.zeros((rows, outputs), np.float32)
         _native.multiply(machine, weight_format, linear(outputs, size), inputs, out)
         assert np.isfinite(out).all()
-    decoder, start = build(name, machine, weight_format), np.zeros(2, int)
-    for counts in [(1, 2), (70, 29), (1, 1), (1, 1), (55, 3)]:
-        step(decoder, start, counts)
+    (decoder, weights, copy), start = build(name, machine, weight_format), np.zeros(2, int)
+    for counts in [(1, 2), (70, 13), (1, 1), (1, 1)]:
+        step(decoder, weights, start, counts)
         start += counts
+    for counts in [(1, 1), (9, 3), (55, 1)]:  # across the end of a segment
+        step(decoder, copy, (250, 270), counts)
 print("exercised")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams, StaticInferenceEngine
-from tests.checkpoints import load_reference, save_tiny
+from tests.checkpoints import load_reference, reference_log_probs, save_tiny
 
 SCORED = SamplingParams(top_k=1, num_tokens_to_generate=20, termination_id=-1, return_log_probs=True, top_n_logprobs=3)
 PRECISIONS = [
@@ -14,6 +14,8 @@ PRECISIONS = [
     {"dtype": "bfloat16"},
     {"dtype": "float16"},
     {"dtype": "bfloat16", "quantization": "int8"},
+    {"dtype": "bfloat16", "quantization": "w8a8"},
+    {"dtype": "float32", "quantization": "int4"},
 ]
 each_precision = pytest.mark.parametrize("precision", PRECISIONS, ids=lambda options: "-".join(options.values()))
 
@@ -37,7 +39,7 @@ def answer(result):
 
 @each_precision
 def test_each_path_agrees_with_the_torch_backend(odd_model, instruction_set, precision):
-    prompts = prompts_of(1, 2, 31, 32, 33, 150)
+    prompts = prompts_of(1, 2, 31, 32, 33, 150, 250)
     with DynamicInferenceEngine.from_pretrained(odd_model, backend="cpu", max_step_tokens=70, **precision) as engine:
         assert instruction_set in engine.description
         results = engine.generate(prompts, SCORED)
@@ -48,7 +50,8 @@ def test_each_path_agrees_with_the_torch_backend(odd_model, instruction_set, pre
         np.concatenate([result.prompt_log_probs + result.generated_log_probs for result in results])
         - np.concatenate([result.prompt_log_probs for result in expected])
     )
-    bound = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2, "int8": 8e-2}[[*precision.values()][-1]]
+    bounds = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2, "int8": 8e-2, "w8a8": 0.15, "int4": 0.6}
+    bound = bounds[[*precision.values()][-1]]
     assert errors.mean() < bound and errors.max() < 10 * bound
 
 
@@ -86,13 +89,27 @@ def test_answers_never_depend_on_load(odd_model, instruction_set, precision):
         assert list(map(answer, engine.generate(prompts, params))) == expected
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_long_context_gives_the_same_bits_however_its_attention_is_split(tmp_path, instruction_set, dtype):
+    window = {"use_sliding_window": True, "sliding_window": 300, "max_window_layers": 1}
+    model, (prompt,) = save_tiny(tmp_path, "qwen3", max_position_embeddings=800, **window), prompts_of(760)
+    answers = []
+    for options in ({"num_threads": 1}, {"num_threads": 3, "max_step_tokens": 7, "max_batch_size": 1}):
+        with DynamicInferenceEngine.from_pretrained(model, backend="cpu", dtype=dtype, **options) as engine:
+            answers.append(answer(engine.generate([prompt], SCORED)[0]))
+    assert answers[0] == answers[1]
+    expected = reference_log_probs(load_reference(model), prompt)[range(len(prompt) - 1), prompt[1:]]
+    np.testing.assert_allclose(answers[0][-1], expected, atol=1e-4 if dtype == "float32" else 0.2)
+
+
 @each_precision
 def test_a_block_that_held_nans_does_not_harm_its_next_user(tmp_path, instruction_set, precision):
     model = load_reference(save_tiny(tmp_path, tie_word_embeddings=False))
     model.get_input_embeddings().weight.data[4] = np.nan
     model.save_pretrained(tmp_path)
     with DynamicInferenceEngine.from_pretrained(tmp_path, backend="cpu", **precision) as engine:
-        clean, poisoned, after = (engine.generate([prompt], SCORED)[0] for prompt in ([5, 6, 7], [4] * 30, [5, 6, 7]))
+        params = dataclasses.replace(SCORED, logit_bias={4: -100})
+        clean, poisoned, after = (engine.generate([prompt], params)[0] for prompt in ([5, 6, 7], [4] * 30, [5, 6, 7]))
     assert poisoned.error and not clean.error
     assert answer(after) == answer(clean)
 

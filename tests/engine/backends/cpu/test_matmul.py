@@ -6,6 +6,7 @@ from engine.backends.cpu import _native
 from engine.backends.cpu import instruction_set as selection
 
 FORMATS = [each.name for each in _native.Format]
+BYTE_FORMATS = {"w8a8": (64, 0.006), "int5": (32, 0.043), "int4": (32, 0.087)}  # group size, error of normal weights
 # (rows, outputs, inputs): odd everywhere, and past each tile, panel, group, chunk and row block.
 SIZES = [(1, 1, 1), (2, 31, 3), (3, 33, 127), (5, 64, 129), (7, 65, 257), (13, 97, 64), (25, 40, 2101), (401, 33, 35)]
 SIZES += [(1, 203, 257), (1, 500, 2101)]  # a lone row reads several panels at once
@@ -33,7 +34,28 @@ def quantized(weights):
     return np.hstack([np.rint(g * (np.float32(127) / m)) * (m / 127) for g, m in zip(groups, limits, strict=True)])
 
 
-@pytest.mark.parametrize("weight_format", FORMATS)
+def as_int8(inputs, group_size):
+    """The scale keeps the sum of two neighbours within the range too."""
+    groups = np.pad(inputs, ((0, 0), (0, -inputs.shape[1] % group_size))).reshape(len(inputs), -1, group_size)
+    limits = np.abs(np.concatenate([groups, groups[..., ::2] + groups[..., 1::2]], 2)).max(2, keepdims=True)
+    return (np.rint(groups * (np.float32(127) / limits)) * (limits / 127)).reshape(len(inputs), -1)[
+        :, : inputs.shape[1]
+    ]
+
+
+@pytest.mark.parametrize("weight_format", BYTE_FORMATS)
+def test_byte_products_equal_numpy_on_the_stored_weights_and_rounded_inputs(instruction_set, weight_format):
+    group_size, most_error = BYTE_FORMATS[weight_format]
+    for rows, outputs, size in [(rows, outputs, min(size, 301)) for rows, outputs, size in SIZES]:
+        weights, inputs, bias = random(1, outputs, size), random(2, rows, size), random(3, outputs)
+        stored = multiply("portable", weight_format, weights, np.eye(size, dtype=np.float32)).T
+        assert np.linalg.norm(stored - weights) < most_error * np.linalg.norm(weights)
+        expected = as_int8(inputs, group_size).astype(np.float64) @ stored.T + bias
+        actual = multiply(instruction_set, weight_format, weights, inputs, bias)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * size**0.5)
+
+
+@pytest.mark.parametrize("weight_format", [name for name in FORMATS if name not in BYTE_FORMATS])
 def test_products_equal_numpy_on_the_stored_weights(instruction_set, weight_format):
     for rows, outputs, size in SIZES:
         weights, inputs, bias = random(1, outputs, size), random(2, rows, size), random(3, outputs)
@@ -63,9 +85,20 @@ def test_a_bad_input_spoils_its_own_row_only(instruction_set, weight_format, poi
     assert finite.any(1).tolist() == finite.all(1).tolist() == [True, True, False, True]
 
 
-def test_int8_sums_cannot_overflow(instruction_set):
-    ones = np.ones((1, 4096), np.float32)
-    assert multiply(instruction_set, "int8", -ones, ones).item() == pytest.approx(-4096)
+@pytest.mark.parametrize("weight_format", ["int8", *BYTE_FORMATS])
+def test_integer_sums_cannot_overflow(instruction_set, weight_format):
+    """A group's extreme weight takes the lowest level, and the rest take the highest."""
+    weights, inputs = np.float32([[-1.01] + [1] * 31] * 128).reshape(1, -1), np.ones((3, 4096), np.float32)
+    inputs[1], inputs[2, ::2] = -1, 0
+    np.testing.assert_allclose(multiply(instruction_set, weight_format, weights, inputs), inputs @ weights.T, rtol=0.02)
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_a_bad_weight_spoils_its_own_output_only_and_zeros_stay_zero(instruction_set, weight_format):
+    weights = random(1, 4, 200)
+    weights[0], weights[1, 150], weights[2, 7] = 0, np.nan, np.inf
+    (out,) = multiply(instruction_set, weight_format, weights, random(2, 1, 200))
+    assert out[0] == 0 and np.isfinite(out).tolist() == [True, False, False, True]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

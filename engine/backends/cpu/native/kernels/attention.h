@@ -1,7 +1,7 @@
 // Paged attention. A block's keys and values are read once for all the queries of a job.
 //
-// The softmax is over whole rows, not running, and a masked position adds an exact zero. So a
-// token gets the same bits as a lone decode and inside any prefill chunk.
+// Segments start at fixed positions and are merged in order, and a masked position adds an exact zero. So a
+// token gets the same bits as a lone decode and inside any prefill chunk, on any number of threads.
 #pragma once
 
 #include "../kernels.h"
@@ -55,23 +55,25 @@ void write_cache(const HeadCache& cache, int block, int slot, bool is_last, cons
   }
 }
 
-INLINE int first_visible(int position, int window) { return window ? most(0, position + 1 - window) : 0; }
+INLINE float* partials_of(const AttentionJob& job, int segment) {
+  return job.partials + (segment - first_segment(job)) * partial_floats(job.tokens * job.group, job.cache.head_size);
+}
 
 template <class M>
-void attend_as(const AttentionJob& job) {
+void attend_as(const AttentionJob& job, int segment, float* scratch) {
   constexpr bool kEncoded = M::kInputs == 2;  // queries and scores become bfloat16 too
   constexpr int kNumberBytes = M::kColumnBytes / M::kInputs;
   const HeadCache& cache = job.cache;
   const int rows = job.tokens * job.group, head_size = cache.head_size, padded = round_up(head_size, kPanel);
-  const int end = job.first_position + job.tokens;
-  const int first_block = first_visible(job.first_position, job.window) / kBlockTokens;
+  const int end = least(job.first_position + job.tokens, (segment + 1) * kSegment);
+  const int first_block = most(first_visible(job.first_position, job.window), segment * kSegment) / kBlockTokens;
   const int blocks = ceil_div(end, kBlockTokens) - first_block;
   const int origin = first_block * kBlockTokens, span = blocks * kBlockTokens;
   const size_t stride = span + 16;  // so that rows fall into different cache sets
-  const size_t values_offset = key_bytes(cache.format, head_size);
-  float *queries = job.scratch, *mixed = queries + rows * padded, *scores = mixed + rows * padded;
-  float* totals = scores + rows * stride;
+  const size_t values_offset = key_bytes(cache.format, head_size), partial_stride = partial_floats(1, head_size);
+  float *queries = scratch, *scores = queries + rows * padded, *partials = partials_of(job, segment);
   auto head_in = [&](int block) { return cache.base + job.blocks[first_block + block] * cache.block_bytes; };
+  const bool is_last = segment + 1 == end_segment(job);
 
   for (int row = 0; row < rows; ++row) {
     const float* query = job.queries + row / job.group * job.query_stride + row % job.group * head_size;
@@ -94,9 +96,11 @@ void attend_as(const AttentionJob& job) {
     float* line = scores + row * stride;
     const int position = job.first_position + row / job.group;
     // Overwritten, not added to: unused slots may hold another request's NaN.
-    for (int i = 0; i < first_visible(position, job.window) - origin; ++i) line[i] = -__builtin_inff();
-    for (int i = position + 1 - origin; i < span; ++i) line[i] = -__builtin_inff();
-    totals[row] = exponentials(line, maximum(line, span), scale, span, line);
+    for (int i = 0; i < least(span, first_visible(position, job.window) - origin); ++i) line[i] = -__builtin_inff();
+    for (int i = most(0, position + 1 - origin); i < span; ++i) line[i] = -__builtin_inff();
+    float* summary = partials + row * partial_stride + padded;
+    summary[0] = maximum(line, span);
+    summary[1] = exponentials(line, summary[0], scale, span, line);
     if (kEncoded) encode_bfloat16(line, span);
   }
 
@@ -108,24 +112,45 @@ void attend_as(const AttentionJob& job) {
                       ceil_div(filled, M::kInputs),
                       reinterpret_cast<char*>(scores) + block * kBlockTokens / M::kInputs * M::kInputBytes,
                       4 * stride,
-                      mixed + column,
-                      size_t(padded),
+                      partials + column,
+                      partial_stride,
                       block > 0};
-      multiply_rows<M>(rows, product, head_in(least(block + 1, blocks - 1)) + offset);
+      const bool keys_follow = block + 1 == blocks && !is_last;
+      const char* next = keys_follow ? head_in(blocks) - values_offset : head_in(least(block + 1, blocks - 1));
+      multiply_rows<M>(rows, product, next + offset);
     }
-  }
-  for (int row = 0; row < rows; ++row) {
-    float* out = job.out + row / job.group * job.out_stride + row % job.group * head_size;
-    const float share = 1 / totals[row];
-    for (int i = 0; i < head_size; ++i) out[i] = mixed[row * padded + i] * share;
   }
 }
 
-void attend(const AttentionJob& job) {
+void attend(const AttentionJob& job, int segment, float* scratch) {
   if constexpr (kHasBfloat16Dot) {
-    if (job.cache.format == Format::bfloat16) return attend_as<Bfloat16Dot>(job);
+    if (job.cache.format == Format::bfloat16) return attend_as<Bfloat16Dot>(job, segment, scratch);
   }
-  job.cache.format == Format::float32 ? attend_as<Float32>(job) : attend_as<Float16>(job);
+  (job.cache.format == Format::float32 ? attend_as<Float32> : attend_as<Float16>)(job, segment, scratch);
+}
+
+void merge_segments(const AttentionJob& job) {
+  const int head_size = job.cache.head_size, padded = round_up(head_size, kPanel);
+  const float scale = 1 / __builtin_sqrtf(head_size);
+  for (int row = 0; row < job.tokens * job.group; ++row) {
+    // Only the segments that this row sees: what it has in the others is not a number.
+    const int position = job.first_position + row / job.group;
+    const int first = first_visible(position, job.window) / kSegment, last = position / kSegment;
+    auto partial = [&](int segment) { return partials_of(job, segment) + partial_floats(row, head_size); };
+    float* sum = partial(first);
+    float best = sum[padded], total = sum[padded + 1];
+    for (int segment = first + 1; segment <= last; ++segment) {
+      const float *next = partial(segment), lead = (next[padded] - best) * scale;
+      const float fade = exponential(splat(lead > 0 ? -lead : lead))[0];
+      const float old_share = lead > 0 ? fade : 1, new_share = lead > 0 ? 1 : fade;
+      for (int i = 0; i < head_size; ++i) sum[i] = sum[i] * old_share + next[i] * new_share;
+      total = total * old_share + next[padded + 1] * new_share;
+      best = lead > 0 ? next[padded] : best;
+    }
+    float* out = job.out + row / job.group * job.out_stride + row % job.group * head_size;
+    const float share = 1 / total;
+    for (int i = 0; i < head_size; ++i) out[i] = sum[i] * share;
+  }
 }
 
 }  // namespace

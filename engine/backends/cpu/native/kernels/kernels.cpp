@@ -1,13 +1,14 @@
 // Compiled once for each instruction set. Use no standard templates here: see LOCAL in layout.h.
 #include "attention.h"
 #include "matmul.h"
+#include "packing.h"
 #include "rowwise.h"
 
 namespace tideloop {
 
 const Kernels KERNELS_NAME = {
-    kTileRows,   kHasBfloat16Dot, encode,     multiply_panel, rms_norm,    rotate,
-    write_cache, attend,          all_finite, maximum,        amount_from, exponentials,
+    kTileRows, kHasBfloat16Dot, pack,   unpack,         read_column, encode,  multiply_panel, rms_norm,
+    rotate,    write_cache,     attend, merge_segments, all_finite,  maximum, amount_from,    exponentials,
 };
 
 }  // namespace tideloop

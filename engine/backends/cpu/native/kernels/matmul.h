@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "../kernels.h"
+#include "byte_tile.h"
 #include "rowwise.h"
 #include "tile.h"
 
@@ -12,8 +13,6 @@ namespace {
 
 // How much of a panel all rows pass over before the next part, so that it stays in cache.
 constexpr int kChunkBytes = 128 * 1024;
-// How far ahead to fetch when the weights are used once, as they stream by.
-constexpr int kStreamingDistance = 1024;
 // An encoded row has, for each group of inputs, a float scale and then the int16 values.
 constexpr int kInputGroupBytes = 4 + 2 * kGroup;
 
@@ -36,7 +35,11 @@ void encode_int16(float* row, int size) {
 }
 
 void encode(Format format, float* row, int size) {
-  format == Format::int8 ? encode_int16(row, size) : encode_bfloat16(row, size);
+  with_format(format, [&]<Format F>() {
+    if constexpr (F == Format::bfloat16) encode_bfloat16(row, size);
+    if constexpr (F == Format::int8) encode_int16(row, size);
+    if constexpr (takes_int8(F)) encode_int8<F>(row, size);
+  });
 }
 
 template <class M>
@@ -87,10 +90,13 @@ void multiply_panel(const PanelJob& shared) {
     for (int i = 0; i < output_floats(job.epilogue); i += 16) __builtin_prefetch(out + i, 1, 2);
   }
   using Bfloat16 = std::conditional_t<kHasBfloat16Dot, Bfloat16Dot, WidenedBfloat16>;
-  if (job.format == Format::float32) multiply_chunks<Float32>(job, sums);
-  if (job.format == Format::float16) multiply_chunks<Float16>(job, sums);
-  if (job.format == Format::bfloat16) multiply_chunks<Bfloat16>(job, sums);
-  if (job.format == Format::int8) multiply_chunks<Int8>(job, sums);
+  with_format(job.format, [&]<Format F>() {
+    if constexpr (F == Format::float32) multiply_chunks<Float32>(job, sums);
+    if constexpr (F == Format::float16) multiply_chunks<Float16>(job, sums);
+    if constexpr (F == Format::bfloat16) multiply_chunks<Bfloat16>(job, sums);
+    if constexpr (F == Format::int8) multiply_chunks<Int8>(job, sums);
+    if constexpr (takes_int8(F)) multiply_bytes<F>(job, sums);
+  });
   for (int row = 0; row < job.rows; ++row) finish_row(job, 0, row, sums + row * kPanel);
   for (int i = 1; job.spacing && i < kStreams; ++i) finish_row(job, i * job.spacing, 0, sums + i * kPanel);
 }

@@ -11,6 +11,12 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+// For long loops, which would make builds that are only for tests slow to compile.
+#if defined(EMULATE_AVX512) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define UNROLLED_FOR_SPEED
+#else
+#define UNROLLED_FOR_SPEED UNROLLED
+#endif
 
 namespace tideloop {
 namespace {
@@ -51,7 +57,10 @@ INLINE void store(void* to, T value) {
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
-INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+template <class T>
+INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
 INLINE Floats low_bfloat16(Words pairs) { return Floats(pairs << 16); }
 INLINE Floats high_bfloat16(Words pairs) {
 #if defined(USE_AVX2)
@@ -116,6 +125,49 @@ INLINE Ints dot_int16(Words a, Words b, Ints sum) {
 
 #endif
 
+// Adds the products of each lane's four unsigned weights and four signed inputs to sum, which `byte_sums` then reads.
+// AVX2 keeps two int16 sums in a lane for Narrow weights, which have room for a whole group.
+#if defined(USE_AVX2)
+
+INLINE Ints add_halves(Ints halves) {
+  static constexpr Ints kOnes = Ints{} + 0x10001;
+  asm("vpmaddwd %1, %0, %0" : "+x"(halves) : "m"(kOnes));  // from memory: a tile has no register for it
+  return halves;
+}
+
+template <bool Narrow>
+INLINE Ints dot_bytes(Words weights, Words inputs, Ints sum) {
+  const Ints halves = Ints(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs)));
+  if constexpr (Narrow) asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(halves));  // see accumulate
+  if constexpr (!Narrow) asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(add_halves(halves)));
+  return sum;
+}
+
+template <bool Narrow>
+INLINE Ints byte_sums(Ints sum) {
+  return Narrow ? add_halves(sum) : sum;
+}
+
+#else
+
+template <bool Narrow>
+INLINE Ints dot_bytes(Words weights, Words inputs, Ints sum) {
+#if defined(USE_AVX512)
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));  // see accumulate
+#else
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += Ints(weights >> shift & 0xff) * (Ints(inputs << (24 - shift)) >> 24);
+#endif
+  return sum;
+}
+
+template <bool Narrow>
+INLINE Ints byte_sums(Ints sum) {
+  return sum;
+}
+
+#endif
+
 // dot_int16, for pairs of bfloat16.
 INLINE Floats dot_bfloat16(Words a, Words b, Floats sum) {
 #if defined(USE_BFLOAT16)
@@ -160,8 +212,9 @@ INLINE float sum_lanes(Floats values) {
   return sum;
 }
 
-INLINE float largest_lane(Floats values) {
-  float largest = values[0];
+template <class T>
+INLINE auto largest_lane(T values) {
+  auto largest = values[0];
   UNROLLED for (int i = 1; i < kLanes; ++i) largest = values[i] > largest ? values[i] : largest;
   return largest;
 }

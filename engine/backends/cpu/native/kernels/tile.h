@@ -56,11 +56,14 @@ constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kTileRows = kAccumulators / 2;
 
 // As wide as the registers allow: few rows need the width to hide the latency of an addition.
-constexpr int tile_vectors(int rows) {
+constexpr int tile_vectors(int rows, int accumulators = kAccumulators) {
   int vectors = kPanelVectors;
-  while (rows * vectors > kAccumulators) vectors /= 2;
+  while (rows * vectors > accumulators) vectors /= 2;
   return vectors;
 }
+
+// How far ahead to fetch when the weights are used once, as they stream by.
+constexpr int kStreamingDistance = 1024;
 
 // Pulls in the memory that comes next, a little at each step, so that loads overlap arithmetic.
 struct Prefetcher {
