@@ -115,7 +115,10 @@ def _engines() -> list[Engine]:
     vllm = Engine(VLLM, _runner("Vllm"), torch_dtype, peer="vllm")
     return [
         Engine(OURS, _runner("Tideloop"), "bfloat16"),
+        Engine(OURS_AUTO, _runner("Tideloop", "WithSpeculation"), "bfloat16", speculates=True),
         Engine(OURS_INT8, _runner("Tideloop"), "int8", bits=8),
+        Engine(OURS_W8A8, _runner("Tideloop"), "w8a8", bits=8),
+        Engine(OURS_INT4, _runner("Tideloop"), "int4", bits=4),
         Engine(OURS_THROUGH_TRITON, _runner("Triton"), "bfloat16", workloads=("mixed",)),
         Engine(OURS_THROUGH_TRITON_HTTP, _runner("Triton", "OverHttp"), "bfloat16", workloads=("mixed",)),
         Engine(OURS_THROUGH_OPENAI, _runner("OpenAI"), "bfloat16", workloads=("mixed",)),

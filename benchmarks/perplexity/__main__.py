@@ -16,7 +16,7 @@ from benchmarks.report import ABSENT, table
 from deploy.cli.arguments import positive_int
 
 WINDOW_TOKENS = 512
-OUR_FORMATS = ("bfloat16", "int8")
+OUR_FORMATS = ("bfloat16", "int8", "w8a8", "int4")
 LLAMACPP_FORMATS = ("q8_0", "q4_0", "q4_k_m")
 FORMATS = (*OUR_FORMATS, *LLAMACPP_FORMATS)
 

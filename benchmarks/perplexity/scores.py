@@ -36,7 +36,7 @@ class Scores:
 
 def score_with_tideloop(folder: Path, weight_format: str, windows: Windows) -> Scores:
     quantization = None if weight_format == "bfloat16" else weight_format
-    config = EngineConfig(device="cpu", dtype="bfloat16", quantization=quantization)
+    config = EngineConfig(device="cpu", dtype="bfloat16", quantization=quantization, speculation="off")
     model = load_model(folder, config)
     with DynamicInferenceEngine(model, config) as engine:
         results = engine.generate(windows, SamplingParams(num_tokens_to_generate=0, return_log_probs=True))

@@ -22,6 +22,8 @@ class Launcher:
             "torch_dtype": weight_format,
             "device": device,
             "max_batch_size": MAX_CONCURRENT_REQUESTS,
+            "speculation": "off",  # these two as in the runner that it is set against
+            "prefix_cache_bytes": 0,
             "triton_model_name": MODEL_NAME,
             "triton_port": http_port,
             "grpc_port": grpc_port,

@@ -7,10 +7,11 @@ from typing import Any
 
 from benchmarks.machine import has_bf16_arithmetic
 from benchmarks.runners.base import Completion, Runner
-from benchmarks.workloads import GREEDY, MAX_CONCURRENT_REQUESTS, Decoding, Request
+from benchmarks.workloads import GREEDY, MAX_CONCURRENT_REQUESTS, TEMPERATURE, Decoding, Request
 from engine import DynamicInferenceEngine, SamplingParams
 
 KV_POLL_SECONDS = 0.25
+STEPS_TO_BUILD_COPY = 96
 
 
 def sampling_params(output_length: int, decoding: Decoding = GREEDY, seed: int | None = None) -> SamplingParams:
@@ -48,10 +49,12 @@ async def read_streams(engine: DynamicInferenceEngine, requests: list[Request]) 
 
 
 class TideloopRunner(Runner):
+    speculation = "off"
+
     def __init__(self, folder: Path, weight_format: str, device: str) -> None:
         # Chat prompts share their system message, which the peers are made to compute each time too.
-        self._engine = load_engine(folder, weight_format, device, prefix_cache_bytes=0)
-        self.description = self._engine.description
+        self._engine = load_engine(folder, weight_format, device, speculation=self.speculation, prefix_cache_bytes=0)
+        self.description = f"{self._engine.description}, speculation={self.speculation}"
 
     def generate(self, requests: list[Request], decoding: Decoding) -> list[Completion]:
         finished = threading.Event()
@@ -62,6 +65,8 @@ class TideloopRunner(Runner):
         finished.set()
         if error := next((result.error for result in results if result.error), None):
             raise RuntimeError(f"a request failed: {error}")
+        stats = self._engine.stats()
+        self.drafted_tokens, self.accepted_tokens = stats.drafted_tokens, stats.accepted_tokens
         return [
             Completion(
                 length=len(result.generated_tokens),
@@ -80,3 +85,14 @@ class TideloopRunner(Runner):
         while not finished.wait(KV_POLL_SECONDS):
             stats = self._engine.stats()
             self.peak_kv_bytes = max(self.peak_kv_bytes, stats.used_kv_blocks * stats.kv_block_bytes)
+
+
+class TideloopRunnerWithSpeculation(TideloopRunner):
+    speculation = "auto"
+    _is_warm = False
+
+    def prepare(self, requests: list[Request]) -> None:
+        """The draft copy is built a layer a step, and the warm-ups of random ids have too few steps for that."""
+        if not self._is_warm:
+            self._engine.generate([[1]], sampling_params(STEPS_TO_BUILD_COPY, Decoding(TEMPERATURE), seed=0))
+            self._is_warm = True

@@ -67,6 +67,37 @@ def test_the_openai_api_is_judged_against_the_engine_in_process(speed: float, st
     assert verdict(results, "mixed through the OpenAI API ÷ in process").status == status
 
 
+def results_of(workload: str, speeds: dict[str, list[float]]) -> Results:
+    results = batch_results(speeds)
+    return replace(results, series=[replace(series, workload=workload) for series in results.series])
+
+
+def test_speculation_is_judged_against_plain_decoding_and_a_peers_best_drafter() -> None:
+    speeds = {"tideloop": [100, 100], "tideloop-auto": [120, 160], "ik": [80, 80], "ik-draft": [100], "ik-q4": [200]}
+    results = results_of("chat", speeds)
+    results.series[1].rounds[0] = Measurement(120, drafted_tokens=40, accepted_tokens=30)
+    assert judge(results, "135m")[:2] == [
+        Verdict("chat ÷ best peer", "1.5x", "1.40x ik-draft", "missed"),
+        Verdict("chat, auto ÷ off", "1.3x", "1.40x; by round 1.20 to 1.60", "met"),
+    ]
+    report = " ".join(render_report(results).split())
+    assert "| chat | tideloop-auto | 140.0 | 120.0 to 160.0 | 2 | 1.40 | - | 75% |" in report
+
+
+def test_speculation_on_random_ids_is_set_only_against_plain_decoding() -> None:
+    results = batch_results({"tideloop": [100], "tideloop-auto": [96], "vllm": [50]})
+    assert verdict(results, "batch, auto ÷ off") == Verdict("batch, auto ÷ off", "0.97x", "0.96x", "missed")
+    assert "| tideloop-auto | 96.0 | 96.0 to 96.0 | 1 | - | - |" in " ".join(render_report(results).split())
+
+
+def test_narrow_formats_are_judged_against_peers_of_their_width() -> None:
+    single = results_of("single", {"tideloop-int4": [150], "ik-q4": [100], "llamacpp-q4": [90], "ik-q8": [120]})
+    assert verdict(single, "single, int4 ÷ best Q4_0").measured == "1.50x ik-q4"
+    batch = batch_results({"tideloop-w8a8": [180], "llamacpp-q8": [90], "openvino-int8": [100], "vllm": [170]})
+    assert verdict(batch, "batch, w8a8 ÷ best 8-bit peer").status == "met"
+    assert verdict(replace(batch, hardware="avx512_vnni"), "batch, w8a8 ÷ best 8-bit peer").status == "missed"
+
+
 def test_gpt2_has_one_target() -> None:
     results = batch_results({"tideloop": [149], "transformers": [100]})
     results.series = [replace(series, model="gpt2", workload="mixed") for series in results.series]
