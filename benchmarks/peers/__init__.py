@@ -40,6 +40,8 @@ def worker_environment(peer: str | None) -> dict[str, str]:
     """For a process that runs our engine or a peer. Its model is already on disk."""
     environment = {**os.environ, **PRIVATE_ENVIRONMENT, "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(CHECKOUT)}
     environment[CORES_VARIABLE] = str(usable_cores())
+    if peer == "llamacpp":  # its weights get transparent huge pages, as ours do
+        environment["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
     return environment | _vllm_environment() if peer == "vllm" else environment
 
 

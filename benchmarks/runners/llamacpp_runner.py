@@ -41,6 +41,7 @@ class LlamaCppRunner(Runner):
     def __init__(self, folder: Path, weight_format: str, device: str) -> None:
         llama.llama_backend_init()
         params = llama.llama_model_default_params()
+        params.load_mode = llama.LLAMA_LOAD_MODE_NONE  # read, since a mapped file gets no huge pages
         self._model = llama.llama_model_load_from_file(bytes(folder / "model.gguf"), params)
         if not self._model:
             raise RuntimeError(f"llama.cpp could not load {folder}")
