@@ -126,6 +126,8 @@ class Request(TokenSequence):
         assert self.text is not None
         count, is_complete = len(self.pieces) + 1, False
         if self.drafts:
+            if self.guide is not None:
+                self.guide.accept()
             del self.drafts[0]
         else:
             is_complete = self.guide is not None and not self.guide.observe(token)

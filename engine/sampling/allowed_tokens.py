@@ -21,5 +21,8 @@ class AllowedTokens:
 
     consume = observe
 
+    def accept(self) -> None:
+        """It takes no time."""
+
     def undo(self, mask: bytes, tokens: list[int], prompt_length: int) -> None:
         """It has no state."""

@@ -19,6 +19,8 @@ MAX_ERROR_CHARACTERS = 400
 # and may save up this much for the odd slow one.
 MAX_SECONDS_PER_TOKEN = 0.01
 MAX_SAVED_SECONDS = 0.25
+# Wrong drafts have an account of their own, this share of that one, so that they can never fail a request.
+WASTED_SHARE = 0.1
 
 
 @dataclass
@@ -27,6 +29,7 @@ class CompiledGrammar:
     matcher: Any  # stays at the start
     mask: bytes
     saved_seconds: float = MAX_SAVED_SECONDS
+    draft_seconds: float = WASTED_SHARE * MAX_SAVED_SECONDS
 
 
 Compilation = CompiledGrammar | str  # or why it failed
@@ -38,40 +41,64 @@ class Guide:
     def __init__(self, compiled: CompiledGrammar, mask_bytes: int) -> None:
         self._compiled = compiled
         self._matcher = compiled.matcher
+        self._to_replay: list[int] = []  # tokens that the matcher has yet to take in again
+        self._draft_costs: list[float] = []  # in seconds, for the drafts that are neither accepted nor undone
         self.mask = compiled.mask[:mask_bytes]  # a bit for each token that may come next
 
     def allows(self, token: int) -> bool:
-        """For a draft, which gets none of the time that the final tokens are short of."""
-        return self._compiled.saved_seconds > MAX_SAVED_SECONDS / 2 and bool(self.mask[token // 8] >> token % 8 & 1)
+        """Whether it may be drafted now."""
+        return self._compiled.draft_seconds > 0 and bool(self.mask[token // 8] >> token % 8 & 1)
 
     def observe(self, token: int) -> bool:
         """Takes in a final token, and returns whether the grammar can go on."""
+        self._earn_time()
+        self._compiled.saved_seconds -= self._advance(token)
+        if self._matcher.is_error():
+            problem = f"cannot be followed further: {_brief(self._matcher.get_error())}"
+            raise InvalidRequestError(self._compiled.field, problem)
+        return not self._matcher.is_stopped()
+
+    def consume(self, token: int) -> bool:
+        """Takes in a draft. False if that completes the grammar, or breaks it."""
+        self._draft_costs.append(seconds := self._advance(token))
+        self._compiled.draft_seconds -= seconds
+        return not self._matcher.is_stopped()
+
+    def accept(self) -> None:
+        """The oldest draft is final, so its time counts as it would have in `observe`."""
+        self._compiled.draft_seconds += (seconds := self._draft_costs.pop(0))
+        self._earn_time()
+        self._compiled.saved_seconds -= seconds
+
+    def undo(self, mask: bytes, tokens: list[int], prompt_length: int) -> None:
+        """Goes back one draft, to where `mask` applied after `tokens`."""
+        self.mask = mask
+        self._draft_costs.pop()
+        # It cannot roll back after an error, or with `stop=` or `max_tokens=` in the grammar.
+        if self._matcher is self._compiled.matcher or not self._matcher.rollback(1):
+            self._matcher, self._to_replay = self._compiled.matcher, tokens[prompt_length:]
+
+    def _earn_time(self) -> None:
         compiled = self._compiled
         compiled.saved_seconds = min(MAX_SAVED_SECONDS, compiled.saved_seconds + MAX_SECONDS_PER_TOKEN)
+        earned = compiled.draft_seconds + WASTED_SHARE * MAX_SECONDS_PER_TOKEN
+        compiled.draft_seconds = min(WASTED_SHARE * MAX_SAVED_SECONDS, earned)
         if compiled.saved_seconds < 0:
             problem = f"is too slow to follow; the limit is {MAX_SECONDS_PER_TOKEN} s for a token, on average"
             raise InvalidRequestError(compiled.field, problem)
-        if not (goes_on := self.consume(token)) and self._matcher.is_error():
-            problem = f"cannot be followed further: {_brief(self._matcher.get_error())}"
-            raise InvalidRequestError(compiled.field, problem)
-        return goes_on
 
-    def consume(self, token: int) -> bool:
-        """False if that completes the grammar, or breaks it."""
+    def _advance(self, token: int) -> float:
+        """Returns the CPU time that the token took."""
         start = time.thread_time()
         if self._matcher is self._compiled.matcher:  # not sooner, as a copy can take megabytes and the queue is long
             self._matcher = self._matcher.deep_copy()
+            if self._to_replay:
+                self._matcher.consume_tokens(self._to_replay)
+                self._compiled.draft_seconds -= time.thread_time() - start
+                start = time.thread_time()
         self._matcher.consume_token(token)
         self.mask = self._matcher.compute_bitmask()[: len(self.mask)]
-        self._compiled.saved_seconds -= time.thread_time() - start
-        return not self._matcher.is_stopped()
-
-    def undo(self, mask: bytes, tokens: list[int], prompt_length: int) -> None:
-        """Goes back one token, to where `mask` applied after `tokens`."""
-        self.mask = mask
-        if not self._matcher.rollback(1):  # it cannot after an error, or with `stop=` or `max_tokens=` in the grammar
-            self._matcher = self._compiled.matcher.deep_copy()
-            self._matcher.consume_tokens(tokens[prompt_length:])
+        return time.thread_time() - start
 
 
 class Grammars:
