@@ -82,7 +82,7 @@ class DraftingBackend(Backend, Protocol):
     copy_bytes: int  # of the smaller copy of its weights, which drafts unless there is a draft model
 
     def use_draft_model(self, weights: Any, /) -> None:
-        """Before `load_weights`. Each block gains a part for that model."""
+        """Before each `load_weights`. Each block gains a part for that model."""
 
     def prepare_draft(self) -> bool:
         """Whether `draft_step` can run. If not, this has built another layer of the copy."""

@@ -12,7 +12,7 @@ from engine.backends.trial import cache_budget
 from engine.config import EngineConfig
 from engine.errors import ModelLoadError
 from engine.execution.prepare import Preparer
-from engine.execution.speculation.sources import choose_sources, read_draft_model, refuse_unsupported
+from engine.execution.speculation.sources import choose_sources, open_draft_model, refuse_unsupported
 from engine.models.checkpoint import Checkpoint, ModelSource
 from engine.models.configuration import sequence_limit
 from engine.models.weights import DecoderWeights, missing_from_decoder
@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 KV_SHARE_OF_FREE_MEMORY = 0.5
 MIN_PREFIX_CACHE_BYTES = 128 * 2**20
+
+_Opened = tuple[Checkpoint, Checkpoint | DecoderWeights]  # a checkpoint, and what the backend loaded from it
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,13 @@ def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
         weights, backend = checkpoint, transformers_backend(config, missing)
     else:
         backend = select_backend(weights := DecoderWeights(checkpoint), config)
+    draft = None
     try:
         refuse_unsupported(backend, config)
         if isinstance(backend, DraftingBackend) and config.draft_model is not None:
-            backend.use_draft_model(read_draft_model(checkpoint, config))
+            draft_checkpoint = open_draft_model(checkpoint, config.draft_model)
+            draft = draft_checkpoint, DecoderWeights(draft_checkpoint)
+            backend.use_draft_model(draft[1])
         backend.load_weights(weights)
         drafters = choose_sources(backend, config)
         set_aside = backend.copy_bytes if isinstance(backend, DraftingBackend) and "self" in drafters else 0
@@ -68,10 +73,18 @@ def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
     if (capacity := pool.num_blocks * BLOCK_SIZE) < preparer.max_seq_len:
         logger.warning("The KV cache holds %d tokens, so requests are limited to that length", capacity)
         preparer = replace(preparer, max_seq_len=capacity)
-    return LoadedModel(backend, pool, preparer, limits.tokens, partial(_reload, backend, checkpoint, weights), drafters)
+    reload = partial(_reload, backend, (checkpoint, weights), draft)
+    return LoadedModel(backend, pool, preparer, limits.tokens, reload, drafters)
 
 
-def _reload(backend: Backend, checkpoint: Checkpoint, first: Checkpoint | DecoderWeights) -> None:
+def _reload(backend: Backend, model: _Opened, draft: _Opened | None) -> None:
+    weights = _reopen(*model)
+    if isinstance(backend, DraftingBackend) and draft is not None:
+        backend.use_draft_model(_reopen(*draft))
+    backend.load_weights(weights)
+
+
+def _reopen(checkpoint: Checkpoint, first: Checkpoint | DecoderWeights) -> Checkpoint | DecoderWeights:
     """The weights may have changed since the start, but not the architecture that the cache and limits suit."""
     try:
         weights: Checkpoint | DecoderWeights = (current := checkpoint.reopen())
@@ -85,7 +98,7 @@ def _reload(backend: Backend, checkpoint: Checkpoint, first: Checkpoint | Decode
         raise ModelLoadError(
             f"{checkpoint.name} now holds another architecture, which needs a new engine: see {change}"
         )
-    backend.load_weights(weights)
+    return weights
 
 
 def _preparer(checkpoint: Checkpoint, config: EngineConfig) -> Preparer:

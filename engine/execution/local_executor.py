@@ -27,7 +27,7 @@ class LocalExecutor(Executor):
         self.scheduler: Scheduler[Request] = scheduler_type(model.pool, config.max_batch_size, model.max_step_tokens)
         self.context = InferenceContext(config.max_batch_size, model.preparer.max_seq_len, self.stats)
         self._builder = InputBuilder(self.context, model.preparer.eos_ids, model.preparer.vocab_size)
-        self._slowdown, self._drafters = config.prefill_slowdown or PREFILL_SLOWDOWN, model.drafters
+        self._slowdown = config.prefill_slowdown or PREFILL_SLOWDOWN
         self._cost: StepCost | None = None
         self._drafter: Drafter | None = None
         if isinstance(self.backend, DraftingBackend):
@@ -168,7 +168,7 @@ class LocalExecutor(Executor):
             backend=self.backend.name,
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
-            drafters=self._drafters,
+            drafters=self._drafter.sources if self._drafter else (),
         )
 
     def close(self, *, crashed: bool) -> None:

@@ -42,7 +42,7 @@ class Fleet:
         transport = transport or _choose_transport(config)
         self._supervisors: list[Supervisor] = []
         try:
-            folders = {"tokenizer": _absolute(config.tokenizer), "adapter": _absolute(config.adapter)}
+            folders = {name: _absolute(getattr(config, name)) for name in ("tokenizer", "adapter", "draft_model")}
             start = Start(_absolute(model), dataclasses.replace(transport.config, **folders), scheduler_type)
             for index in range(self.size):
                 self._supervisors.append(Supervisor(transport, index, start, self._put))

@@ -1,6 +1,9 @@
 """Where drafts come from, when they are made, and what is refused."""
 
+import gc
 import math
+import shutil
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +12,12 @@ from hypothesis import strategies as st
 
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
 from engine.backends.cpu.backend import CpuBackend
+from engine.execution.speculation.drafter import RETRY_STEPS
 from engine.execution.speculation.guesses import MATCH_LENGTHS, Lookup
 from engine.execution.step_cost import StepCost
 from tests.checkpoints import save_tiny
 from tests.engine.support import PROMPT, greedy
+from tests.waiting import wait_until
 
 SOURCES = "engine.execution.speculation.sources"
 
@@ -64,6 +69,28 @@ def test_a_draft_model_catches_up_with_a_long_prompt_and_survives_sleep(build, l
     engine.generate([list(range(3, 303))], greedy(60, no_repeat_ngram_size=1))  # so lookup has nothing to offer
     stats = engine.stats()
     assert stats.drafters == ("lookup", "model") and stats.accepted_tokens > 20
+
+
+def test_a_draft_model_is_read_again_after_sleep(build, tmp_path):
+    engine = build(draft_model=save_tiny(folder := tmp_path / "draft"))
+    block_bytes = engine.stats().kv_block_bytes
+    engine.sleep(2)
+    save_tiny(folder, num_hidden_layers=3)
+    with pytest.raises(ModelLoadError, match="draft now holds another architecture"):
+        engine.wake_up()
+    shutil.rmtree(folder)
+    save_tiny(folder, shard_size="100KB")
+    engine.wake_up()
+    assert not engine.generate([PROMPT], greedy(9))[0].error and engine.stats().kv_block_bytes == block_bytes
+
+
+def test_a_new_replica_finds_the_draft_model_from_another_folder(build, threaded_replicas, tmp_path, monkeypatch):
+    save_tiny(tmp_path / "drafts" / "of" / "ours")
+    monkeypatch.chdir(tmp_path)
+    engine = build(draft_model="drafts/of/ours")
+    monkeypatch.chdir(tmp_path / "drafts")
+    threaded_replicas.links[0].kill()
+    wait_until(lambda: (engine.stats().replica_deaths, engine.stats().replicas) == (1, 2))
 
 
 def test_a_draft_model_may_pad_the_same_vocabulary_differently(build, tiny_model, smollm, tmp_path, monkeypatch):
@@ -140,6 +167,38 @@ def test_auto_backs_off_as_the_batch_fills(build, fixed_cost):
         engine = build("static", max_batch_size=batch)
         engine.generate([[9] * 8] * batch, repeating)
         assert (engine.stats().accepted_tokens > 20 * batch, engine.stats().drafted_tokens > 0) == (drafts, drafts)
+
+
+def test_a_draft_model_that_seemed_slow_is_tried_again(build, long_model, fixed_cost):
+    engine = build(draft_model=long_model)
+    engine._core.executor._drafter._model_costs[1] = 9  # as after a run of stalls
+    engine.generate([list(range(3, 303))], greedy(RETRY_STEPS + 20, no_repeat_ngram_size=1))
+    assert any(kind == "greedy" for kind, _ in engine._core.executor._drafter._rates._rates)
+
+
+def test_a_draft_model_skips_a_prompt_that_it_cannot_catch_up_with(build, long_model, fixed_cost, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "draft_step", lambda *_: 1 / 0)
+    (result,) = build(draft_model=long_model).generate([list(range(3, 503))], greedy(6, no_repeat_ngram_size=1))
+    assert not result.error
+
+
+def test_requests_go_on_if_there_is_no_memory_for_the_copy_after_all(build, monkeypatch, caplog):
+    def fail(self):
+        raise MemoryError("std::bad_alloc")
+
+    monkeypatch.setattr(CpuBackend, "prepare_draft", fail)
+    engine = build(speculation="self")
+    assert not engine.generate([PROMPT], greedy(9))[0].error
+    assert engine.stats().drafters == ("lookup",) and caplog.text.count("goes on with lookup alone") == 1
+
+
+def test_an_idle_engine_keeps_no_request(dynamic):
+    stream = dynamic.stream(PROMPT, greedy(9, return_logits=True))
+    request = weakref.ref(stream._channel.request)
+    list(stream)
+    del stream
+    dynamic.run_on_engine_thread(gc.collect)
+    assert request() is None
 
 
 @pytest.mark.parametrize(("slowdown", "chunk"), [(None, 32), (20, 100), (1000, 511)])

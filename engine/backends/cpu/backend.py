@@ -68,7 +68,8 @@ class CpuBackend:
 
     def use_draft_model(self, source: DecoderWeights) -> None:
         self._draft_model = source
-        self.block_bytes += _native.block_bytes(description(source.architecture), self._cache_format)
+        shapes = (self._shape, source.architecture)
+        self.block_bytes = sum(_native.block_bytes(description(shape), self._cache_format) for shape in shapes)
 
     def prepare_draft(self) -> bool:
         if self._draft_weights is None:

@@ -1,5 +1,6 @@
 """Adds drafts to a step, a token at a time, for as long as the next is likely to save more time than it takes."""
 
+import logging
 import math
 import time
 from dataclasses import dataclass, field
@@ -8,12 +9,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from engine.backends.protocol import DraftingBackend
+from engine.errors import describe
 from engine.execution.speculation.guesses import AcceptanceRates, Guess, Kind, Lookup, forced_guess
 from engine.execution.step_cost import StepCost
 from engine.execution.step_inputs import InputBuilder
 from engine.request import Request
 from engine.sampling.rows import FAILED
 from engine.scheduling.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
 
 MAX_DRAFTS = 16
 # Prices are in tokens: those that the same time would give otherwise, which is this many times plain decoding's.
@@ -47,7 +51,7 @@ class Drafter:
         cost: StepCost | None,
     ) -> None:
         """`sources` are some of "lookup", and "self" or "model". With no `cost`, prices are fixed."""
-        self._sources, self._backend, self._scheduler, self._builder = sources, backend, scheduler, builder
+        self.sources, self._backend, self._scheduler, self._builder = sources, backend, scheduler, builder
         self._cost = cost
         self._rates = AcceptanceRates()
         self._model_costs: dict[int, float] = {}  # by the bit length of the batch's size
@@ -60,8 +64,14 @@ class Drafter:
 
     def add_drafts(self, chunks: dict[Request, int]) -> None:
         """Lengthens the chunks of decoding requests, with the tokens and blocks that the plan left over."""
-        decoding = [request for request in chunks if request.is_decoding]
         self._chunks, self._budget = chunks, self._scheduler.max_step_tokens - sum(chunks.values())
+        try:
+            self._add_drafts(chunks)
+        finally:
+            self._chunks = {}  # or an idle engine would keep its last requests, and their logits
+
+    def _add_drafts(self, chunks: dict[Request, int]) -> None:
+        decoding = [request for request in chunks if request.is_decoding]
         if self._cost is not None:
             self._plain_work = self._work = self._cost.work(chunks)
             if len(decoding) < len(chunks) or not self._cost.is_measured or self._row_price() >= 1:
@@ -85,7 +95,7 @@ class Drafter:
                 self._rates.observe(_any_confidence(request), FIRST_MODEL_RATE, token == actual)
             if token != actual:
                 break
-        has_own_cache = "model" in self._sources
+        has_own_cache = "model" in self.sources
         progress.computed = min(progress.computed, request.computed) if has_own_cache else request.computed
         progress.start, progress.guesses, progress.chance = len(request.token_ids), [], 1
         return progress
@@ -95,7 +105,7 @@ class Drafter:
         return self._budget > 0 and len(request.drafts) < limit and self._scheduler.reserve(request, 1) > 0
 
     def _free_guess(self, request: Request, progress: _Progress) -> Guess | None:
-        return forced_guess(request) or (progress.lookup.guess(request) if "lookup" in self._sources else None)
+        return forced_guess(request) or (progress.lookup.guess(request) if "lookup" in self.sources else None)
 
     def _rate(self, guess: Guess) -> float:
         return self._rates.of(guess.kind, guess.prior)
@@ -130,18 +140,26 @@ class Drafter:
 
     def _ask_model(self, drafting: dict[Request, _Progress]) -> dict[Request, Guess]:
         """Its guesses for those requests, if they are worth a step of it."""
-        if not drafting or self._sources == ("lookup",):
+        if not drafting or self.sources == ("lookup",):
             return {}
         row_price, gains = self._row_price(), {}
         always = self._cost is None or (self._steps_without_model > RETRY_STEPS and row_price < 0.5)
         for request, progress in drafting.items():
+            steps_to_catch_up = (request.computed - progress.computed) // CATCH_UP_TOKENS
+            if steps_to_catch_up >= request.max_new_tokens - request.num_generated:
+                continue
             rate = self._rates.of(_any_confidence(request), FIRST_MODEL_RATE)
-            if (gain := 1 if always and not request.drafts else progress.chance * rate - row_price) > 0:
+            if (gain := math.inf if always and not request.drafts else progress.chance * rate - row_price) > 0:
                 gains[request] = gain
-        if sum(gains.values()) <= self._model_price() or not self._backend.prepare_draft():
+        if sum(gains.values()) <= self._model_price():
             return {}
-        self._steps_without_model = 0
-        return self._run_model({request: drafting[request] for request in gains})
+        try:
+            is_ready = self._backend.prepare_draft()
+            return self._run_model({request: drafting[request] for request in gains}) if is_ready else {}
+        except MemoryError as error:  # no request needs the model, so none should fail for it
+            logger.warning("Speculation goes on with lookup alone: %s", describe(error))
+            self.sources = ("lookup",)
+            return {}
 
     def _run_model(self, drafting: dict[Request, _Progress]) -> dict[Request, Guess]:
         started, spans, spare = time.perf_counter(), {}, CATCH_UP_TOKENS
@@ -153,6 +171,8 @@ class Drafter:
         rows = self._builder.rows(inputs)
         rows = rows._replace(wants_log_prob=np.ones_like(rows.wants_log_prob), top_n=np.zeros_like(rows.top_n))
         sampled = self._backend.draft_step(inputs.batch, rows)
+        if inputs.row_owners:  # until it has caught up, there is nothing to judge it by
+            self._steps_without_model = 0
         if self._cost is not None and len(inputs.batch.tokens) == len(self._chunks):
             self._measure_model((time.perf_counter() - started) / self._cost.seconds(self._plain_work))
         answers = zip(inputs.row_owners, sampled.tokens.tolist(), np.exp(sampled.log_probs).tolist(), strict=True)

@@ -5,8 +5,8 @@ import logging
 from engine.backends.protocol import Backend, DraftingBackend
 from engine.config import EngineConfig
 from engine.errors import ModelLoadError
-from engine.models.checkpoint import Checkpoint
-from engine.models.weights import DecoderWeights, missing_from_decoder
+from engine.models.checkpoint import Checkpoint, ModelSource
+from engine.models.weights import missing_from_decoder
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +27,10 @@ def refuse_unsupported(backend: Backend, config: EngineConfig) -> None:
         raise ValueError(f"{name}={getattr(config, name)!r} needs the cpu backend, not {backend.name}")
 
 
-def read_draft_model(checkpoint: Checkpoint, config: EngineConfig) -> DecoderWeights:
+def open_draft_model(checkpoint: Checkpoint, source: ModelSource) -> Checkpoint:
+    """Refuses one that cannot draft for `checkpoint`."""
     try:
-        draft = Checkpoint(config.draft_model, EngineConfig())
+        draft = Checkpoint(source)
     except ModelLoadError as error:
         raise ModelLoadError(f"draft_model cannot be read: {error}") from error
     if missing := missing_from_decoder(draft):
@@ -42,7 +43,7 @@ def read_draft_model(checkpoint: Checkpoint, config: EngineConfig) -> DecoderWei
         is_same = ours.get_vocab() == theirs.get_vocab()
     if not is_same:
         raise ModelLoadError(f"draft_model {draft.name} has another vocabulary than {checkpoint.name}")
-    return DecoderWeights(draft)
+    return draft
 
 
 def choose_sources(backend: Backend, config: EngineConfig) -> tuple[str, ...]:
