@@ -34,7 +34,7 @@ def export(
         raise ValueError(f"overwrite must be True or False; got {overwrite!r}")
     destination = Path(out).expanduser().resolve()
     try:
-        check_destination(destination, overwrite, [model, options.get("tokenizer"), options.get("adapter")])
+        check_destination(destination, overwrite, [model, *map(options.get, ("tokenizer", "adapter", "draft_model"))])
         with staged(destination, overwrite) as folder:
             pkgutil.resolve_name(WRITERS[format])(model, folder, progress=progress, **options)
     except OSError as error:

@@ -3,7 +3,7 @@
 NAME/config.pbtxt
 NAME/1/model.py      imports `triton_model.py` from the installed package
 NAME/1/model.json    `triton_settings.py` reads it
-NAME/1/weights/      a Hugging Face folder
+NAME/1/weights/      a Hugging Face folder, as is draft_weights/ if there is a draft model
 """
 
 import json
@@ -13,9 +13,10 @@ from typing import Any
 from deploy.export.destination import ExportError
 from deploy.export.formats import MODEL_OPTIONS
 from deploy.export.huggingface import write_huggingface
-from deploy.export.triton_settings import SETTINGS_FILE, WEIGHTS_FOLDER, ServedSettings
+from deploy.export.triton_settings import DRAFT_FOLDER, SETTINGS_FILE, WEIGHTS_FOLDER, ServedSettings
 from deploy.settings import check_model_name
 from engine.config import EngineConfig
+from engine.execution.speculation.sources import open_draft_model
 from engine.models.checkpoint import Checkpoint, ModelSource
 from engine.models.configuration import sequence_limit
 
@@ -46,10 +47,16 @@ def write_triton(
     config = settings.engine_config()
     if config.max_seq_len is not None:
         sequence_limit(Checkpoint(model, EngineConfig(**loading)).text_config, config.max_seq_len)
+    if config.draft_model is not None:
+        open_draft_model(Checkpoint(model, EngineConfig(**loading)), config.draft_model)
 
     version = folder / name / "1"
     (weights := version / WEIGHTS_FOLDER).mkdir(parents=True)
     write_huggingface(model, weights, progress=progress, **loading)
+    if config.draft_model is not None:
+        (draft := version / DRAFT_FOLDER).mkdir()
+        write_huggingface(config.draft_model, draft, progress=progress)
+        settings = ServedSettings.checked(options | {"draft_model": DRAFT_FOLDER})
     (version / "model.py").write_text(_MODEL_PY)
     (version / SETTINGS_FILE).write_text(json.dumps(settings.as_json(), indent=2) + "\n")
     max_rows = config.max_batch_size if wire.batched else 0

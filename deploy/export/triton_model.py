@@ -31,7 +31,7 @@ class TritonPythonModel:
         folder = Path(args["model_repository"], args["model_version"])
         settings = _read_settings(folder / SETTINGS_FILE, json.loads(args["model_config"]))
         engine_class = DynamicInferenceEngine if settings.engine == "dynamic" else StaticInferenceEngine
-        self._engine = engine_class.from_pretrained(folder / WEIGHTS_FOLDER, **settings.engine_options)
+        self._engine = engine_class.from_pretrained(folder / WEIGHTS_FOLDER, **settings.options_in(folder))
         deployable = LLMDeployable(self._engine, settings.request_timeout, settings.primary_format)
         self._model, *_ = deployable.non_blocking_models(args["model_name"])
         self._engine.tokenizer.vocabulary()  # built later, it would hold up every request

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from deploy.cli.engine_flags import WIRE_FORMATS
@@ -12,6 +13,7 @@ from engine.params import MAX_TIMEOUT
 
 SETTINGS_FILE = "model.json"
 WEIGHTS_FOLDER = "weights"
+DRAFT_FOLDER = "draft_weights"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class ServedSettings:
 
     def engine_config(self) -> EngineConfig:
         return EngineConfig(**self.engine_options)
+
+    def options_in(self, folder: Path) -> dict[str, Any]:
+        """The engine's options. A draft model may be named by its place in `folder`."""
+        draft = self.engine_options.get("draft_model")
+        return self.engine_options | ({"draft_model": folder / draft} if draft and (folder / draft).is_dir() else {})
 
     def as_json(self) -> dict[str, Any]:
         config = self.engine_config()

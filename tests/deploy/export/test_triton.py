@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import queue
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +16,8 @@ import torch
 import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype
 
-from deploy.export import export, main
+from deploy.export import ExportError, export, main
+from engine import ModelLoadError
 from tests.engine.models.megatron.support import FIXTURES, TOKENIZER, expected
 from tests.serving import Ports, examples, fetch
 from tests.triton_models.support import vllm_tensors
@@ -35,7 +37,9 @@ def ports(tmp_path_factory):
     """Of the manual's command, on a repository that has been moved since its export."""
     folder, ports = tmp_path_factory.mktemp("stock triton"), Ports.free()
     flags = ["--tokenizer-id-path", str(TOKENIZER), "--torch-dtype", "float32", "--num-threads", "1", "-q"]
-    main(["--format", "triton", str(MODEL), str(folder / "exported"), *flags])
+    draft = export(MODEL, folder / "draft", progress=False, tokenizer=TOKENIZER)
+    main(["--format", "triton", str(MODEL), str(folder / "exported"), *flags, "--draft-model", os.path.relpath(draft)])
+    shutil.rmtree(draft)
     (folder / "exported").rename(folder / "repository")
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     log = folder / "log"
@@ -140,3 +144,15 @@ def test_a_bad_option_is_named_and_nothing_is_written(tmp_path, format, options,
     with pytest.raises(ValueError, match=named):
         export(MODEL, tmp_path / "out", format, progress=False, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_draft_model_moves_with_the_repository(ports):
+    assert stats(ports)["drafters"] == ["lookup", "model"]
+
+
+def test_a_draft_model_is_checked_at_export_and_never_overwritten(tiny_ids_model, tmp_path):
+    with pytest.raises(ModelLoadError, match=r"draft_model .* another vocabulary"):
+        export(MODEL, tmp_path / "out", "triton", progress=False, draft_model=tiny_ids_model)
+    out = export(tiny_ids_model, tmp_path / "out", "triton", progress=False, draft_model=Path(tiny_ids_model))
+    with pytest.raises(ExportError, match="which the export reads"):
+        export(tiny_ids_model, out, "triton", overwrite=True, draft_model=out / "llm_generate/1/draft_weights")
