@@ -11,6 +11,8 @@ from engine import InferenceEngine, InferenceRequest, StreamOutput
 from engine.chat import ChatPrompt, ReplyDelta
 from engine.chat.result import new_call_id
 
+_KINDS_OF_DELTA = (("reasoning", "reasoning_content"), ("content",), ("tool_calls",))
+
 
 def chat_job(body: ChatBody, engine: InferenceEngine, model: str) -> Job:
     if body.top_logprobs and not body.logprobs:
@@ -28,6 +30,21 @@ class _ChatReply(ChoicesReply):
     id_prefix = "chatcmpl"
     objects = ("chat.completion", "chat.completion.chunk")
     has_one_prompt = True
+
+    def _parts(self, choice: Json) -> list[Json]:
+        """A step can give many tokens. But clients read one kind of field from a delta, and no text beside `stop`."""
+        delta, reason = dict(choice["delta"]), choice["finish_reason"]
+        deltas = [{name: delta.pop(name) for name in names} for names in _KINDS_OF_DELTA if delta.get(names[0])]
+        if not deltas:
+            return [choice]
+        deltas[0] = delta | deltas[0]  # the role
+        if reason in ("stop", "tool_calls"):
+            deltas.append({})
+        blank = choice | {"logprobs": choice["logprobs"] and choice["logprobs"] | {"content": []}}
+        blank |= {"token_ids": []} if "token_ids" in choice else {}
+        parts = [(blank if i else choice) | {"delta": each, "finish_reason": None} for i, each in enumerate(deltas)]
+        parts[-1]["finish_reason"] = reason
+        return parts
 
 
 class _ChatChoice(Choice):

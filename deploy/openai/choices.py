@@ -53,7 +53,9 @@ class ChoicesReply(Reply):
                 index = choice["index"]
                 so_far = _usage(len(self._choices[index].prompt), self._lengths[index])
                 beside["usage"] = so_far if options.continuous_usage_stats else None
-            yield event({**self._head, "choices": [choice], **beside})
+            for part in self._parts(choice):
+                yield event({**self._head, "choices": [part], **beside})
+                beside = {"usage": beside["usage"]} if options.include_usage else {}
         if len(self._results) == len(self._choices):
             if options.include_usage:
                 yield event({**self._head, "choices": [], "usage": self._total_usage()})
@@ -64,6 +66,10 @@ class ChoicesReply(Reply):
         if not (body.return_token_ids or body.prompt_logprobs is not None or getattr(body, "echo", False)):
             return 0
         return sum(len(self._choices[index].prompt) for index in outputs if index not in self._lengths)
+
+    def _parts(self, choice: Json) -> list[Json]:
+        """The chunks that a streamed choice is sent in."""
+        return [choice]
 
     def _render(self, outputs: Outputs) -> Iterator[tuple[Json, Json]]:
         """Each choice, and the fields that go beside it."""

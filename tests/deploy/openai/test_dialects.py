@@ -127,6 +127,26 @@ def test_thinking_is_set_apart_and_counted(apis):
     assert (reasoning_tokens(max_tokens=4), reasoning_tokens(max_tokens=4, reasoning_effort="none")) == (4, 0)
 
 
+def test_tokens_that_come_together_are_streamed_one_kind_to_a_chunk(apis, monkeypatch):
+    monkeypatch.setattr("engine.runtime.channel.Channel.publish", lambda *_: None)  # as if one step gave them all
+    api, options = apis["qwen"], {"temperature": 0, "tools": TOOLS, "logprobs": True}
+    options["extra_body"] = {"return_token_ids": True}
+    (whole,) = api.chat(ASK, **options).choices
+    chunks = [validated(chunk) for chunk in api.chat(ASK, stream=True, **options)]
+    parts = [chunk.choices[0] for chunk in chunks]
+    assert [
+        ({name for name, value in part.delta.to_dict().items() if value}, part.finish_reason) for part in parts
+    ] == [
+        ({"role", "reasoning", "reasoning_content"}, None),
+        ({"content"}, None),
+        ({"tool_calls"}, None),
+        (set(), "tool_calls"),
+    ]
+    assert [entry for part in parts for entry in part.logprobs.content] == whole.logprobs.content
+    assert [token for part in parts for token in part.token_ids] == whole.token_ids
+    assert [hasattr(chunk, "prompt_token_ids") for chunk in chunks] == [True, False, False, False]
+
+
 def test_calls_that_the_model_makes_by_itself(apis):
     both = [("weather", OSLO), ("clock", "{}")]
     assert answer(apis["qwen"], tools=TOOLS) == ("Ask.", "Wait.", both, "tool_calls")
