@@ -40,6 +40,10 @@ _REFUSED = {
     "--chat_template": "save it as chat_template.jinja in a copy of the tokenizer, and give that as --tokenizer",
     "--revision": "download that revision with `hf download`, and give its folder as the model",
     "--lora_modules": "one adapter is merged at load; give it as --hf_peft_model_id_path",
+    "-sc --speculative_config --speculative_model": "on a CPU, use --speculation, or --draft_model for a smaller model",
+    "--num_speculative_tokens --ngram_prompt_lookup_min --ngram_prompt_lookup_max": (
+        "on a CPU, --speculation chooses these lengths in each step"
+    ),
 }
 
 

@@ -57,6 +57,8 @@ def parse(line, model="model"):
         ("-q awq", "-q: invalid choice: 'awq'"),
         ("-cog 2", "--cpu_offload_gb: cannot apply"),
         ("--kv-cache-dtype fp8", "--kv_cache_dtype: cannot apply"),
+        ('--speculative-config {"method":"ngram"}', "--speculative_model: cannot apply: on a CPU, use --speculation"),
+        ("--num-speculative-tokens 5", "cannot apply: on a CPU, --speculation chooses"),
         ("--chat-template t.jinja", "--chat_template: cannot apply"),
         ("--cuda_visible_devices 0,1", "CUDA_VISIBLE_DEVICES"),
         ("--max-model-len 0", "--max_model_len: must be a whole number"),
