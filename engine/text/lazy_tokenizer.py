@@ -59,6 +59,11 @@ class LazyTokenizer:
         tokenizer = self._load() if options.get("tokenize", True) else self._for_rendering()
         return tokenizer.apply_chat_template(*arguments, **options)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` takes it for the tokenizer that it stands in for."""
+        return type(self._load())
+
     def __getattr__(self, name: str) -> Any:
         return self._known[name] if self._loaded is None and name in self._known else getattr(self._load(), name)
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -175,7 +176,8 @@ def test_a_caller_gets_the_tokenizer_of_transformers_though_its_files_are_gone(t
         shutil.rmtree(folder)
         pretrained, ids = engine.tokenizer.pretrained, engine.tokenizer.encode("Good day")
         assert pretrained("Good day", return_tensors="pt").input_ids.tolist() == [ids]
-        assert type(copy.deepcopy(pretrained)) is GPT2Tokenizer
+        assert type(copy.deepcopy(pretrained)) is type(pickle.loads(pickle.dumps(pretrained))) is GPT2Tokenizer
+        assert isinstance(pretrained, GPT2Tokenizer)
         pretrained.chat_template = "Good day"
         assert engine.tokenizer.apply_chat_template(MESSAGES) == ids
 
