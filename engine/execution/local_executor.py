@@ -41,10 +41,12 @@ class LocalExecutor(Executor):
         self._keeps_stepping = self._step_is_posted = False
 
     def step(self) -> list[Outcome]:
-        return self._run(None if self._launched else self._chunks(self.scheduler.plan()))
+        return self._run(None if self._launched else self._chunks(self.scheduler.plan()), launch_ahead=True)
 
     def _timed_step(self, cost: StepCost) -> list[Outcome]:
         """Where nobody counts steps, timing may size the prompt chunks and the drafts. Neither changes an answer."""
+        if self._launched is not None:
+            return self._run(None)
         chunks = self._chunks(self.scheduler.plan(cost.step_tokens(self.scheduler.running, self._slowdown)))
         if not chunks:
             return []
@@ -62,7 +64,7 @@ class LocalExecutor(Executor):
         self._accepted_tokens += sum([len(outcome.tokens[1:]) for outcome in outcomes])
         return outcomes
 
-    def _run(self, chunks: dict[Request, int] | None) -> list[Outcome]:
+    def _run(self, chunks: dict[Request, int] | None, launch_ahead: bool = False) -> list[Outcome]:
         """An overlapped backend also starts the next step's forward pass, which runs while the host does the rest.
 
         Sampling is never started ahead, so penalties and writes to the context apply as they do without overlap.
@@ -74,7 +76,7 @@ class LocalExecutor(Executor):
         self._steps += 1
         self._prefill_tokens += inputs.prefill_tokens
         rows, following = self._builder.rows(inputs), None
-        if self._overlapped is not None:
+        if self._overlapped is not None and launch_ahead:
             following = self._inputs(self._chunks(self.scheduler.plan_ahead(inputs.chunks)), inputs.chunks)
 
         # Run: one flat batch goes in, and a token comes out for each row.

@@ -12,6 +12,7 @@ from engine.backends.torch.backend import TorchBackend
 from engine.backends.torch.operations import TorchOperations
 from engine.errors import EngineUnavailableError
 from engine.execution import loading
+from engine.execution.speculation.guesses import Guess, Lookup
 from engine.sampling.reference import sample
 from engine.sampling.rows import Sampled
 
@@ -125,12 +126,14 @@ def test_drafts_after_a_step_that_was_launched_ahead(load, monkeypatch):
     (expected,) = load(False).generate([[3, 4]], greedy(12))
     answer = expected.generated_tokens
 
-    def draft(self, limits):
-        return [[*answer[request.num_generated :][:2], 0] for request in limits]
+    def guess(_, request):
+        token = [*answer[request.num_generated :][:2], 0, 0][len(request.drafts)]
+        return Guess(token, ("told", 0), 1) if len(request.drafts) < 3 else None
 
-    monkeypatch.setattr(OverlappedTorch, "draft", draft, raising=False)
-    monkeypatch.setattr(OverlappedTorch, "max_draft_tokens", 3, raising=False)
-    engine = load(True)
+    monkeypatch.setattr(Lookup, "guess", guess)
+    for name in ("attention_balance", "copy_bytes", "use_draft_model", "prepare_draft", "draft_step"):
+        monkeypatch.setattr(OverlappedTorch, name, 1, raising=False)
+    engine = load(True, speculation="lookup")
     engine.add_request("a", [3, 4], greedy(12))
     engine.step_modern()
     (result,) = asyncio.run(engine.run_engine_async())
