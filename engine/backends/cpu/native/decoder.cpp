@@ -51,7 +51,7 @@ void Decoder::step(const Weights& weights, const Batch& batch, const SamplingRow
   for (int index = 0; index < shape_.num_layers(); ++index) {
     const LayerWeights& layer = weights.layers[index];
     normalize(layer.norms.attention, 0, rows(), layer.qkv);
-    layer.qkv.multiply(machine_, normed_, rows(), Epilogue::store, qkv_);
+    layer.qkv.multiply(machine_, normed_, rows(), Epilogue::store, qkv_, layer.output);
     machine_.read_ahead.stop();
     cache_keys_and_values(index, layer);
     // From here on, nothing reads a row that needs no logits.
@@ -63,13 +63,13 @@ void Decoder::step(const Weights& weights, const Batch& batch, const SamplingRow
       machine_.read_ahead.start({next.base, next.block_bytes / shape_.num_layers()}, next.block_bytes);
     }
     layer.output.encode(machine_, mixed_, rows());
-    layer.output.multiply(machine_, mixed_, rows(), Epilogue::add, hidden_);
-    feed_forward(layer);
+    layer.output.multiply(machine_, mixed_, rows(), Epilogue::add, hidden_, layer.gate_up);
+    feed_forward(layer, index + 1 < shape_.num_layers() ? weights.layers[index + 1].qkv : weights.head);
   }
   for (int first = 0; first < rows(); first += kLogitSlice) {
     const int count = least(kLogitSlice, rows() - first);
     normalize(weights.final_norm, first, count, weights.head);
-    weights.head.multiply(machine_, normed_, count, Epilogue::store, logits_);
+    weights.head.multiply(machine_, normed_, count, Epilogue::store, logits_, weights.layers[0].qkv);
     sampler_.sample(logits_, first, count, sampling, out);
   }
 }
@@ -227,12 +227,13 @@ void Decoder::attend(int layer) {
   });
 }
 
-void Decoder::feed_forward(const LayerWeights& layer) {
+void Decoder::feed_forward(const LayerWeights& layer, const Matrix& next) {
   normalize(layer.norms.mlp, 0, rows(), layer.gate_up);
   const bool narrow = layer.down.takes_bfloat16(machine_.kernels);
-  layer.gate_up.multiply(machine_, normed_, rows(), narrow ? Epilogue::gate_to_bfloat16 : Epilogue::gate, gated_);
+  layer.gate_up.multiply(machine_, normed_, rows(), narrow ? Epilogue::gate_to_bfloat16 : Epilogue::gate, gated_,
+                         layer.down);
   if (!narrow) layer.down.encode(machine_, gated_, rows());
-  layer.down.multiply(machine_, gated_, rows(), Epilogue::add, hidden_);
+  layer.down.multiply(machine_, gated_, rows(), Epilogue::add, hidden_, next);
 }
 
 }  // namespace tideloop

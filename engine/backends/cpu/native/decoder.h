@@ -46,7 +46,7 @@ class Decoder {
   void cache_keys_and_values(int index, const LayerWeights& layer);
   AttentionJob attention_job(int layer, int task, int slot) const;
   void attend(int layer);
-  void feed_forward(const LayerWeights& layer);
+  void feed_forward(const LayerWeights& layer, const Matrix& next);
 
   Machine& machine_;
   const Architecture shape_;

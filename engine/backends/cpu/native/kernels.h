@@ -30,8 +30,9 @@ struct PanelJob {
   Format format;
   Epilogue epilogue;
   const char* panel;
-  const float* bias;  // from the panel's first column, or null
-  int spacing;        // in panels, from one of the kStreams to the next; 0 for one panel
+  const char* next_panel;  // that this thread is likely to take, fetched meanwhile
+  const float* bias;       // from the panel's first column, or null
+  int spacing;             // in panels, from one of the kStreams to the next; 0 for one panel
   int inputs;
   int rows;
   const float* in;  // as `encode` left it, for formats that need that

@@ -76,7 +76,8 @@ void Matrix::encode(Machine& machine, const Rows& in, int rows) const {
   machine.for_each_row(rows, [&](int row) { encode(machine.kernels, in[row]); });
 }
 
-void Matrix::multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out) const {
+void Matrix::multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out,
+                      const Matrix& next) const {
   const Kernels& kernels = machine.kernels;
   const int input_bytes = takes_int8(format_) ? 1 : is_encoded(kernels) ? 2 : 4;
   const int limit = std::clamp(kRowBlockBytes / (inputs_ * input_bytes), kMinRowBlock, kMaxPanelRows);
@@ -91,10 +92,13 @@ void Matrix::multiply(Machine& machine, const Rows& in, int rows, Epilogue epilo
   machine.pool.run(ceil_div(rows, block_rows) * tasks, [&](int task, int thread) {
     const int index = task % tasks, first = task / tasks * block_rows;
     const int panel = index < spacing ? index : index + (kStreams - 1) * spacing;
-    kernels.multiply_panel({format_, epilogue, data_ + panel * bytes, bias_.empty() ? nullptr : &bias_[panel * kPanel],
-                            index < spacing ? spacing : 0, inputs_, least(block_rows, rows - first), in[first],
-                            in.stride, out[first] + panel * output_floats(epilogue), out.stride,
-                            machine.read_ahead.take(thread)});
+    const bool ends_share = rows <= block_rows && index + 1 == tasks * (thread + 1) / threads;
+    const char* next_panel =
+        ends_share ? next.at(ceil_div(next.outputs_, kPanel) * thread / threads, 0) : data_ + (panel + 1) * bytes;
+    kernels.multiply_panel({format_, epilogue, data_ + panel * bytes, next_panel,
+                            bias_.empty() ? nullptr : &bias_[panel * kPanel], index < spacing ? spacing : 0, inputs_,
+                            least(block_rows, rows - first), in[first], in.stride,
+                            out[first] + panel * output_floats(epilogue), out.stride, machine.read_ahead.take(thread)});
   });
 }
 

@@ -43,7 +43,9 @@ class Matrix {
   void encode(const Kernels& kernels, float* row) const;
   void encode(Machine& machine, const Rows& in, int rows) const;
 
-  void multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out) const;
+  // Each thread ends by fetching the start of its share of `next`.
+  void multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out,
+                const Matrix& next) const;
 
  private:
   bool is_encoded(const Kernels& kernels) const { return !is_float(format_) || takes_bfloat16(kernels); }

@@ -78,7 +78,7 @@ static void multiply(Machine& machine, Format format, const Linear& source, Floa
   matrix.pack(machine, Parts{source});
   const Rows inputs = rows_of(in), results = rows_of(out);
   matrix.encode(machine, inputs, count);
-  matrix.multiply(machine, inputs, count, Epilogue::store, results);
+  matrix.multiply(machine, inputs, count, Epilogue::store, results, matrix);
   for (size_t row = 0; row < count; ++row) std::copy_n(results[row], results.width, &out(row, 0));
 }
 

@@ -123,7 +123,7 @@ void multiply_bytes(const PanelJob& job, float* sums) {
   const size_t bytes = panel_bytes(F, job.inputs);
   const int tiles = ceil_div(job.rows, byte_accumulators(F) / 2), groups = ceil_div(job.inputs, group_size(F));
   Product product{job.panel, groups, reinterpret_cast<const char*>(job.in), 4 * job.in_stride, sums, kPanel, false};
-  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(job.panel) + (tiles > 1 ? bytes : 4 * kStreamingDistance),
+  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(job.rows > 1 ? job.next_panel : job.panel + 2 * kStreamingDistance),
                         size_t(ceil_div(group_bytes(F), tiles))};
   __builtin_memset(sums, 0, (job.spacing ? kStreams : job.rows) * kPanel * sizeof(float));
   if (job.spacing) return multiply_byte_tile<F, 1, kStreams>(product, prefetcher, job.spacing * bytes);

@@ -52,7 +52,8 @@ void multiply_chunks(const PanelJob& job, float* sums) {
     if (M::kScaled) product.weights += kScaleBytes, product.in += 4;
     product.steps = least(kChunkSteps, steps - done);
     const int bytes = product.steps * kStepBytes;
-    const char* upcoming = product.weights + (job.rows > 3 ? bytes : kStreamingDistance);
+    const char* next_chunk = done + kChunkSteps < steps ? product.weights + bytes : job.next_panel;
+    const char* upcoming = job.rows > 1 ? next_chunk : product.weights + kStreamingDistance;
     if (job.spacing) {
       multiply_streams<M>(product, job.spacing * panel_bytes(job.format, job.inputs), upcoming);
     } else {

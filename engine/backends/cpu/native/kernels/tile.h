@@ -149,8 +149,9 @@ INLINE void store_sums(const Product& p, int column, typename M::Sum (&sums)[Row
 }
 
 // With several panels, `apart` bytes from each other, each one's rows of output follow the last one's.
+// With one, it fetches at two places that far apart.
 template <class M, int Rows, int Panels = 1>
-__attribute__((noinline)) void multiply_tile(const Product& product, Prefetcher& prefetcher, size_t apart = 0) {
+__attribute__((noinline)) void multiply_tile(const Product& product, Prefetcher& prefetcher, size_t apart) {
   constexpr int kVectors = tile_vectors(Rows * Panels);
   const Product p = product;
   auto [ahead, ahead_stride] = prefetcher;
@@ -168,8 +169,9 @@ __attribute__((noinline)) void multiply_tile(const Product& product, Prefetcher&
     const char *weights = p.weights + column * M::kColumnBytes, *end = p.in + p.steps * M::kInputBytes;
     for (Inputs<Rows> in(p.in, p.in_stride); in.row(0) != end; in.advance(M::kInputBytes)) {
       UNROLLED for (int panel = 0; panel < Panels; ++panel) {
-        UNROLLED for (int line = 0; line < kVectors * kLanes * M::kColumnBytes; line += 64) {
+        UNROLLED for (int line = 0; line < kVectors * kLanes * M::kColumnBytes; line += Panels > 1 ? 64 : 128) {
           __builtin_prefetch(reinterpret_cast<const void*>(ahead + panel * apart + line), 0, 2);
+          if (Panels == 1) __builtin_prefetch(reinterpret_cast<const void*>(ahead + apart + line), 0, 2);
         }
         multiply_step<M>(weights, panel * apart, in, sums[panel]);
       }
@@ -187,9 +189,9 @@ __attribute__((noinline)) void multiply_tile(const Product& product, Prefetcher&
 }
 
 template <class M, int Rows = kTileRows>
-INLINE void multiply_some_rows(int rows, const Product& product, Prefetcher& prefetcher) {
-  if (rows == Rows) return multiply_tile<M, Rows>(product, prefetcher);
-  if constexpr (Rows > 1) multiply_some_rows<M, Rows - 1>(rows, product, prefetcher);
+INLINE void multiply_some_rows(int rows, const Product& product, Prefetcher& prefetcher, size_t apart) {
+  if (rows == Rows) return multiply_tile<M, Rows>(product, prefetcher, apart);
+  if constexpr (Rows > 1) multiply_some_rows<M, Rows - 1>(rows, product, prefetcher, apart);
 }
 
 // Any number of rows, in tiles of nearly equal height. Meanwhile it fetches as many bytes at `upcoming`.
@@ -199,14 +201,18 @@ void multiply_rows(int rows, Product product, const void* upcoming, Region read_
   const int tiles = ceil_div(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
   const int own_tiles = tiles - (read_ahead.bytes && tiles > 2), tile_passes = kPanelVectors / tile_vectors(height);
   constexpr int kStepBytes = kPanel * M::kColumnBytes;
-  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(upcoming), size_t(ceil_div(kStepBytes, own_tiles * tile_passes))};
+  // One tile is still bound by memory, so it fetches the two halves of a long run side by side.
+  const int streams = rows > 1 && tiles == 1 && product.steps > kGroup ? 2 : 1;
+  const size_t apart = streams == 2 ? product.steps * kStepBytes / 2 : 64;
+  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(upcoming),
+                        size_t(ceil_div(kStepBytes, streams * own_tiles * tile_passes))};
   for (int tile = 0; tile < tiles; ++tile) {
     if (tile == own_tiles) {
       const int stride = least(ceil_div(read_ahead.bytes, tile_passes * product.steps), kStepBytes / tile_passes);
       prefetcher = {reinterpret_cast<uintptr_t>(read_ahead.start), size_t(stride)};
     }
     const int count = height + (tile < taller);
-    multiply_some_rows<M>(count, product, prefetcher);
+    multiply_some_rows<M>(count, product, prefetcher, apart);
     product.in += count * product.in_stride;
     product.out += count * product.out_stride;
   }
