@@ -12,6 +12,9 @@ from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 from deploy.settings import TRITON_KEY_HEADER
 from deploy.triton_client.client import DATATYPES, CallError, Replies, TritonClient, Values
 
+# If a server ends a stream before the request is written, as for a wrong key, gRPC may say this in place of the reason.
+_WRITE_FAILED = "Internal error from Core"
+WRITE_ATTEMPTS = 20
 _CHANNEL = [
     ("grpc.max_send_message_length", MAX_GRPC_MESSAGE_SIZE),
     ("grpc.max_receive_message_length", MAX_GRPC_MESSAGE_SIZE),
@@ -49,16 +52,19 @@ class GrpcClient(TritonClient):
             yield {"model_name": model, "inputs": tensors, "request_id": request_id}
 
         tensors = _tensors(inputs, 1)
-        responses = self._client.stream_infer(requests(), self.timeout, self._headers)
-        try:
-            async for result, refusal in responses:
-                if refusal is not None:
-                    raise self._refusal(refusal.message())
-                yield _values(result)
-        except grpc.aio.AioRpcError as error:
-            raise self._failure(error.details() or "", error.code() is grpc.StatusCode.UNAVAILABLE) from None
-        finally:
-            responses.cancel()
+        for attempts_left in reversed(range(WRITE_ATTEMPTS)):
+            responses = self._client.stream_infer(requests(), self.timeout, self._headers)
+            try:
+                async for result, refusal in responses:
+                    if refusal is not None:
+                        raise self._refusal(refusal.message())
+                    yield _values(result)
+                return
+            except grpc.aio.AioRpcError as error:
+                if error.details() != _WRITE_FAILED or not attempts_left:
+                    raise self._failure(error.details() or "", error.code() is grpc.StatusCode.UNAVAILABLE) from None
+            finally:
+                responses.cancel()
 
     def _failure(self, reason: str, is_unavailable: bool = False) -> CallError:
         # By its text, since Triton gives a wrong key the same status as gRPC gives a failed connection.

@@ -1,5 +1,6 @@
 """`query`, `verify` and their Triton client, against one real server that wants a key."""
 
+import asyncio
 import contextlib
 import dataclasses
 import re
@@ -14,7 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deploy.query import main
+from deploy.triton_client import connect
 from deploy.triton_client.address import TritonAddress
+from deploy.triton_client.client import CallError
 from deploy.verify import checks
 from deploy.verify.__main__ import main as verify_main
 from engine import DynamicInferenceEngine
@@ -127,6 +130,16 @@ print(ascii([asyncio.run(ask(url)) for url in sys.argv[1:]]), "gevent" in sys.mo
 """
     done = subprocess.run([sys.executable, "-c", program, *urls.values()], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == (f"{[run(served[0], 'a', 4).generated_text] * 2!a} False\n", "")
+
+
+def test_a_refusal_that_overtakes_its_request_keeps_its_reason(urls):
+    async def ask():
+        async with connect(TritonAddress.parse(urls["grpc"]), "llm", "wrong", TIMEOUT_S) as client:
+            for _ in range(300):
+                with pytest.raises(CallError, match="restricted"):
+                    await anext(client.generate("a", {}, stream=True))
+
+    asyncio.run(ask())
 
 
 @every_way
