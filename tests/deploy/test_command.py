@@ -15,7 +15,8 @@ from deploy.cli.arguments import ArgumentParser
 from deploy.command import TOOLS
 
 TIDELOOP = Path(sys.executable).with_name("tideloop")
-HEAVY = {"torch", "transformers", "numpy", "pytriton", "tritonclient", "fastapi", "openai", "aiohttp", "engine"}
+# The top of `engine` is light, and bulk jobs check their options with it.
+HEAVY = {"torch", "transformers", "numpy", "pytriton", "tritonclient", "fastapi", "openai", "aiohttp", "engine.api"}
 
 
 def tideloop(*arguments):
