@@ -39,7 +39,7 @@ def record_steps(backend: Backend) -> list[tuple[int, float, float]]:
 def main() -> None:
     disable_progress_bars()
     folder = model_folder("135m")
-    config = EngineConfig(device="cpu", max_batch_size=max(BATCH_SIZES))
+    config = EngineConfig(device="cpu", max_batch_size=max(BATCH_SIZES), speculation="off")
     model = load_model(folder, config)
     steps, token_ids, rows = record_steps(model.backend), word_token_ids(folder), []
     with DynamicInferenceEngine(model, config) as engine:

@@ -67,7 +67,7 @@ def main() -> None:
     token_ids = word_token_ids(folder)
     mixed = WORKLOADS["mixed"]
     rows = []
-    with load_engine(folder) as engine:
+    with load_engine(folder, speculation="off") as engine:
         print(f"{describe_hardware()}; {engine.description}\n")
         asyncio.run(through_async_generate(engine, mixed.shortened(16).requests(token_ids, "warm-up")))
         for name, caller in {"async_generate": through_async_generate, "streams": read_streams}.items():

@@ -34,7 +34,14 @@ def measure_speedup(folder: Path, *, quick: bool) -> float:
     """The one replica is an engine in this process: it pays nothing for a front, so it is the harder baseline."""
     lengths = QUICK_LENGTHS if quick else LENGTHS
     workload, token_ids = Workload("scaling", (lengths,) * REQUESTS), word_token_ids(folder)
-    load = partial(DynamicInferenceEngine.from_pretrained, folder, device="cpu", num_threads=1, max_batch_size=REQUESTS)
+    load = partial(
+        DynamicInferenceEngine.from_pretrained,
+        folder,
+        device="cpu",
+        num_threads=1,
+        max_batch_size=REQUESTS,
+        speculation="off",
+    )
     with load() as one, load() as another, load(data_parallel_size=2) as two:
         ways = {
             ONE: lambda requests: asyncio.run(read_streams(one, requests)),
