@@ -74,6 +74,7 @@ def test_a_pause_of_the_stubs_costs_no_request(served):
     triton, *stubs = triton_and_stubs()
     earlier = client.start(["hold"])
     wait_until(lambda: server.model.held == 1)
+    time.sleep(0.5)  # the stub has yet to return from `execute`, where Triton forgives no pause
     with ThreadPoolExecutor() as threads:
         for stub in stubs:
             stub.suspend()
