@@ -34,9 +34,10 @@ class CpuBackend:
         self._draft_decoder: Any = None
         threads = "1 thread" if self._threads == 1 else f"{self._threads} threads"
         self.description = f"cpu ({self._instruction_set}, {self._precision}, {threads})"
-        self.weight_bytes: int = _native.weight_bytes(description(shape), formats(self._precision))
-        self.copy_bytes: int = _native.weight_bytes(description(shape), formats(DRAFT_PRECISION))
-        self.block_bytes: int = _native.block_bytes(description(shape), self._cache_format)
+        native_shape = description(shape)
+        self.weight_bytes: int = _native.weight_bytes(native_shape, formats(self._precision))
+        self.copy_bytes: int = _native.weight_bytes(native_shape, formats(DRAFT_PRECISION))
+        self.block_bytes: int = _native.block_bytes(native_shape, self._cache_format)
         self.attention_balance = shape.parameters / (2 * len(shape.layers) * shape.num_heads * shape.head_size)
 
     def load_weights(self, source: DecoderWeights, /) -> None:

@@ -29,7 +29,7 @@ def choose_instruction_set() -> str:
 
 
 def agrees_with_portable(name: str) -> bool:
-    # Small integers, which every format but int8 multiplies exactly.
+    # Small integers, which the float formats multiply exactly. The others round them alike on every path.
     random = np.random.default_rng(0)
     weights = random.integers(-8, 9, (45, 150)).astype(np.float32)
     inputs = random.integers(-8, 9, (13, 150)).astype(np.float32)
