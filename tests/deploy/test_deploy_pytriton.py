@@ -28,7 +28,7 @@ from deploy.triton_server import process as triton_process
 from deploy.triton_server.workspace import Workspace
 from tests.deploy.echo import Echo, deploy, running
 from tests.serving import PROTOCOLS, REPOSITORY, Ports, fetch, triton_inputs
-from tests.waiting import TIMEOUT_S, wait_until
+from tests.waiting import TIMEOUT_S, pause, wait_until
 
 MAX_IN_FLIGHT = 200
 
@@ -154,7 +154,7 @@ def test_a_stream_waits_for_a_proxy_that_falls_behind(shared, client, echo):
     wait_until(lambda: echo.held == 1)
     try:
         for proxy in proxies:
-            proxy.suspend()
+            pause(proxy)
         before = echo.parts_made
         time.sleep(0.5)
         # Of 100 kB each, and the socket's buffer holds about 200 kB.

@@ -20,7 +20,7 @@ from deploy.launcher.flags import parse_flags
 from deploy.verify import __main__ as verify
 from tests.deploy.cancel_storm import read_metrics, storm
 from tests.serving import PROTOCOLS, REPOSITORY, Client, Ports, examples, fetch, is_gone, launch
-from tests.waiting import TIMEOUT_S, wait_until
+from tests.waiting import TIMEOUT_S, pause, wait_until
 
 MODELS = ("llm", "llm_stream", "llm_vllm", "llm_generate")
 PAUSABLE = (sys.executable, "-m", "tests.deploy.pausable_launcher")
@@ -157,7 +157,7 @@ class TestARealModel:
             seen.update(descendants := launcher.descendants())
             return next((each for each in descendants if not is_gone(each) and each.name() == "tritonserver"), None)
 
-        (frozen := triton()).suspend()
+        pause(frozen := triton())
         wait_until(lambda: readiness(ports) == {False})
         assert json.loads(complete(ports)[1])["choices"][0]["text"] == answer[0]
         frozen.kill()

@@ -15,7 +15,7 @@ from deploy.triton_server import supervisor
 from tests.deploy.echo import Echo, running
 from tests.deploy.test_plain_deployables import Shout
 from tests.serving import PROTOCOLS, fetch, is_gone
-from tests.waiting import TIMEOUT_S, wait_until
+from tests.waiting import TIMEOUT_S, pause, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_a_pause_of_the_stubs_costs_no_request(served):
     time.sleep(0.5)  # the stub has yet to return from `execute`, where Triton forgives no pause
     with ThreadPoolExecutor() as threads:
         for stub in stubs:
-            stub.suspend()
+            pause(stub)
         calls = [threads.submit(client.ask, [protocol], protocol) for protocol in PROTOCOLS]
         time.sleep(1.5)
         for stub in stubs:
@@ -93,7 +93,7 @@ def test_a_stub_that_triton_gave_up_on_in_mid_batch_is_replaced():
     with running(Shout()) as (server, client, (triton, stub, *_)):
         call = client.start(["hold"])
         wait_until(lambda: server.model.batches)
-        stub.suspend()
+        pause(stub)
         with pytest.raises(InferenceServerException, match=r"not healthy|health mutex"):
             call.result()
         server.model.released.set()

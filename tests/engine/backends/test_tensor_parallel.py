@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -22,7 +21,7 @@ from tests.checkpoints import save_tiny
 from tests.engine.support import PROMPT, ROOT, add, endless, greedy, last
 from tests.engine.threaded_replicas import ThreadTransport
 from tests.serving import is_gone
-from tests.waiting import wait_until
+from tests.waiting import pause, wait_until
 
 OPTIONS = {"device": "cpu", "dtype": "float32", "max_batch_size": 4, "max_step_tokens": 32, "num_threads": 1}
 # Tokens from both halves of the vocabulary, and from the edge between them.
@@ -133,7 +132,7 @@ def test_the_cuda_backends_kernels_and_a_rank_that_freezes_in_mid_stream(tmp_pat
         next(stream)
         monkeypatch.setattr(group, "SILENCE_TIMEOUT", 4)
         next(stream), next(stream)  # each rank's listener has now read the new limit
-        ranks[1].send_signal(signal.SIGSTOP)
+        pause(ranks[1])
         result = last(stream)
         assert result.finish_reason == "error" and "rank 1" in result.error and "silent" in result.error
         wait_until(lambda: all(map(is_gone, ranks)))

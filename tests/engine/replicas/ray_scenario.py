@@ -19,7 +19,7 @@ from engine.errors import EngineError
 from engine.replicas import ray_replicas
 from tests.engine.replicas.ray_cluster import ADDRESS, HEAD, Cluster
 from tests.serving import Client, fetch, is_gone, launch
-from tests.waiting import TIMEOUT_S, wait_until
+from tests.waiting import TIMEOUT_S, pause, wait_until
 
 PROMPTS = [f"Story number {number}:" for number in range(6)]
 TOKENS = 48
@@ -49,7 +49,7 @@ def check_refusals(model):
 @contextlib.contextmanager
 def served_without(replica, client, expected):
     """Freezes a replica until the other has answered a request. The block must get the rest under way."""
-    replica.suspend()
+    pause(replica)
     calls = [client.start([prompt], max_length=TOKENS) for prompt in PROMPTS]
     answered, stuck = concurrent.futures.wait([call.texts for call in calls], TIMEOUT_S, "FIRST_COMPLETED")
     assert answered and stuck

@@ -15,7 +15,7 @@ from tests.checkpoints import save_tiny
 from tests.engine.scenarios import IN_PROCESS
 from tests.engine.support import LONG_CONTEXT, OPTIONS, PROMPT, ROOT, assert_idle, greedy, run_python
 from tests.serving import is_gone
-from tests.waiting import wait_until
+from tests.waiting import pause, wait_until
 
 SCHEMA = {
     "type": "array",
@@ -103,10 +103,10 @@ def test_streams_neither_repeat_nor_skip_when_a_replica_is_killed(engine):
 
 def test_a_replica_that_hangs_is_replaced(engine, monkeypatch):
     (expected,) = engine.generate([PROMPT], greedy(5))
-    deaths, hung = engine.stats().replica_deaths, replica_processes(engine)[1]
+    deaths, hung = engine.stats().replica_deaths, replica_processes(engine)[0]  # the first to get a request
     monkeypatch.setattr(supervisor, "SILENCE_TIMEOUT", 3.0)
     engine.reset()  # the shorter limit applies from a replica's next message on
-    hung.suspend()
+    pause(hung)
     results = engine.generate([PROMPT] * 2, greedy(5))
     assert [result.generated_tokens for result in results] == [expected.generated_tokens] * 2
     assert engine.stats().replica_deaths == deaths + 1
