@@ -30,6 +30,7 @@ class Checkpoint:
     ) -> None:
         self._model, self._paths = model, paths or {}
         self._options = options = options or EngineConfig()
+        self.max_seq_len = options.max_seq_len
         self.adapter = None if options.adapter is None else Adapter(self._locate(options.adapter, ADAPTER_WEIGHTS))
         if isinstance(model, str | os.PathLike):
             self.name, self.reader = os.fspath(model), self._open(os.fspath(model))
