@@ -1,16 +1,23 @@
 """An engine's settings, checked once."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from engine.coerce import check_fields, integer, number, one_of
 
 
+def is_revision(value: Any) -> bool:
+    """It also names a file in the hub's cache."""
+    return isinstance(value, str) and bool(re.fullmatch(r"[^\s/\0][^\s\0]{0,199}", value)) and ".." not in value
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """The options of `from_pretrained`. `docs/engine.md` explains each."""
 
+    revision: str | None = None
     device: Any = "auto"
     dtype: Annotated[Any, one_of("auto", "float32", "bfloat16", "float16")] = "auto"
     backend: Annotated[str, one_of("auto", "cpu", "cuda", "torch", "transformers")] = "auto"
@@ -19,6 +26,7 @@ class EngineConfig:
     draft_model: Any = None
     max_batch_size: Annotated[int, integer(1, 2**16)] = 64
     max_seq_len: Annotated[int | None, integer(2)] = None
+    rope_scaling: dict[str, Any] | None = None
     kv_cache_bytes: Annotated[int | None, integer(1, 2**48)] = None
     prefix_cache_bytes: Annotated[int | None, integer(0, 2**48)] = None
     gpu_memory_utilization: Annotated[float, number(0.01, 1)] = 0.9
@@ -42,6 +50,10 @@ class EngineConfig:
         for name in ("adapter", "draft_model"):
             if not isinstance(source := getattr(self, name), str | os.PathLike | None):
                 raise ValueError(f"{name} must be a hub id or a folder; got {type(source)}")
+        if self.revision is not None and not is_revision(self.revision):
+            raise ValueError(f"revision must be the name of a branch, a tag or a commit; got {self.revision!r}")
+        if not isinstance(self.rope_scaling, dict | None):
+            raise ValueError(f"rope_scaling must be a dict, as in config.json; got {self.rope_scaling!r}")
         check_fields(self, EngineConfig)
         if self.draft_model is not None and self.speculation != "auto":
             raise ValueError(f"draft_model needs speculation='auto', not {self.speculation!r}")

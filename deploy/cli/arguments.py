@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import copy
 import difflib
+import json
 import math
 import os
 import sys
@@ -91,6 +92,16 @@ def utf8(argument: str) -> str:
         return os.fsencode(argument).decode()
     except UnicodeError:
         raise argparse.ArgumentTypeError("is not valid UTF-8") from None
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"must be a JSON object, got {text!r}")
+    return value
 
 
 def positive_int(text: str) -> int:

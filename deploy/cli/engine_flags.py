@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from deploy.cli.arguments import positive_int, whole_number
+from deploy.cli.arguments import json_object, positive_int, whole_number
 from deploy.errors import ServerError
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ def load_engine(flags: argparse.Namespace) -> "InferenceEngine":
 def _add_model_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     add = parser.add_argument_group("model").add_argument
     add("-hp", "--hf_model_id_path", required=required, metavar="MODEL", help="a hub id or a checkpoint")
+    add("--revision", help="a branch, tag or commit of a model on the hub (default: main)")
     add("--hf_peft_model_id_path", metavar="ADAPTER", help="a LoRA adapter to merge at load: a hub id or a folder")
     add("--tokenizer_id_path", metavar="TOKENIZER", help="a hub id or a folder (default: the model's)")
     add("-trc", "--trust_remote_code", action="store_true", help="run Python code that comes with the checkpoint")
@@ -106,6 +107,12 @@ def _add_engine_group(parser: argparse.ArgumentParser) -> None:
         (("--kv_cache_bytes",), None, "size of the KV cache (default: chosen by the engine)"),
     ):
         add(*names, type=positive_int, default=default, metavar="N", help=meaning)
+    add(
+        "--rope_scaling",
+        type=json_object,
+        metavar="JSON",
+        help='replaces the RoPE scaling in config.json, such as {"rope_type": "yarn", "factor": 4}',
+    )
     add(
         "--prefix_cache_bytes",
         type=whole_number,

@@ -47,6 +47,7 @@ def _build_parser(prog: str) -> ArgumentParser:
     add("out", metavar="OUT", help="the folder to make")
     add("--format", choices=WRITERS, required=True, help="a folder for transformers, or a repository for Triton")
     add("--overwrite", action="store_true", help="replace the model in OUT, once the new one is written")
+    add("--revision", help="a branch, tag or commit of a model on the hub (default: main)")
     add("--tokenizer_id_path", metavar="TOKENIZER", help="(default: the model's)")
     add("--hf_peft_model_id_path", metavar="ADAPTER", help="a LoRA adapter to merge into the weights")
     add("-trc", "--trust_remote_code", action="store_true", help="run Python code that comes with the checkpoint")

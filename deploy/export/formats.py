@@ -9,7 +9,7 @@ from deploy.export.destination import ExportError, check_destination, staged
 
 # Each writer takes (model, folder, *, progress, **options). They are imported on use, as they need torch.
 WRITERS = {"hf": "deploy.export.huggingface:write_huggingface", "triton": "deploy.export.triton:write_triton"}
-MODEL_OPTIONS = ("tokenizer", "adapter", "trust_remote_code")
+MODEL_OPTIONS = ("revision", "tokenizer", "adapter", "rope_scaling", "trust_remote_code")
 
 
 def export(
@@ -23,8 +23,8 @@ def export(
 ) -> Path:
     """Writes any model that the engine loads to the folder `out`, and returns that folder's full path.
 
-    The `options` are `tokenizer`, `adapter` and `trust_remote_code`, as the engine takes them. The format
-    `triton` also takes those of `deploy.export.triton.write_triton`.
+    The `options` are `revision`, `tokenizer`, `adapter`, `rope_scaling` and `trust_remote_code`, as the engine takes
+    them. The format `triton` also takes those of `deploy.export.triton.write_triton`.
     """
     if format not in WRITERS:
         raise ValueError(f"format must be one of {', '.join(WRITERS)}; got {format!r}")

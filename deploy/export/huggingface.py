@@ -26,17 +26,10 @@ SHARD_BYTES = 2 * 2**30
 _TOKENIZER_TRIAL = "It's 12345 o'clock, café — 你好!\n\n    x += 1"
 
 
-def write_huggingface(
-    model: ModelSource,
-    folder: Path,
-    *,
-    progress: bool = True,
-    tokenizer: Any = None,
-    adapter: Any = None,
-    trust_remote_code: bool = False,
-) -> None:
-    options = EngineConfig(tokenizer=tokenizer, adapter=adapter, trust_remote_code=trust_remote_code)
-    checkpoint = Checkpoint(model, options)
+def write_huggingface(model: ModelSource, folder: Path, *, progress: bool = True, **loading: Any) -> None:
+    """`loading` has the engine's options that choose the model. A `dtype` is that of an adapter's merged weights."""
+    options = EngineConfig(**loading)
+    checkpoint, trust_remote_code = Checkpoint(model, options), options.trust_remote_code
     pretrained = as_transformers(checkpoint.load_tokenizer())
     copy.deepcopy(checkpoint.config).save_pretrained(folder)
     _copy_other_files(checkpoint, folder, trust_remote_code)
@@ -78,7 +71,8 @@ def _write_weights(checkpoint: Checkpoint, options: EngineConfig, folder: Path, 
         adapter and adapter.unsupported_feature(checkpoint.tensors.names)
     ):
         # Only transformers knows which of a live model's tensors are tied, and only PEFT can merge this adapter.
-        options = replace(options, dtype=checkpoint.config.dtype or "float32")
+        if options.dtype == "auto" or adapter is None:
+            options = replace(options, dtype=checkpoint.config.dtype or "float32")
         load_module(checkpoint, torch.device("cpu"), options).save_pretrained(folder, max_shard_size=SHARD_BYTES)
         return
 

@@ -46,13 +46,14 @@ def write_triton(
     check_model_name(name)
     config = settings.engine_config()
     if config.max_seq_len is not None:
-        sequence_limit(Checkpoint(model, EngineConfig(**loading)).text_config, config.max_seq_len)
+        checkpoint = Checkpoint(model, EngineConfig(max_seq_len=config.max_seq_len, **loading))
+        sequence_limit(checkpoint.text_config, config.max_seq_len)
     if config.draft_model is not None:
         open_draft_model(Checkpoint(model, EngineConfig(**loading)), config.draft_model)
 
     version = folder / name / "1"
     (weights := version / WEIGHTS_FOLDER).mkdir(parents=True)
-    write_huggingface(model, weights, progress=progress, **loading)
+    write_huggingface(model, weights, progress=progress, dtype=config.dtype, **loading)
     if config.draft_model is not None:
         (draft := version / DRAFT_FOLDER).mkdir()
         write_huggingface(config.draft_model, draft, progress=progress)

@@ -1,8 +1,9 @@
 """The common flags of `vllm serve`, with the short forms that NeMo's vLLM script gives them."""
 
 import argparse
+from typing import Any
 
-from deploy.cli.arguments import ArgumentParser
+from deploy.cli.arguments import ArgumentParser, json_object
 from deploy.launcher.foreign_flags import add_refused, add_without_effect
 
 _ALIASES = {
@@ -38,7 +39,7 @@ _VALUES_WITHOUT_EFFECT = {
 }
 _REFUSED = {
     "--chat_template": "save it as chat_template.jinja in a copy of the tokenizer, and give that as --tokenizer",
-    "--revision": "download that revision with `hf download`, and give its folder as the model",
+    "--tokenizer_revision --code_revision": "--revision applies to the model's tokenizer and code too",
     "--lora_modules": "one adapter is merged at load; give it as --hf_peft_model_id_path",
     "-sc --speculative_config --speculative_model": "on a CPU, use --speculation, or --draft_model for a smaller model",
     "--num_speculative_tokens --ngram_prompt_lookup_min --ngram_prompt_lookup_max": (
@@ -52,6 +53,7 @@ def add_vllm_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--no_enable_prefix_caching", dest="prefix_cache_bytes", action="store_const", const=0, help=argparse.SUPPRESS
     )
+    parser.add_alias("--rope_scaling", "--hf_overrides", type=_rope_override)
     for flag, names in _ALIASES.items():
         parser.add_alias(flag, *names.split())
     add_without_effect(parser, _SWITCHES_WITHOUT_EFFECT, nargs=0)
@@ -60,3 +62,15 @@ def add_vllm_flags(parser: ArgumentParser) -> None:
     offload = {"-cog --cpu_offload_gb": "the weights stay on their device; try --quantization int8"}
     add_refused(parser, offload, type=float, neutral=0)
     add_refused(parser, {"--kv_cache_dtype": "the KV cache has the type that the model computes in"}, neutral="auto")
+
+
+def _rope_override(text: str) -> Any:
+    """Of all that vLLM's `--hf-overrides` can change, only the RoPE scaling has an option here."""
+    overrides = json_object(text)
+    if others := overrides.keys() - {"rope_scaling", "rope_parameters"}:
+        advice = "use --max_seq_len" if min(others) == "max_position_embeddings" else "edit a copy of config.json"
+        raise argparse.ArgumentTypeError(f"cannot change {min(others)}: {advice}")
+    if len(overrides) != 1:
+        raise argparse.ArgumentTypeError("must have either rope_scaling or rope_parameters")
+    (scaling,) = overrides.values()
+    return {"rope_type": "default"} if scaling is None else scaling

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
-from engine.config import EngineConfig
+from engine.config import EngineConfig, is_revision
 from engine.errors import ModelLoadError
 from engine.models.adapter import ADAPTER_CONFIG, Adapter
 from engine.models.configuration import require_causal
-from engine.models.files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, find_folder, first_file, reading
-from engine.models.huggingface import MODEL_FILES, FolderReader, MemoryReader, read_tokenizer
+from engine.models.files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, find_folder, first_file, is_local, reading
+from engine.models.huggingface import FolderReader, MemoryReader, read_tokenizer
 from engine.models.megatron import is_megatron
 from engine.models.reader import ModelReader
+from engine.models.rope_scaling import dynamic_ropes, fix_dynamic_scaling, override_scaling
 from engine.text.lazy_tokenizer import as_transformers
 
 ModelSource = str | os.PathLike[str] | torch.nn.Module
@@ -31,13 +32,18 @@ class Checkpoint:
         self._model, self._paths = model, paths or {}
         self._options = options = options or EngineConfig()
         self.max_seq_len = options.max_seq_len
+        if options.revision and not paths and (not isinstance(model, str | os.PathLike) or is_local(os.fspath(model))):
+            source = os.fspath(model) if isinstance(model, str | os.PathLike) else "a model that is already loaded"
+            raise ValueError(f"revision cannot apply to {source}: it chooses among the versions of a hub id")
         self.adapter = None if options.adapter is None else Adapter(self._locate(options.adapter, ADAPTER_WEIGHTS))
         if isinstance(model, str | os.PathLike):
-            self.name, self.reader = os.fspath(model), self._open(os.fspath(model))
+            self.name, self.reader = os.fspath(model), self._open(os.fspath(model), options.revision)
         else:
             self.name, self.reader = type(model).__name__, MemoryReader(model, options.trust_remote_code)
         self.tensors = self.reader.tensors
         plain = self.reader.plain_config if isinstance(self.reader, FolderReader) else None
+        if options.rope_scaling is not None or dynamic_ropes(plain, options.max_seq_len):
+            plain = None
         # These two have the values of `config` that the engine reads, if possible without importing transformers.
         self.model_config = plain or self.config
         require_causal(self.name, self.model_config, self.reader.has_own_code)
@@ -45,10 +51,19 @@ class Checkpoint:
         with reading(f"the configuration of {self.name}"):
             self.vocab_size: int = self.text_config.vocab_size
 
-    @property
+    @cached_property
     def config(self) -> Any:
-        """Of transformers."""
-        return self.reader.config
+        """Of transformers, with the RoPE scaling that the options ask for."""
+        config, scaling = copy.deepcopy(self.reader.config), self._options.rope_scaling
+        text = config.get_text_config(decoder=True)
+        if self.reader.has_own_code:
+            if scaling is not None:
+                raise ValueError("rope_scaling cannot apply to a model with its own code; edit its config.json")
+            return config
+        if scaling is not None:
+            override_scaling(text, scaling)
+        fix_dynamic_scaling(text, self.max_seq_len)
+        return config
 
     def reopen(self) -> "Checkpoint":
         """What the same paths hold now. Neither the hub nor the working directory is asked again."""
@@ -74,18 +89,20 @@ class Checkpoint:
         ids = [getattr(tokenizer, "eos_token_id", None), *(ids if isinstance(ids, list) else [ids])]
         return tuple(i for i in dict.fromkeys(ids) if isinstance(i, int) and 0 <= i < self.vocab_size)
 
-    def _locate(self, source: str | os.PathLike[str], weights: tuple[str, ...] = ()) -> Path:
+    def _locate(
+        self, source: str | os.PathLike[str], weights: tuple[str, ...] = (), revision: str | None = None
+    ) -> Path:
         """Symbolic links are followed once for each opening, so that all its files come from one place."""
         name, trusted = os.fspath(source), self._options.trust_remote_code
         path = self._paths.get(name) or Path(name).expanduser().absolute()
         if not (name and path.is_dir()) and not is_megatron(path):
-            path = find_folder(self._paths.get(name, name), weights, with_code=trusted)
+            path = find_folder(self._paths.get(name, name), weights, revision=revision, with_code=trusted)
         self._paths[name] = path
         return path.resolve()
 
-    def _open(self, name: str) -> ModelReader:
+    def _open(self, name: str, revision: str | None = None) -> ModelReader:
         """The one place that tells the formats apart."""
-        folder = self._locate(name, MODEL_WEIGHTS + ADAPTER_WEIGHTS)
+        folder = self._locate(name, MODEL_WEIGHTS + ADAPTER_WEIGHTS, revision or self._trained_revision(name))
         if is_megatron(self._paths[name]):
             from engine.models.megatron.checkpoint import MegatronCheckpoint  # slow to import
 
@@ -98,9 +115,17 @@ class Checkpoint:
         except ModelLoadError as error:
             raise ModelLoadError(f"cannot load the base model of the adapter {name}: {error}") from error
 
+    def _trained_revision(self, name: str) -> str | None:
+        """The revision that the adapter records for that model."""
+        if self.adapter is None or self.adapter.settings.get("base_model_name_or_path") != name:
+            return None
+        if (revision := self.adapter.settings.get("revision")) and not is_revision(revision):
+            raise ModelLoadError(f"the revision in {self.adapter.folder / ADAPTER_CONFIG} is not valid: {revision!r}")
+        return revision
+
     def _adopt_adapter(self, name: str, folder: Path) -> str:
         """Returns the model that the adapter was trained on."""
-        if first_file(folder, MODEL_FILES):
+        if first_file(folder, MODEL_WEIGHTS):
             raise ModelLoadError(
                 f"{name} holds both a model and an adapter, which may or may not be merged into it already; "
                 "move the adapter to a folder of its own"

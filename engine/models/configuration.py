@@ -7,6 +7,7 @@ from typing import Any
 
 from engine.errors import ModelLoadError
 from engine.models.files import reading
+from engine.models.rope_scaling import global_ropes, scaled_length
 
 UNSTATED_SEQ_LEN = 8192  # the default for a model with no limit of its own, such as BLOOM or Mamba
 _LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
@@ -49,12 +50,14 @@ def require_causal(name: str, config: Any, has_own_code: bool) -> None:
 
 def long_rope_start(config: Any) -> int | None:
     """The length past which a LongRoPE model changes its frequencies, for every position."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+    ropes = (rope for rope in global_ropes(config) if rope.get("rope_type") == "longrope")
+    return min((rope["original_max_position_embeddings"] for rope in ropes), default=None)
 
 
 def sequence_limit(config: Any, wanted: int | None) -> int:
-    limit = next((value for name in _LENGTH_SETTINGS if (value := getattr(config, name, None) or 0) > 0), None)
+    stated = next((value for name in _LENGTH_SETTINGS if (value := getattr(config, name, None) or 0) > 0), None)
+    with reading("the model's RoPE scaling"):
+        limit = stated and scaled_length(config, stated)
     if wanted and limit and wanted > limit:
         raise ValueError(f"max_seq_len is {wanted}, but this model's limit is {limit}")
     return wanted or long_rope_start(config) or limit or UNSTATED_SEQ_LEN

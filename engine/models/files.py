@@ -12,7 +12,10 @@ from typing import Any
 from engine.errors import ModelLoadError, describe
 
 # Each in order of preference: a repository often has the same weights in several forms.
-MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+MODEL_WEIGHTS = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 _FOREIGN_FORMATS = {
@@ -58,20 +61,33 @@ def read_json(path: Path) -> dict[str, Any]:
     return settings
 
 
-def find_folder(source: str | os.PathLike[str], weights: Sequence[str] = (), *, with_code: bool = False) -> Path:
-    """From the hub come the small files, and the first of the patterns in `weights` that the repository has."""
+def shard_of_tensors(index: Path) -> dict[str, str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(file, str) for file in shards.values()):
+        raise ModelLoadError(f"cannot load {index}: it needs a weight_map from tensors to files")
+    return shards
+
+
+def is_local(name: str) -> bool:
+    return not name or name.startswith(("/", ".", "~")) or os.path.exists(name)
+
+
+def find_folder(
+    source: str | os.PathLike[str], weights: Sequence[str] = (), *, revision: str | None = None, with_code: bool = False
+) -> Path:
+    """From the hub come the small files, and the first of `weights` that the repository has."""
     name = os.fspath(source)
     path = Path(name).expanduser()
     if name and path.is_dir():
         return path.resolve()
-    if not name or path.exists() or name.startswith(("/", ".", "~")):
+    if is_local(name):
         if path.is_file():
             refuse_foreign(name, [path.name])
         raise ModelLoadError(f"{name!r} is not a folder")
 
     from engine.models.hub import download  # slow to import
 
-    return download(name, weights, with_code)
+    return download(name, revision, weights, with_code)
 
 
 def refuse_foreign(name: object, files: Sequence[str]) -> None:

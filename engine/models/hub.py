@@ -1,18 +1,24 @@
-"""Downloads a checkpoint from the Hugging Face hub."""
+"""Downloads a checkpoint from the Hugging Face hub, or finds the copy that was downloaded before."""
 
-from collections.abc import Sequence
+import contextlib
+import logging
+import uuid
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from fnmatch import filter as matching
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, model_info, resolve_revision, snapshot_download
-from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub import HfApi, constants
+from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
 from engine.errors import ModelLoadError, describe
-from engine.models.files import reading, refuse_foreign
+from engine.models.files import MODEL_WEIGHTS, first_file, reading, refuse_foreign, shard_of_tensors
+
+logger = logging.getLogger(__name__)
 
 HUB_TIMEOUT_SECONDS = 10
 PARALLEL_DOWNLOADS = 8
@@ -26,36 +32,89 @@ class _DelayedBar(tqdm):
         super().__init__(*arguments, **options | {"delay": 1})
 
 
-def download(name: str, weights: Sequence[str], with_code: bool) -> Path:
+def download(name: str, revision: str | None, weights: Sequence[str], with_code: bool) -> Path:
+    """The small files, and the first of `weights` that the repository has, with the shards that it names."""
+    repository = _Repository(name, revision or constants.DEFAULT_REVISION)
     try:
+        return repository.update(weights, with_code)
+    except ModelLoadError:
+        raise
+    except Exception as error:  # the hub's client and its transports each raise their own kinds
+        if (earlier := repository.downloaded(weights)) is None:
+            raise ModelLoadError(
+                f"{name!r} is not a folder, and the Hugging Face hub {_why(error, revision)}"
+            ) from error
+        if not isinstance(error, OfflineModeIsEnabled):
+            logger.warning("Using an earlier download of %s, as the Hugging Face hub %s", name, _why(error, revision))
+        return earlier
+
+
+class _Repository:
+    """One revision of it, and its place in the cache that all of Hugging Face's libraries share."""
+
+    def __init__(self, name: str, revision: str) -> None:
+        self._name, self._revision = name, revision
+        with reading(f"{name!r}, which is neither a folder nor a hub id"):
+            self._cache = Path(constants.HF_HUB_CACHE).expanduser() / repo_folder_name(repo_id=name, repo_type="model")
+        self._reference = self._cache / "refs" / revision
+
+    def update(self, weights: Sequence[str], with_code: bool) -> Path:
+        """File by file: where a mirror cannot list a commit, `snapshot_download` returns whatever part is on disk."""
+        api = HfApi()
         # Unlike the download, this has a time limit.
-        files = [file.rfilename for file in model_info(name, timeout=HUB_TIMEOUT_SECONDS).siblings or ()]
-    except Exception as error:
-        return _downloaded_before(name, error)
-    wanted = [pattern for pattern in weights if matching(files, pattern)][:1]
-    if weights and not wanted:
-        refuse_foreign(name, files)
-    patterns = [*_SMALL_FILES, *wanted, *(["*.py"] if with_code else [])]
-    with reading(f"{name!r} from the Hugging Face hub"):
-        return _download_files(name, sorted({file for pattern in patterns for file in matching(files, pattern)}))
+        listing = api.model_info(self._name, revision=self._revision, timeout=HUB_TIMEOUT_SECONDS)
+        commit, files = str(listing.sha), [file.rfilename for file in listing.siblings or ()]
+        fetch = partial(api.hf_hub_download, self._name, revision=commit, tqdm_class=_DelayedBar)
+        large = _weight_files(files, weights, fetch)
+        if weights and not large:
+            refuse_foreign(self._name, files)
+        if not (small := _small_files(files, with_code)):
+            raise ModelLoadError(f"{self._name} is not a Hugging Face checkpoint: it has no config.json")
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+            for group in (small, large):  # in this order, so that a copy with all its weights is complete
+                list(pool.map(fetch, group))
+        # Only now, so that a failed update leaves the earlier copy in use. Nor may a tokenizer alone displace one.
+        if commit != self._revision and (large or not first_file(self._snapshot(), MODEL_WEIGHTS)):
+            self._refer_to(commit)
+        return self._cache / "snapshots" / commit
+
+    def downloaded(self, weights: Sequence[str]) -> Path | None:
+        folder = self._snapshot()
+        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        needed = _weight_files(files, weights, folder.joinpath) if weights else files
+        return folder if needed and set(needed) <= set(files) else None
+
+    def _snapshot(self) -> Path:
+        commit = self._reference.read_text().strip() if self._reference.is_file() else self._revision
+        return self._cache / "snapshots" / commit
+
+    def _refer_to(self, commit: str) -> None:
+        if self._snapshot().name != commit:
+            with contextlib.suppress(OSError):  # a cache may be read-only
+                self._reference.parent.mkdir(parents=True, exist_ok=True)
+                (new := self._cache / "refs" / f"{uuid.uuid4().hex}.tmp").write_text(commit)
+                new.replace(self._reference)  # at once, as other processes may be reading it
 
 
-def _download_files(name: str, files: list[str]) -> Path:
-    """File by file: where a mirror cannot list a commit, `snapshot_download` returns whatever part is on disk."""
-    if not files:
-        raise ModelLoadError(f"{name} is not a Hugging Face checkpoint: it has no config.json")
-    fetch = partial(hf_hub_download, name, revision=resolve_revision(name), tqdm_class=_DelayedBar)
-    with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
-        paths = list(pool.map(fetch, files))
-    return Path(paths[0].removesuffix(files[0]))
+def _small_files(files: Sequence[str], with_code: bool) -> list[str]:
+    """Other folders hold other forms of the model, such as `original/` and `onnx/`."""
+    own = [file for file in files if file.rpartition("/")[0] in ("", "additional_chat_templates")]
+    code = [file for file in files if with_code and file.endswith(".py")]
+    return code + [file for file in own if any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)]
 
 
-def _downloaded_before(name: str, cause: Exception) -> Path:
-    try:
-        return Path(snapshot_download(name, allow_patterns="*config.json", local_files_only=True))
-    except (OSError, ValueError):
-        if isinstance(cause, RepositoryNotFoundError):
-            problem = "has no such model, or it is private and needs HF_TOKEN"
-        else:
-            problem = f"did not give it ({describe(cause)})"
-        raise ModelLoadError(f"{name!r} is not a folder, and the Hugging Face hub {problem}") from cause
+def _weight_files(files: Sequence[str], weights: Sequence[str], fetch: Callable[[str], Any]) -> list[str]:
+    chosen = [name for name in weights if name in files][:1]
+    if chosen and chosen[0].endswith(".index.json"):
+        return sorted(set(shard_of_tensors(Path(fetch(chosen[0]))).values()))
+    return chosen
+
+
+def _why(error: Exception, revision: str | None) -> str:
+    if isinstance(error, GatedRepoError):
+        return "gives it only to those who accept its terms; do that on its page, and set HF_TOKEN to your access token"
+    if isinstance(error, RepositoryNotFoundError):
+        return "has no such model, or it is private and needs HF_TOKEN"
+    if isinstance(error, RevisionNotFoundError):
+        return f"has no revision {revision!r} of it"
+    return f"did not give it ({describe(error)})"

@@ -12,25 +12,32 @@ from safetensors import safe_open
 
 from engine.errors import ModelLoadError
 from engine.models.configuration import read_config
-from engine.models.files import find_folder, first_file, read_json, reading, refuse_foreign
+from engine.models.files import (
+    MODEL_WEIGHTS,
+    find_folder,
+    first_file,
+    read_json,
+    reading,
+    refuse_foreign,
+    shard_of_tensors,
+)
 from engine.models.plain_config import plain_config
 from engine.models.plain_tokenizer import plain_tokenizer
 
 logger = logging.getLogger(__name__)
 
-MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
 class FolderReader:
     def __init__(self, name: str, folder: Path, trust_remote_code: bool) -> None:
-        weights = first_file(folder, MODEL_FILES)
+        weights = first_file(folder, MODEL_WEIGHTS)
         if weights is None or not (folder / "config.json").is_file():
             with reading(folder):
                 refuse_foreign(name, [file.name for file in folder.iterdir()])
-            missing = "config.json" if weights else f"weights ({', '.join(MODEL_FILES)})"
+            missing = "config.json" if weights else f"weights ({', '.join(MODEL_WEIGHTS)})"
             raise ModelLoadError(f"{name} is not a Hugging Face checkpoint: it has no {missing}")
-        self.folder, self._trusted = folder, trust_remote_code
+        self.folder, self.weights_file, self._trusted = folder, weights, trust_remote_code
         self._settings = read_json(folder / "config.json")
         self.plain_config = plain_config(self._settings)
         own_code = getattr(self.plain_config or self.config, "auto_map", None) or ()
@@ -89,15 +96,15 @@ class FileTensors:
     """One file or an index of shards. Each is opened at once, so that a damaged one is named early."""
 
     def __init__(self, path: Path) -> None:
-        files = [path]
-        if path.suffix == ".json":
-            with reading(path):
-                files = [path.parent / name for name in sorted(set(read_json(path)["weight_map"].values()))]
+        index = shard_of_tensors(path) if path.suffix == ".json" else {}
         self._files: dict[str, Path] = {}
-        for file in files:
-            with reading(file):
+        self.stale: dict[str, Path] = {}  # copies of tensors for which the index names an earlier shard
+        for shard in sorted(set(index.values())) or [path.name]:
+            with reading(file := path.parent / shard):
                 names = safe_open(file, "pt").keys() if file.suffix == ".safetensors" else _unpickle(file)
-                self._files |= dict.fromkeys(names, file)
+            for name in names:
+                is_stale = name in self._files and index.get(name, shard) != shard
+                (self.stale if is_stale else self._files)[name] = file
         self.names = frozenset(self._files)
 
     def read(self, name: str) -> torch.Tensor:

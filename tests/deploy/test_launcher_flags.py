@@ -60,6 +60,9 @@ def parse(line, model="model"):
         ('--speculative-config {"method":"ngram"}', "--speculative_model: cannot apply: on a CPU, use --speculation"),
         ("--num-speculative-tokens 5", "cannot apply: on a CPU, --speculation chooses"),
         ("--chat-template t.jinja", "--chat_template: cannot apply"),
+        ("--rope-scaling yarn", "--rope_scaling: is not valid JSON"),
+        ('--hf-overrides {"hidden_size":8}', "--hf_overrides: cannot change hidden_size"),
+        ("--tokenizer-revision v1", "cannot apply: --revision applies"),
         ("--cuda_visible_devices 0,1", "CUDA_VISIBLE_DEVICES"),
         ("--max-model-len 0", "--max_model_len: must be a whole number"),
         ("--port 1 -sp 2", "--port 1 contradicts --server_port 2"),
@@ -135,6 +138,7 @@ def test_the_model_can_be_named_in_each_programs_way(capsys):
             "--tool-call-parser a --reasoning-parser b --kv-cache-memory-bytes 5 -cog 0 --kv-cache-dtype auto -pp 1",
             "--tool_format a --reasoning_format b --kv_cache_bytes 5",
         ),
+        ('--hf-overrides {"rope_parameters":{"factor":2}}', '--rope_scaling {"factor":2}'),
         (
             "-trt 60 -sha localhost --service_port 9 --num_replicas 2 --model_id a/b --generation-config",
             "--request_timeout 60 -sa localhost -sp 9 -dp 2 --served_model_name a/b --generation_config auto",
@@ -217,6 +221,8 @@ def test_flags_reach_the_engine(tiny_ids_model):
     ("line", "named"),
     [
         ("--backend abacus", "abacus"),
+        ("--revision v1", "revision cannot apply"),
+        ('--rope_scaling {"type":"yarn"}', "needs factor"),
         ("--gpu_memory_utilization 1.5", "gpu_memory_utilization"),
         ("--tokenizer_id_path /no/such/tokenizer", "/no/such/tokenizer"),
         ("--hf_peft_model_id_path /no/such/adapter", "/no/such/adapter"),

@@ -19,6 +19,7 @@ from engine.models.configuration import long_rope_start
 from engine.models.files import reading, trim_heap
 from engine.models.huggingface import FolderReader, MemoryReader
 from engine.models.reader import Tensors
+from engine.models.rope_scaling import global_ropes
 
 
 @dataclass
@@ -79,7 +80,11 @@ def _folder_needed(checkpoint: Checkpoint) -> Path | None:
     if not isinstance(reader := checkpoint.reader, FolderReader):
         return None
     is_plain = not reader.has_own_code and getattr(reader.config, "quantization_config", None) is None
-    return None if is_plain and any(reader.folder.glob("model*.safetensors")) else reader.folder
+    if is_plain and ".safetensors" in reader.weights_file.suffixes:
+        return None
+    if stale := reader.tensors.stale:  # given a folder, transformers takes the last copy, whatever the index says
+        raise ModelLoadError(f"{stale[min(stale)]} holds a second copy of {min(stale)}; save the model without it")
+    return reader.folder
 
 
 def _model_class(checkpoint: Checkpoint, folder: Path | None) -> Any:
@@ -100,8 +105,8 @@ def _config(checkpoint: Checkpoint, options: EngineConfig) -> Any:
     # LongRoPE picks its frequencies by the longest sequence of the batch. One set must serve all, or answers
     # would depend on load, and cached keys would go stale.
     if (start := long_rope_start(text)) and (options.max_seq_len or 0) > start:
-        rope = text.rope_parameters
-        rope |= {name: rope[name.replace("short", "long")] for name in ("short_factor", "short_mscale") if name in rope}
+        for rope in global_ropes(text):
+            rope |= {name: rope[name.replace("short", "long")] for name in rope if name.startswith("short_")}
     return config
 
 

@@ -1,15 +1,12 @@
 import json
 import shutil
-import socket
-from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import HfApi
 from transformers import BloomConfig
 
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
-from engine.models import files, hub
-from engine.models.checkpoint import Checkpoint
+from engine.models import files
 from engine.models.configuration import sequence_limit
 
 
@@ -76,26 +73,11 @@ def test_a_foreign_format_is_told_how_to_convert(tmp_path, name, advice):
     assert advice in refusal(tmp_path / name)
 
 
-@pytest.mark.parametrize("name", ["model.nemo", "context/model.yaml", "latest_checkpointed_iteration.txt"])
-def test_a_megatron_checkpoint_on_the_hub_must_be_downloaded_first(monkeypatch, name):
-    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name)])
-    monkeypatch.setattr(hub, "model_info", lambda *_, **__: listing)
-    assert "Megatron or NeMo checkpoint; download it" in refusal("somebody/model")
-
-
 def test_a_mirror_that_cannot_list_a_commit_still_gives_every_file(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.delattr(HfApi, "list_repo_tree")
     folder = files.find_folder("distilbert/distilgpt2")
     assert tmp_path in folder.parents and {"config.json", "merges.txt"} <= {each.name for each in folder.iterdir()}
-
-
-def test_a_silent_hub_ends_in_an_error_or_the_earlier_download(smollm, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setattr(hub, "model_info", HfApi(f"http://127.0.0.1:{silent.getsockname()[1]}").model_info)
-        monkeypatch.setattr(hub, "HUB_TIMEOUT_SECONDS", 0.1)
-        assert "the Hugging Face hub did not give it" in refusal("nobody/nothing")
-        assert Checkpoint(smollm).vocab_size == 49152
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "model.safetensors"])
