@@ -65,6 +65,8 @@ def local_hub(cache, monkeypatch):
         for name, value in {"ENDPOINT": endpoint, "HF_HUB_CACHE": str(cache)}.items():
             monkeypatch.setattr(constants, name, value)
             monkeypatch.setenv(name if name.startswith("HF_") else f"HF_{name}", value)
+        files = endpoint + urlsplit(constants.HUGGINGFACE_CO_URL_TEMPLATE).path
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
         try:
             yield hub
         finally:
