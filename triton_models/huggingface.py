@@ -136,6 +136,7 @@ def _load_with_transformers(path: str, options: dict[str, Any], hf_kwargs: Mappi
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     trust = {"trust_remote_code": options.get("trust_remote_code", False)}
+    hf_kwargs = {**hf_kwargs, **take(options, ("revision",))}
     if options["tokenizer"] is None:
         hub_options = {name: hf_kwargs[name] for name in _HUB_OPTIONS if name in hf_kwargs}
         options["tokenizer"] = AutoTokenizer.from_pretrained(path, **trust, **hub_options)

@@ -53,6 +53,7 @@ def _build_parser(prog: str) -> ArgumentParser:
     add_client_flags(parser)
     add = parser.add_argument_group("reference").add_argument
     add("-hp", "--hf_model_id_path", required=True, metavar="MODEL", help="what the server should be serving")
+    add("--revision", help="its branch, tag or commit on the hub (default: main)")
     add("--hf_peft_model_id_path", metavar="ADAPTER", help="its LoRA adapter")
     add("--tokenizer_id_path", metavar="TOKENIZER", help="(default: the model's)")
     add("-trc", "--trust_remote_code", action="store_true", help="run Python code that comes with the checkpoint")

@@ -18,8 +18,11 @@ class Reference:
 
         transformers.logging.disable_progress_bar()
         model, trust = flags.hf_model_id_path, {"trust_remote_code": flags.trust_remote_code}
-        self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(flags.tokenizer_id_path or model, **trust)
-        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=flags.torch_dtype, **trust)
+        own, tokenizer = trust | {"revision": flags.revision}, flags.tokenizer_id_path or model
+        self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+            tokenizer, **(own if tokenizer == model else trust)
+        )
+        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=flags.torch_dtype, **own)
         if flags.hf_peft_model_id_path is not None:
             from peft import PeftModel
 

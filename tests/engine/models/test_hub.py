@@ -17,6 +17,7 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.files import find_folder
 from tests.checkpoints import assert_matches, load_reference, random_prompts, save_adapter, save_tiny
 from tests.hub import local_hub
+from triton_models import HuggingFaceLLMDeploy
 
 NAME, NORM = "some/model", "model.norm.weight"
 SCORED = SamplingParams(top_k=1, num_tokens_to_generate=3, termination_id=-1, return_log_probs=True)
@@ -73,6 +74,13 @@ def test_an_export_takes_the_revision(hub, old, new, tmp_path):
     hub.push(NAME, old, "v1")
     hub.push(NAME, new)
     assert holds(old, export(NAME, tmp_path / "out", revision="v1", progress=False))
+
+
+def test_a_deployable_gives_the_revision_to_transformers_with_its_other_arguments(hub, old, new, tiny_model):
+    hub.push(NAME, new, "v1")
+    hub.push(NAME, old)
+    with HuggingFaceLLMDeploy(NAME, revision="v1", tokenizer=tiny_model, use_cache=True, num_threads=1) as deployable:
+        assert_matches(deployable.engine.generate(random_prompts(5), SCORED), load_reference(new))
 
 
 @pytest.mark.parametrize("revision", ["", 3, "../main", "/main", "a b"])
