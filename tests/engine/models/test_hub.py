@@ -1,5 +1,6 @@
 """Revisions, shards and failures, against a hub on a loopback port."""
 
+import contextlib
 import json
 import shutil
 import socket
@@ -79,7 +80,8 @@ def test_an_export_takes_the_revision(hub, old, new, tmp_path):
 def test_a_deployable_gives_the_revision_to_transformers_with_its_other_arguments(hub, old, new, tiny_model):
     hub.push(NAME, new, "v1")
     hub.push(NAME, old)
-    with HuggingFaceLLMDeploy(NAME, revision="v1", tokenizer=tiny_model, use_cache=True, num_threads=1) as deployable:
+    deployable = HuggingFaceLLMDeploy(NAME, revision="v1", tokenizer=tiny_model, use_cache=True, num_threads=1)
+    with contextlib.closing(deployable):
         assert_matches(deployable.engine.generate(random_prompts(5), SCORED), load_reference(new))
 
 
