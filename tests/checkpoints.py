@@ -1,5 +1,6 @@
 """Tiny random checkpoints, and transformers as the reference for them."""
 
+import copy
 import random
 
 import torch
@@ -21,15 +22,19 @@ TINY = {
 }
 
 
+@torch.no_grad()
+def disturb(model):
+    """Biases and norms start as zeros and ones, which would hide a decoder that ignores them."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias") or "norm" in name:
+            parameter += 0.2 * torch.randn_like(parameter)
+    return model
+
+
 def save_tiny(folder, family="llama", *, tokenizer=None, dtype=torch.float32, shard_size="1GB", **options):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **{**TINY, "initializer_range": 0.15, **options})
-    model = AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        # They start as zeros and ones, which would hide a decoder that ignores them.
-        for name, parameter in model.named_parameters():
-            if name.endswith("bias") or "norm" in name:
-                parameter += 0.2 * torch.randn_like(parameter)
+    config = AutoConfig.for_model(family, **{**TINY, "initializer_range": 0.15, **copy.deepcopy(options)})
+    model = disturb(AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     if tokenizer is not None:
         AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
@@ -50,7 +55,8 @@ def save_adapter(base, folder, **settings):
 
 
 def load_reference(model, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    """Its grouped product of experts takes no odd sizes."""
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, experts_implementation="eager").eval()
 
 
 @torch.inference_mode()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +17,7 @@ from engine.execution.speculation.sources import choose_sources, open_draft_mode
 from engine.models.checkpoint import Checkpoint, ModelSource
 from engine.models.configuration import sequence_limit
 from engine.models.weights import DecoderWeights, missing_from_decoder
-from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.block_pool import BlockPool, most_blocks
 from engine.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -70,7 +71,8 @@ def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
         if isinstance(backend, RemoteBackend):
             backend.close()
         raise
-    if (capacity := pool.num_blocks * BLOCK_SIZE) < preparer.max_seq_len:
+    capacity = _longest_sequence(pool.num_blocks, backend, limits)
+    if capacity < preparer.max_seq_len:
         logger.warning("The KV cache holds %d tokens, so requests are limited to that length", capacity)
         preparer = replace(preparer, max_seq_len=capacity)
     reload = partial(_reload, backend, (checkpoint, weights), draft)
@@ -108,43 +110,57 @@ def _preparer(checkpoint: Checkpoint, config: EngineConfig) -> Preparer:
     return Preparer(Tokenizer(pretrained), checkpoint.vocab_size, max_seq_len, eos_ids, generation_config)
 
 
+def _cache_windows(backend: Backend) -> tuple[int, ...]:
+    return getattr(backend, "cache_windows", (0,))
+
+
+def _blocks_for(tokens: int, backend: Backend, limits: StepLimits) -> int:
+    return most_blocks(tokens, _cache_windows(backend), BLOCK_SIZE, limits.tokens)
+
+
+def _longest_sequence(num_blocks: int, backend: Backend, limits: StepLimits) -> int:
+    return bisect_right(range(1, limits.seq_len + 1), num_blocks, key=lambda n: _blocks_for(n, backend, limits))
+
+
 def _make_pool(
     backend: Backend, config: EngineConfig, limits: StepLimits, vocab_size: int, set_aside: int
 ) -> BlockPool:
     """`set_aside` is memory that is free now, and will be taken later."""
     if not getattr(backend, "is_paged", True):
-        return _size_pool(backend, replace(config, prefix_cache_bytes=0), limits.seq_len)
+        return _size_pool(backend, replace(config, prefix_cache_bytes=0), limits)
     if isinstance(backend, GpuBackend) and backend.device.is_gpu and config.kv_cache_bytes is None:
         return _size_gpu_pool(backend, config, limits, vocab_size)
-    return _size_pool(backend, config, limits.seq_len, set_aside)
+    return _size_pool(backend, config, limits, set_aside)
 
 
 def _size_gpu_pool(backend: GpuBackend, config: EngineConfig, limits: StepLimits, vocab_size: int) -> BlockPool:
     """GPU memory is taken all at once, so idle blocks cost nothing, and any of them may cache a prefix."""
     utilization = config.gpu_memory_utilization
     budget = cache_budget(backend, limits, vocab_size, utilization)
-    if budget < backend.block_bytes:
+    if budget < (least := _blocks_for(1, backend, limits) * backend.block_bytes):
         raise ModelLoadError(
-            f"no GPU memory is left for the KV cache: {(backend.block_bytes - budget) / 2**20:.0f} MiB are missing "
+            f"no GPU memory is left for the KV cache: {(least - budget) / 2**20:.0f} MiB are missing "
             f"at gpu_memory_utilization={utilization}; raise that, or lower max_step_tokens or max_batch_size"
         )
     prefix_bytes = budget if config.prefix_cache_bytes is None else config.prefix_cache_bytes
-    return BlockPool(budget // backend.block_bytes, BLOCK_SIZE, -(-prefix_bytes // backend.block_bytes))
+    allowance = -(-prefix_bytes // backend.block_bytes)
+    return BlockPool(budget // backend.block_bytes, BLOCK_SIZE, allowance, _cache_windows(backend))
 
 
-def _size_pool(backend: Backend, config: EngineConfig, max_seq_len: int, set_aside: int = 0) -> BlockPool:
+def _size_pool(backend: Backend, config: EngineConfig, limits: StepLimits, set_aside: int = 0) -> BlockPool:
     prefix_bytes = config.prefix_cache_bytes
     if prefix_bytes is None:
         prefix_bytes = config.kv_cache_bytes or max(MIN_PREFIX_CACHE_BYTES, backend.weight_bytes // 8)
     allowance = -(-prefix_bytes // backend.block_bytes)
+    windows = _cache_windows(backend)
     if config.kv_cache_bytes is None:
-        most_useful = config.max_batch_size * -(-max_seq_len // BLOCK_SIZE) + allowance
+        most_useful = config.max_batch_size * _blocks_for(limits.seq_len, backend, limits) + allowance
         on_gpu = isinstance(backend, GpuBackend) and backend.device.is_gpu
         share = KV_SHARE_OF_FREE_MEMORY / (1 if on_gpu else config.data_parallel_size)  # replicas share the host
         affordable = int((backend.free_memory() - set_aside * config.data_parallel_size) * share) // backend.block_bytes
-        return BlockPool(max(1, min(most_useful, affordable)), BLOCK_SIZE, allowance)
-    if config.kv_cache_bytes < backend.block_bytes:
-        raise ValueError(f"kv_cache_bytes must be at least {backend.block_bytes}, the size of one block")
+        return BlockPool(max(len(windows), min(most_useful, affordable)), BLOCK_SIZE, allowance, windows)
+    if config.kv_cache_bytes < (least := len(windows) * backend.block_bytes):
+        raise ValueError(f"kv_cache_bytes must be at least {least}, the size of one block of every layer")
     if config.kv_cache_bytes > (free := backend.free_memory()):
         raise ValueError(f"kv_cache_bytes is {config.kv_cache_bytes}, but only {free} bytes are free")
-    return BlockPool(config.kv_cache_bytes // backend.block_bytes, BLOCK_SIZE, allowance)
+    return BlockPool(config.kv_cache_bytes // backend.block_bytes, BLOCK_SIZE, allowance, windows)

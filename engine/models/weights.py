@@ -1,34 +1,47 @@
 """Our decoder's weights by role, read a layer at a time so that a backend never holds them twice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 
-from engine.models.architecture import Architecture, unsupported_feature
+from engine.models.architecture import Architecture, Experts, QkNorm
 from engine.models.checkpoint import Checkpoint
+from engine.models.configuration import sequence_limit
+from engine.models.families import FAMILIES, describe, logit_scale, unsupported_feature
 from engine.models.linear import Linear, read_floats, read_linear
 
-_EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
-# Each role's names in a checkpoint, with the dimensions of their outputs and inputs. A role's parts share one input.
-_LINEARS = {
-    "qkv": [
-        ("self_attn.q_proj", "queries", "hidden"),
-        ("self_attn.k_proj", "keys", "hidden"),
-        ("self_attn.v_proj", "keys", "hidden"),
-    ],
-    "output": [("self_attn.o_proj", "hidden", "queries")],
-    "gate_up": [("mlp.gate_proj", "mlp", "hidden"), ("mlp.up_proj", "mlp", "hidden")],
-    "down": [("mlp.down_proj", "hidden", "mlp")],
+# Where the text model and its head lie: alone, and in a multimodal model as it is saved and as it is in memory.
+_PREFIXES = {
+    "model.": "lm_head",
+    "language_model.model.": "language_model.lm_head",
+    "model.language_model.": "lm_head",
+    "language_model.": "language_model.lm_head",
 }
-_NORMS = {"attention_norm": ("input_layernorm", "hidden"), "mlp_norm": ("post_attention_layernorm", "hidden")}
-_QK_NORMS = {"query_norm": ("self_attn.q_norm", "head"), "key_norm": ("self_attn.k_norm", "head")}
+# By whether a layer has norms before its parts, and after them.
+_NORMS = {
+    (True, False): {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"},
+    (False, True): {"attention_post_norm": "post_attention_layernorm", "mlp_post_norm": "post_feedforward_layernorm"},
+}
+_NORMS[True, True] = _NORMS[False, True] | {
+    "attention_norm": "input_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+}
+_ROUTERS = ("mlp.gate", "mlp.router", "block_sparse_moe.gate")
+_ALL = slice(None)
+
+
+class Mlp(NamedTuple):
+    gate_up: list[Linear]
+    down: list[Linear]
 
 
 class LayerWeights(NamedTuple):
-    norms: dict[str, torch.Tensor]
-    linears: dict[str, list[Linear]]
+    vectors: dict[str, torch.Tensor]  # in float32: the norms, and the attention sinks
+    linears: dict[str, list[Linear]]  # "qkv", "output" and any "router"; the parts of each share one input
+    mlps: Iterator[Mlp]  # one, or one for each expert, read when it is taken
 
 
 class Shard:
@@ -39,7 +52,7 @@ class Shard:
         return whole
 
     def share(self, dimension: str, size: int) -> range:
-        """This shard's part of a dimension that `_LINEARS` names, or of the vocabulary."""
+        """This shard's part of the vocabulary, the queries, keys or heads, or an MLP."""
         return range(size)
 
     def embed(self, look_up: Callable[[torch.Tensor], torch.Tensor], tokens: torch.Tensor) -> torch.Tensor:
@@ -49,6 +62,10 @@ class Shard:
     def sum(self, partial: torch.Tensor) -> torch.Tensor:
         """Completes a projection whose inputs are divided among the shards."""
         return partial
+
+    def mean(self, own: torch.Tensor) -> torch.Tensor:
+        """Over the shards."""
+        return own
 
     def logits(self, hidden: torch.Tensor, head: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         return torch.mm(hidden, head.T, out=out)
@@ -60,9 +77,13 @@ def missing_from_decoder(checkpoint: Checkpoint) -> str | None:
         return "the model's own code"
     if feature := unsupported_feature(checkpoint.model_config):
         return feature
-    if not any(name.startswith("model.layers.") for name in checkpoint.tensors.names):
+    if _prefix(checkpoint.tensors.names) is None:
         return "this naming of tensors"
     return checkpoint.adapter.unsupported_feature(checkpoint.tensors.names) if checkpoint.adapter else None
+
+
+def _prefix(names: frozenset[str]) -> str | None:
+    return next((prefix for prefix in _PREFIXES if any(name.startswith(f"{prefix}layers.") for name in names)), None)
 
 
 class DecoderWeights:
@@ -71,53 +92,129 @@ class DecoderWeights:
     shard = Shard()
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        config, names = checkpoint.text_config, checkpoint.tensors.names
         self._tensors, self._adapter = checkpoint.tensors, checkpoint.adapter
-        self.max_positions: int = checkpoint.model_config.max_position_embeddings
-        self.architecture = shape = Architecture.from_config(checkpoint.model_config)
-        self._sizes = {
-            "vocabulary": shape.vocab_size,
-            "hidden": shape.hidden_size,
-            "head": shape.head_size,
-            "queries": shape.num_heads * shape.head_size,
-            "keys": shape.num_kv_heads * shape.head_size,
-        }
+        self._modules = {name.rpartition(".")[0] for name in names}
+        self._prefix = _prefix(names) or "model."
+        self._embedding, self._head = f"{self._prefix}embed_tokens", _PREFIXES[self._prefix]
+        self._norm_offset, self._logit_scale = FAMILIES[config.model_type].norm_offset, logit_scale(config)
+        self._stacks_transposed = config.model_type == "gpt_oss"
+        self.max_positions = sequence_limit(config, checkpoint.max_seq_len)
+        is_tied = bool(checkpoint.model_config.tie_word_embeddings)
+        self.architecture = replace(describe(config, checkpoint.max_seq_len), tied_head=is_tied)
         # Like transformers, believe the tensors if they differ although the configuration ties them.
-        if shape.tied_head and {f"{_EMBEDDING}.weight", f"{_HEAD}.weight"} <= self._tensors.names:
+        if is_tied and {self._embedding, self._head} <= self._modules:
             is_tied = torch.equal(self.embedding().widened().weight, self.head().widened().weight)
-            self.architecture = replace(shape, tied_head=is_tied)
+            self.architecture = replace(self.architecture, tied_head=is_tied)
 
     def settings(self) -> dict[str, Any]:
         """Those that two versions of one model share."""
         return vars(self.architecture) | {"max_position_embeddings": self.max_positions}
 
     def embedding(self) -> Linear:
-        is_saved_as_head = self.architecture.tied_head and f"{_EMBEDDING}.weight" not in self._tensors.names
-        return self._linear(_HEAD if is_saved_as_head else _EMBEDDING, "vocabulary", "hidden")
+        is_saved_as_head = self.architecture.tied_head and self._embedding not in self._modules
+        return self._table(self._head if is_saved_as_head else self._embedding)
 
     def head(self) -> Linear:
         """For an architecture whose head is not tied."""
-        return self._linear(_HEAD, "vocabulary", "hidden")
+        return self._table(self._head)
 
     def final_norm(self) -> torch.Tensor:
-        return self._norm("model.norm", "hidden")
+        return self._norm(f"{self._prefix}norm", self.architecture.hidden_size) * self._logit_scale
 
     def layer(self, index: int) -> LayerWeights:
-        layer, prefix = self.architecture.layers[index], f"model.layers.{index}."
-        norms = _NORMS | (_QK_NORMS if layer.attention.qk_norm else {})
-        return LayerWeights(
-            {role: self._norm(prefix + name, size) for role, (name, size) in norms.items()},
-            {
-                role: [self._linear(prefix + name, *dimensions, mlp=layer.mlp.size) for name, *dimensions in parts]
-                for role, parts in _LINEARS.items()
-            },
+        shape, prefix = self.architecture, f"{self._prefix}layers.{index}"
+        mlp, hidden, attention = shape.layers[index].mlp, shape.hidden_size, f"{prefix}.self_attn"
+        queries, keys = shape.num_heads * shape.head_size, shape.num_kv_heads * shape.head_size
+        parts = [("q_proj", "queries", queries), ("k_proj", "keys", keys), ("v_proj", "keys", keys)]
+        linears = {
+            "qkv": self._projections(attention, "qkv_proj", parts),
+            "output": [self._linear(f"{attention}.o_proj", hidden, queries).part(_ALL, self._own("queries", queries))],
+        }
+        if not isinstance(mlp, Experts):
+            return LayerWeights(self._vectors(index), linears, (self._mlp(f"{prefix}.mlp", n) for n in mlp.sizes))
+        router = next((f"{prefix}.{name}" for name in _ROUTERS if f"{prefix}.{name}" in self._modules), None)
+        linears["router"] = [self._linear(router := router or f"{prefix}.{_ROUTERS[0]}", mlp.count, hidden)]
+        if mlp.shared_size:
+            linears["router"].append(self._linear(f"{prefix}.mlp.shared_expert_gate", 1, hidden))
+        return LayerWeights(self._vectors(index), linears, self._experts(router.rpartition(".")[0], mlp))
+
+    def _vectors(self, index: int) -> dict[str, torch.Tensor]:
+        shape, prefix = self.architecture, f"{self._prefix}layers.{index}"
+        attention, norms = shape.layers[index].attention, _NORMS[shape.pre_norm, shape.post_norm]
+        vectors = {role: self._norm(f"{prefix}.{name}", shape.hidden_size) for role, name in norms.items()}
+        for role, dimension, heads in (
+            ("query_norm", "queries", shape.num_heads),
+            ("key_norm", "keys", shape.num_kv_heads),
+        ):
+            name, size = f"{prefix}.self_attn.{role[0]}_norm", heads * shape.head_size
+            if attention.qk_norm is QkNorm.HEAD:
+                vectors[role] = self._norm(name, shape.head_size)
+            elif attention.qk_norm is QkNorm.PROJECTION:
+                vectors[role] = self._norm(name, size)[self._own(dimension, size)]
+        if attention.sinks:
+            sinks = read_floats(self._tensors, f"{prefix}.self_attn.sinks", shape.num_heads)
+            vectors["sinks"] = sinks[self._own("heads", shape.num_heads)].float()
+        return vectors
+
+    def _experts(self, module: str, experts: Experts) -> Iterator[Mlp]:
+        if f"{module}.experts" in self._modules:
+            own = self._own("mlp", experts.size)
+            for gate, up, down in self._stacked_experts(f"{module}.experts", experts):
+                yield Mlp([gate.part(own, _ALL), up.part(own, _ALL)], [down.part(_ALL, own)])
+        else:
+            yield from (self._mlp(f"{module}.experts.{index}", experts.size) for index in range(experts.count))
+        if experts.shared_size:
+            yield self._mlp(f"{module}.shared_expert", experts.shared_size)
+
+    def _stacked_experts(self, module: str, experts: Experts) -> Iterator[tuple[Linear, Linear, Linear]]:
+        """Each expert's gate, up and down. gpt-oss has them transposed, and its gate and up take turns."""
+        size, hidden, is_transposed = experts.size, self.architecture.hidden_size, self._stacks_transposed
+
+        def unstack(name: str, outputs: int, inputs: int) -> Iterator[Linear]:
+            if not is_transposed:
+                return map(Linear, read_floats(self._tensors, name, experts.count, outputs, inputs))
+            weights = read_floats(self._tensors, name, experts.count, inputs, outputs).transpose(1, 2)
+            return map(Linear, weights, read_floats(self._tensors, f"{name}_bias", experts.count, outputs))
+
+        gate, up = (slice(0, None, 2), slice(1, None, 2)) if is_transposed else (slice(size), slice(size, None))
+        stacks = unstack(f"{module}.gate_up_proj", 2 * size, hidden), unstack(f"{module}.down_proj", hidden, size)
+        for both, down in zip(*stacks, strict=True):
+            yield both.part(gate, _ALL), both.part(up, _ALL), down
+
+    def _mlp(self, module: str, size: int) -> Mlp:
+        gate, up, down = (
+            ("w1", "w3", "w2") if f"{module}.w1" in self._modules else ("gate_proj", "up_proj", "down_proj")
+        )
+        return Mlp(
+            self._projections(module, "gate_up_proj", [(gate, "mlp", size), (up, "mlp", size)]),
+            [self._linear(f"{module}.{down}", self.architecture.hidden_size, size).part(_ALL, self._own("mlp", size))],
         )
 
-    def _norm(self, name: str, dimension: str) -> torch.Tensor:
-        return read_floats(self._tensors, f"{name}.weight", self._sizes[dimension])
+    def _projections(self, module: str, fused_name: str, parts: list[tuple[str, str, int]]) -> list[Linear]:
+        """Parts have a name, and the dimension and size of their outputs. Phi stores them as one matrix."""
+        hidden, sizes = self.architecture.hidden_size, [size for *_, size in parts]
+        if f"{module}.{fused_name}" in self._modules:
+            fused = self._linear(f"{module}.{fused_name}", sum(sizes), hidden)
+            linears = [fused.part(slice(*ends), _ALL) for ends in pairwise(accumulate(sizes, initial=0))]
+        else:
+            linears = [self._linear(f"{module}.{name}", size, hidden) for name, _, size in parts]
+        owns = [self._own(dimension, size) for _, dimension, size in parts]
+        return [linear.part(own, _ALL) for linear, own in zip(linears, owns, strict=True)]
 
-    def _linear(self, name: str, *dimensions: str, **layer_sizes: int) -> Linear:
-        sizes = [(self._sizes | layer_sizes)[dimension] for dimension in dimensions]
-        linear = read_linear(self._tensors, name, *sizes)
+    def _table(self, name: str) -> Linear:
+        size = self.architecture.vocab_size
+        return self._linear(name, size, self.architecture.hidden_size).part(self._own("vocabulary", size), _ALL)
+
+    def _norm(self, name: str, size: int) -> torch.Tensor:
+        return read_floats(self._tensors, f"{name}.weight", size).float() + self._norm_offset
+
+    def _linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        linear = read_linear(self._tensors, name, outputs, inputs)
         if self._adapter is not None:
             linear = Linear(self._adapter.merge(f"{name}.weight", linear.widened().weight), linear.bias)
-        return linear.part(*(slice(own.start, own.stop) for own in map(self.shard.share, dimensions, sizes)))
+        return linear
+
+    def _own(self, dimension: str, size: int) -> slice:
+        own = self.shard.share(dimension, size)
+        return slice(own.start, own.stop)

@@ -11,6 +11,15 @@ def block_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
+NO_BLOCK = -1  # in a block table, behind a window
+
+
+def most_blocks(tokens: int, windows: Sequence[int], block_size: int, step_tokens: int) -> int:
+    """That a sequence of that length holds at one time, with a step in flight and the next one planned."""
+    whole = -(-tokens // block_size)
+    return sum(min(whole, (window + 2 * step_tokens) // block_size + 3) if window else whole for window in windows)
+
+
 class BlockPool:
     """Reference-counted blocks. A released block with a key stays cached until it is needed.
 
@@ -18,7 +27,9 @@ class BlockPool:
     cached, the oldest is reused before a fresh one. An allowance of 0 turns prefix caching off.
     """
 
-    def __init__(self, num_blocks: int, block_size: int, cache_allowance: int) -> None:
+    def __init__(self, num_blocks: int, block_size: int, cache_allowance: int, windows: Sequence[int] = (0,)) -> None:
+        """A run of `block_size` tokens takes a block for each group of layers. `windows` are those groups'."""
+        self.windows = windows
         self.num_blocks = num_blocks
         self.block_size = block_size
         self.cache_allowance = cache_allowance
@@ -71,6 +82,8 @@ class BlockPool:
     def release(self, blocks: Sequence[int]) -> None:
         # Last block first: the end of a prefix is useless without its start, so it is evicted earlier.
         for block in reversed(blocks):
+            if block == NO_BLOCK:
+                continue
             self._users[block] -= 1
             if self._users[block] == 0:
                 del self._users[block]

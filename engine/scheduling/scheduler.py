@@ -1,13 +1,15 @@
 """Decides what runs in each step, in token counts and block ids. No tensors."""
 
 import hashlib
+import sys
 from array import array
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Generic, TypeVar
 
-from engine.scheduling.block_pool import BlockPool, block_key
+from engine.scheduling.block_pool import NO_BLOCK, BlockPool, block_key, most_blocks
 from engine.scheduling.request_queue import RequestQueue
 
 
@@ -20,7 +22,7 @@ class TokenSequence:
         self.cache_salt = cache_salt  # names what its keys and values depend on besides the tokens, such as an adapter
         self.computed = 0  # leading tokens whose keys and values are in the cache
         self.cached_tokens: int | None = None  # of those, how many the prefix cache gave at first
-        self.blocks = array("i")
+        self.blocks = array("i")  # the pool's groups take turns, here and in the keys
         self.block_keys: list[bytes] = []
 
     def reusable_tokens(self) -> int:
@@ -52,6 +54,9 @@ class Scheduler(Generic[S]):
         self.pool = pool
         self.max_batch_size = max_batch_size
         self.max_step_tokens = max(max_step_tokens, max_batch_size)
+        self._groups = len(pool.windows)
+        # A prompt takes all its blocks at once, unless windows free the first of them before the last are needed.
+        self._lookahead = 2 * self.max_step_tokens if any(pool.windows) else sys.maxsize
         self.running: list[S] = []  # oldest first
         self.preemptions = 0
         self.prefix_hit_tokens = 0
@@ -112,6 +117,8 @@ class Scheduler(Generic[S]):
                 if not self._grow(sequence, extra_tokens=1):
                     return Plan()
                 count = 1
+            elif not self._grow(sequence):
+                return Plan()
             plan.chunks[sequence] = count
             budget -= count
         self._admit(plan, budget)
@@ -120,23 +127,34 @@ class Scheduler(Generic[S]):
     def reserve(self, sequence: S, wanted: int) -> int:
         """Makes room for up to `wanted` more tokens without preempting anybody, and returns how many."""
         self._grow(sequence, wanted)
-        return min(wanted, len(sequence.blocks) * self.pool.block_size - len(sequence.token_ids))
+        return min(wanted, len(sequence.blocks) // self._groups * self.pool.block_size - len(sequence.token_ids))
 
     def rewind(self, sequence: S, count: int) -> None:
         """Takes back the last tokens and their blocks. `advance` has not counted them, so none was published."""
         for _ in range(count):
             sequence.take_back_token()
-        needed = -(-len(sequence.token_ids) // self.pool.block_size)
+        needed = -(-len(sequence.token_ids) // self.pool.block_size) * self._groups
         self.pool.release(sequence.blocks[needed:])
         del sequence.blocks[needed:]
 
     def advance(self, sequence: S, count: int) -> None:
-        """Records that a chunk ran, and offers the blocks it filled to the prefix cache."""
+        """Records that a chunk ran: its full blocks go to the prefix cache, and those behind a window are freed."""
         size = self.pool.block_size
         first = sequence.computed // size
         sequence.computed += count
-        for index in range(first, sequence.computed // size):
-            self.pool.publish(sequence.blocks[index], self._key(sequence, index))
+        if (end := sequence.computed // size) == first:
+            return
+        blocks, groups = sequence.blocks, self._groups
+        for entry in range(first * groups, end * groups):
+            self.pool.publish(blocks[entry], self._key(sequence, entry))
+        for group, window in enumerate(self.pool.windows):
+            for index in range(self._first_seen(window, first), self._first_seen(window, end)):
+                self.pool.release([blocks[entry := index * groups + group]])
+                blocks[entry] = NO_BLOCK
+
+    def _first_seen(self, window: int, index: int) -> int:
+        """The first block that a token in block `index` may attend to."""
+        return max(0, index + (1 - window) // self.pool.block_size) if window else 0
 
     def _admit(self, plan: Plan[S], budget: int) -> None:
         while budget and len(self.running) < self.max_batch_size:
@@ -159,15 +177,16 @@ class Scheduler(Generic[S]):
         return count
 
     def _start(self, sequence: S) -> bool:
-        """Takes blocks for the whole prompt at once, so a prefill is never starved halfway."""
+        """Needs room for the whole prompt, so that a prefill is not starved halfway."""
         hits = self._cached_prefix(sequence)
-        needed = -(-len(sequence.token_ids) // self.pool.block_size)
+        needed = most_blocks(len(sequence.token_ids), self.pool.windows, self.pool.block_size, self.max_step_tokens)
         if needed - sum(map(self.pool.is_used, hits)) > self.pool.num_free:
             return False
         for block in hits:
-            self.pool.share(block)
+            if block != NO_BLOCK:
+                self.pool.share(block)
         sequence.blocks.extend(hits)
-        sequence.computed = len(hits) * self.pool.block_size
+        sequence.computed = len(hits) // self._groups * self.pool.block_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self.prefix_hit_tokens += sequence.computed
@@ -176,27 +195,41 @@ class Scheduler(Generic[S]):
         return True
 
     def _cached_prefix(self, sequence: S) -> list[int]:
-        hits = []
+        """The table of the longest prefix for which each group has all that the next token sees."""
+        windows, found, hits = self.pool.windows, [], 0
+        whole_from = [0] * len(windows)  # for each group, the block after the last one that is missing
         for index in range(sequence.reusable_tokens() // self.pool.block_size):
-            block = self.pool.find(self._key(sequence, index))
-            if block is None:
-                break
-            hits.append(block)
-        return hits
+            for group, window in enumerate(windows):
+                block = self.pool.find(self._key(sequence, len(found)))
+                if block is None and not window:
+                    return self._seen_blocks(found, hits)
+                if block is None:
+                    whole_from[group] = index + 1
+                found.append(NO_BLOCK if block is None else block)
+            if all(self._first_seen(window, index + 1) >= at for window, at in zip(windows, whole_from, strict=True)):
+                hits = index + 1
+        return self._seen_blocks(found, hits)
 
-    def _key(self, sequence: S, index: int) -> bytes:
-        keys, size = sequence.block_keys, self.pool.block_size
-        if index == len(keys):
-            tokens = sequence.token_ids[index * size : (index + 1) * size]
+    def _seen_blocks(self, table: list[int], count: int) -> list[int]:
+        firsts = [self._first_seen(window, count) for window in self.pool.windows]
+        places = product(range(count), firsts)
+        return [block if index >= first else NO_BLOCK for block, (index, first) in zip(table, places, strict=False)]
+
+    def _key(self, sequence: S, entry: int) -> bytes:
+        keys, size, groups = sequence.block_keys, self.pool.block_size, self._groups
+        if entry == len(keys):
+            tokens = sequence.token_ids[entry // groups * size : (entry // groups + 1) * size]
             # The salt's hash is longer than a key, so no salt can stand for a prefix.
-            keys.append(block_key(keys[-1] if keys else hashlib.sha256(sequence.cache_salt).digest(), tokens))
-        return keys[index]
+            key = block_key(keys[-groups] if keys else hashlib.sha256(sequence.cache_salt).digest(), tokens)
+            keys += [key, *(key + group.to_bytes(2) for group in range(1, groups))]
+        return keys[entry]
 
     def _grow(self, sequence: S, extra_tokens: int = 0) -> bool:
-        while len(sequence.blocks) * self.pool.block_size < len(sequence.token_ids) + extra_tokens:
-            if not self.pool.num_free:
+        tokens = min(len(sequence.token_ids) + extra_tokens, sequence.computed + self._lookahead)
+        while len(sequence.blocks) // self._groups * self.pool.block_size < tokens:
+            if self.pool.num_free < self._groups:
                 return False
-            sequence.blocks.append(self.pool.allocate())
+            sequence.blocks.extend(self.pool.allocate() for _ in range(self._groups))
         return True
 
     def preempt_newest(self) -> S:

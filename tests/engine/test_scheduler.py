@@ -1,11 +1,13 @@
 """The schedulers and the block pool, with no model."""
 
+from itertools import product
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.block_pool import NO_BLOCK, BlockPool, most_blocks
 from engine.scheduling.request_queue import OLDEST_EVERY, RequestQueue
 from engine.scheduling.scheduler import Scheduler, StaticScheduler, TokenSequence
 
@@ -23,19 +25,27 @@ class SchedulerMachine(RuleBasedStateMachine):
         allowance=st.sampled_from([0, 1, 9]),
         batch=st.integers(1, 4),
         budget=st.integers(1, 9),
+        windows=st.sampled_from([(0,), (0,), (1,), (4,), (0, 3), (0, 2, 2, 5)]),
     )
-    def start(self, blocks, allowance, batch, budget):
-        self.pool = BlockPool(blocks, BLOCK, allowance)
+    def start(self, blocks, allowance, batch, budget, windows):
+        self.pool = BlockPool(blocks * len(windows), BLOCK, allowance, windows)
         self.scheduler = self.scheduler_type(self.pool, batch, budget)
+        self.longest = max(length for length in range(25) if self.most_blocks(length) <= self.pool.num_blocks)
         self.slots = {}
         self.final_length = {}  # of each live sequence
         self.started = set()
+
+    def most_blocks(self, length):
+        return most_blocks(length, self.pool.windows, BLOCK, self.scheduler.max_step_tokens)
+
+    def slot(self, sequence, position, group):
+        return sequence.blocks[position // BLOCK * len(self.pool.windows) + group], position % BLOCK
 
     @rule(prompts=st.lists(st.lists(TOKENS, min_size=1, max_size=5), min_size=1, max_size=3), data=st.data())
     def add(self, prompts, data):
         for prompt in prompts:
             sequence = TokenSequence(prompt, data.draw(st.integers(-1, 1)))
-            self.final_length[sequence] = data.draw(st.integers(len(prompt) + 1, self.pool.num_blocks * BLOCK))
+            self.final_length[sequence] = data.draw(st.integers(len(prompt) + 1, self.longest))
             self.scheduler.add(sequence)
 
     @precondition(lambda self: self.final_length)
@@ -66,10 +76,12 @@ class SchedulerMachine(RuleBasedStateMachine):
                 sequence.token_ids += drafts[: drafted[sequence]]
                 plan.chunks[sequence] += drafted[sequence]
         for sequence, count in plan.chunks.items():
-            for position in range(sequence.computed, sequence.computed + count):
-                block = sequence.blocks[position // BLOCK]
+            assert len(set(sequence.blocks) - {NO_BLOCK}) <= self.most_blocks(len(sequence.token_ids))
+            positions = range(sequence.computed, sequence.computed + count)
+            for position, group in product(positions, range(len(self.pool.windows))):
+                block, _ = slot = self.slot(sequence, position, group)
                 assert sum(block in other.blocks for other in self.scheduler.running) == 1, "wrote to a shared block"
-                self.slots[block, position % BLOCK] = tuple(sequence.token_ids[: position + 1])
+                self.slots[slot] = group, sequence.token_ids[: position + 1]
         for sequence, count in plan.chunks.items():
             rejected = max(0, drafted[sequence] - kept)
             self.scheduler.rewind(sequence, rejected)
@@ -98,12 +110,14 @@ class SchedulerMachine(RuleBasedStateMachine):
     @invariant()
     def cache_is_right(self):
         self.pool.audit()
-        assert self.pool.num_used == len({block for sequence in self.final_length for block in sequence.blocks})
+        in_tables = {block for sequence in self.final_length for block in sequence.blocks}
+        assert self.pool.num_used == len(in_tables - {NO_BLOCK})
         assert self.scheduler.has_work() == bool(self.final_length)
-        for sequence in self.scheduler.running:
-            for position in range(sequence.computed):
-                held = self.slots[sequence.blocks[position // BLOCK], position % BLOCK]
-                assert held == tuple(sequence.token_ids[: position + 1])
+        for sequence, (group, window) in product(self.scheduler.running, enumerate(self.pool.windows)):
+            first = max(0, sequence.computed + 1 - window) if window else 0
+            for position in range(first, sequence.computed):
+                assert self.slots[self.slot(sequence, position, group)] == (group, sequence.token_ids[: position + 1])
+            assert all(self.slot(sequence, position, group)[0] == NO_BLOCK for position in range(first - 2 * BLOCK))
 
     def teardown(self):
         if hasattr(self, "pool"):
@@ -145,6 +159,19 @@ def test_a_hit_needs_the_whole_prefix_and_leaves_a_token_to_run():
     scheduler = Scheduler(BlockPool(20, BLOCK, 20), 1, 99)
     prompts = [[1, 2, 3, 4], [1, 2, 3, 4, 5], [1, 2, 3, 4], [3, 4, 5], [1, 2, 9, 4, 5]]
     assert [run_alone(scheduler, prompt) for prompt in prompts] == [0, 4, 2, 0, 2]
+
+
+def test_a_window_needs_only_the_end_of_a_prefix():
+    scheduler = Scheduler(pool := BlockPool(40, BLOCK, 40, (0, 3)), 1, 99)
+    run_alone(scheduler, [*range(9)])
+    scheduler.add(first := TokenSequence([*range(9)]))
+    scheduler.plan()
+    scheduler.remove(first)
+    windowed = first.block_keys[1::2]
+    pool.forget(windowed[:2])
+    assert run_alone(scheduler, [*range(9)]) == 8
+    pool.forget(windowed[3:])
+    assert run_alone(scheduler, [*range(9)]) == 6
 
 
 def test_prefixes_are_shared_only_under_one_salt():

@@ -8,7 +8,7 @@ from engine.backends.cpu import _native  # type: ignore[attr-defined]
 from engine.backends.cpu.instruction_set import choose_instruction_set
 from engine.backends.cpu.packing import description, formats, pack
 from engine.backends.protocol import Batch
-from engine.models.architecture import Architecture
+from engine.models.architecture import Architecture, CacheLayout
 from engine.models.weights import DecoderWeights
 from engine.sampling.rows import Sampled, SamplingRows
 
@@ -37,8 +37,8 @@ class CpuBackend:
         native_shape = description(shape)
         self.weight_bytes: int = _native.weight_bytes(native_shape, formats(self._precision))
         self.copy_bytes: int = _native.weight_bytes(native_shape, formats(DRAFT_PRECISION))
-        self.block_bytes: int = _native.block_bytes(native_shape, self._cache_format)
-        self.attention_balance = shape.parameters / (2 * len(shape.layers) * shape.num_heads * shape.head_size)
+        self.attention_balance = shape.active_parameters / (2 * len(shape.layers) * shape.num_heads * shape.head_size)
+        self._lay_out_cache((shape, shape.cache_layout))
 
     def load_weights(self, source: DecoderWeights, /) -> None:
         machine, draft = _native.Machine(self._instruction_set, self._threads), self._draft_model
@@ -53,11 +53,11 @@ class CpuBackend:
         return host.free_memory()
 
     def allocate_cache(self, num_blocks: int) -> None:
-        def decoder(weights: Any) -> Any:
-            return _native.Decoder(self._machine, weights, self._cache_format, num_blocks)
-
-        self._decoder = decoder(self._weights)
-        self._draft_decoder = decoder(self._draft_weights) if self._draft_model else self._decoder
+        decoders = [
+            _native.Decoder(self._machine, weights, description(layout), self._cache_format, num_blocks)
+            for weights, layout in zip((self._weights, self._draft_weights), self._layouts, strict=False)
+        ]
+        self._decoder, self._draft_decoder = decoders[0], decoders[-1]
 
     def release_cache(self) -> None:
         self._decoder = self._draft_decoder = None
@@ -68,9 +68,10 @@ class CpuBackend:
         return out
 
     def use_draft_model(self, source: DecoderWeights) -> None:
+        """Both models share one block table, and a draft model may start late, so no window frees its blocks."""
         self._draft_model = source
-        shapes = (self._shape, source.architecture)
-        self.block_bytes = sum(_native.block_bytes(description(shape), self._cache_format) for shape in shapes)
+        shapes = self._shape, source.architecture
+        self._lay_out_cache(*((shape, CacheLayout.of([0] * len(shape.layers))) for shape in shapes))
 
     def prepare_draft(self) -> bool:
         if self._draft_weights is None:
@@ -84,6 +85,11 @@ class CpuBackend:
         out = Sampled.empty(rows, self._shape.vocab_size)
         self._draft_decoder.step(self._draft_weights, batch, rows, out)
         return out
+
+    def _lay_out_cache(self, *models: tuple[Architecture, CacheLayout]) -> None:
+        self._layouts = [layout for _, layout in models]
+        self.cache_windows = self._layouts[0].windows
+        self.block_bytes: int = sum(_native.block_bytes(*description(model), self._cache_format) for model in models)
 
     def _draft_shape(self, source: DecoderWeights) -> Architecture:
         return replace(source.architecture, vocab_size=self._shape.vocab_size)

@@ -1,6 +1,7 @@
 """Hands a decoder's description and weights to the C++, which packs each matrix in the format of its role."""
 
 from dataclasses import is_dataclass
+from enum import Enum
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ def description(part: Any) -> Any:
     """The C++ classes have the same names and fields, so one that the C++ lacks raises."""
     if is_dataclass(part):
         return getattr(_native, type(part).__name__)(**{name: description(each) for name, each in vars(part).items()})
+    if isinstance(part, Enum):
+        return getattr(_native, type(part).__name__)[part.name]
     return list(map(description, part)) if isinstance(part, tuple) else part
 
 
@@ -34,16 +37,19 @@ def pack(machine: Any, shape: Architecture, precision: str, source: DecoderWeigh
         [] if shape.tied_head else [_linear(source.head().part(vocabulary, slice(None)))], source.final_norm().tolist()
     )
     for index in range(len(shape.layers)):
-        norms, linears = source.layer(index)
+        vectors, linears, mlps = source.layer(index)
         weights.add_layer(
-            **{role: norm.tolist() for role, norm in norms.items()},
+            _native.LayerVectors(**{role: vector.tolist() for role, vector in vectors.items()}),
             **{role: list(map(_linear, parts)) for role, parts in linears.items()},
         )
-        del linears  # before the next layer is read
+        del linears  # before more is read
+        for mlp in mlps:
+            weights.add_mlp(*(list(map(_linear, parts)) for parts in mlp))
+            del mlp
     return weights
 
 
 def _linear(stored: Linear) -> Any:
     linear = stored.widened()
-    bias = None if linear.bias is None else linear.bias.float().numpy()
-    return _native.Linear(_native.Format[linear.format], linear.weight.view(torch.uint8).numpy(), bias)
+    bias = None if linear.bias is None else linear.bias.float().contiguous().numpy()
+    return _native.Linear(_native.Format[linear.format], linear.weight.contiguous().view(torch.uint8).numpy(), bias)

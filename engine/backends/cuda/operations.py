@@ -7,7 +7,8 @@ from engine.backends.cuda.kernels.attention import PagedAttention
 from engine.backends.cuda.kernels.rope import rotate_and_cache
 from engine.backends.cuda.kernels.rowwise import add_and_norm, embed, gated_silu
 from engine.backends.cuda.layout import Layout
-from engine.models.architecture import Architecture, Rope
+from engine.models.architecture import Architecture, Experts, Rope
+from engine.models.decoder import Stack
 
 _INTERPRETED_PROCESSORS = 2  # few programs, but enough that small batches split their contexts
 
@@ -39,7 +40,9 @@ class CudaOperations:
     def add_and_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         return add_and_norm(residual, update, weight, self._setup.shape.norm_epsilon)
 
-    def attend(self, index: int, qkv: Tensor, query_norm: Tensor | None, key_norm: Tensor | None) -> Tensor:
+    def attend(
+        self, index: int, qkv: Tensor, query_norm: Tensor | None, key_norm: Tensor | None, sinks: Tensor | None
+    ) -> Tensor:
         setup, layout, attention = self._setup, self._layout, self._setup.shape.layers[index].attention
         keys, values = self._cache[2 * index], self._cache[2 * index + 1]
         places = layout.positions, layout.token_blocks, setup.cos_sin[attention.rope]
@@ -47,5 +50,8 @@ class CudaOperations:
         queries = rotate_and_cache(qkv, keys, values, *places, *norms, rotate=attention.rope is not None)
         return setup.attention(queries, keys, values, layout, attention.window)
 
-    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
+    def activate(self, gate_and_up: Tensor) -> Tensor:
         return gated_silu(gate_and_up)
+
+    def mix_experts(self, experts: Experts, x: Tensor, logits: Tensor, gate_up: Stack, down: Stack) -> Tensor:
+        raise NotImplementedError("the cuda backend has no kernel for experts")

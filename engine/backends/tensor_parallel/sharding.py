@@ -1,6 +1,6 @@
 """Which part of the weights a rank holds, and the collectives that join the parts.
 
-A rank has some attention heads, some of the MLP's neurons and some of the vocabulary. So a layer
+A rank has some attention heads, some of each MLP's neurons and some of the vocabulary. So a layer
 needs two sums over the ranks, and the rest of the decoder runs as it does on a narrower model.
 """
 
@@ -11,7 +11,7 @@ import torch
 from torch import distributed
 from torch.nn import functional
 
-from engine.models.architecture import Architecture
+from engine.models.architecture import Architecture, DenseMlp, Experts
 from engine.models.weights import Shard
 
 
@@ -40,16 +40,20 @@ class RankShard(Shard):
         self._widths = [len(_share(whole.vocab_size, each, size)) for each in range(size)]
 
     def narrow(self, whole: Architecture) -> Architecture:
-        mlps = (replace(layer.mlp, size=len(self.share("mlp", layer.mlp.size))) for layer in whole.layers)
-        layers = (replace(layer, mlp=mlp) for layer, mlp in zip(whole.layers, mlps, strict=True))
+        layers = (replace(layer, mlp=self._narrow_mlp(layer.mlp)) for layer in whole.layers)
         heads = whole.num_heads // self._size
         return replace(whole, num_heads=heads, num_kv_heads=self._kv_heads, layers=tuple(layers))
+
+    def _narrow_mlp(self, mlp: DenseMlp | Experts) -> DenseMlp | Experts:
+        if isinstance(mlp, Experts):
+            mlp = replace(mlp, shared_size=len(self.share("mlp", mlp.shared_size)))
+        return replace(mlp, size=len(self.share("mlp", mlp.size)))
 
     def share(self, dimension: str, size: int) -> range:
         if dimension == "keys":
             first = self._whole.num_kv_heads * self._rank // self._size
             return range(first * self._whole.head_size, (first + self._kv_heads) * self._whole.head_size)
-        return range(size) if dimension == "hidden" else _share(size, self._rank, self._size)
+        return _share(size, self._rank, self._size)
 
     def embed(self, look_up: Callable[[torch.Tensor], torch.Tensor], tokens: torch.Tensor) -> torch.Tensor:
         foreign = (tokens < self._tokens.start) | (tokens >= self._tokens.stop)
@@ -59,6 +63,9 @@ class RankShard(Shard):
     def sum(self, partial: torch.Tensor) -> torch.Tensor:
         distributed.all_reduce(partial)
         return partial
+
+    def mean(self, own: torch.Tensor) -> torch.Tensor:
+        return self.sum(own) / self._size
 
     def logits(self, hidden: torch.Tensor, head: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         own = functional.pad(super().logits(hidden, head), (0, max(self._widths) - len(head)))

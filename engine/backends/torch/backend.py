@@ -24,6 +24,7 @@ class DecoderBackend:
         self.decoder: Decoder | None = None
         self.description = f"{self.name} ({device}, {dtype})"
         self.weight_bytes = shape.parameters * self._dtype.itemsize
+        self.cache_windows = shape.cache_layout.windows
         self.block_bytes = shape.kv_bytes(BLOCK_SIZE, self._dtype)
 
     def load_weights(self, weights: DecoderWeights) -> None:

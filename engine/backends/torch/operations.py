@@ -8,27 +8,30 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.backends.protocol import BLOCK_SIZE, Batch
-from engine.models.architecture import Architecture, Rope
+from engine.models.architecture import Architecture, Attention, Experts, Rope
+from engine.models.decoder import Stack
 
 
 def empty_cache(shape: Architecture, num_blocks: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    size = (len(shape.layers), 2, num_blocks * BLOCK_SIZE, shape.num_kv_heads, shape.head_size)
+    size = (shape.cache_layout.layers_per_block, 2, num_blocks * BLOCK_SIZE, shape.num_kv_heads, shape.head_size)
     return torch.empty(size, dtype=dtype, device=device)
 
 
 class TorchOperations:
     def __init__(self, shape: Architecture, batch: Batch, cache: Tensor) -> None:
-        self._shape, self._cache = shape, cache
+        self._shape, self._cache, self._layout = shape, cache, shape.cache_layout
         indices = partial(torch.tensor, dtype=torch.long, device=cache.device)
         self.tokens, self.logit_rows = indices(batch.tokens), indices(batch.logit_rows)
         self._positions = indices(batch.positions)
-        slots = indices(batch.blocks)[:, None] * BLOCK_SIZE + indices(range(BLOCK_SIZE))
-        # Each sequence's rows in the batch, and the cache slot of each of its positions so far.
-        self._sequences = [
-            (slice(start, end), slots[slice(*blocks)].flatten()[: batch.positions[end - 1] + 1])
-            for (start, end), blocks in zip(pairwise(batch.token_starts), pairwise(batch.block_starts), strict=True)
-        ]
-        self._new_slots = torch.cat([own[self._positions[rows]] for rows, own in self._sequences])
+        slots, groups = indices(batch.blocks)[:, None] * BLOCK_SIZE + indices(range(BLOCK_SIZE)), self._layout.windows
+        # For each group of layers: each sequence's rows in the batch, and the cache slots of the positions they see.
+        self._sequences: list[list[tuple[slice, Tensor]]] = [[] for _ in groups]
+        for (start, end), (first, last) in zip(pairwise(batch.token_starts), pairwise(batch.block_starts), strict=True):
+            for group, window in enumerate(groups):
+                seen = slice(max(0, batch.positions[start] + 1 - window) if window else 0, batch.positions[end - 1] + 1)
+                own = slots[first + group : last : len(groups)].flatten()
+                self._sequences[group].append((slice(start, end), own[seen]))
+        self._new_slots = [torch.cat([own[rows.start - rows.stop :] for rows, own in each]) for each in self._sequences]
         self._cos_sin = {rope: self._angles(rope) for rope in {layer.attention.rope for layer in shape.layers} if rope}
 
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
@@ -37,40 +40,72 @@ class TorchOperations:
     def add_and_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         return self._norm(residual if update is None else residual.add_(update), weight)
 
-    def attend(self, index: int, qkv: Tensor, query_norm: Tensor | None, key_norm: Tensor | None) -> Tensor:
-        shape, attention, cache = self._shape, self._shape.layers[index].attention, self._cache[index]
+    def attend(
+        self, index: int, qkv: Tensor, query_norm: Tensor | None, key_norm: Tensor | None, sinks: Tensor | None
+    ) -> Tensor:
+        shape, attention = self._shape, self._shape.layers[index].attention
+        group, cache = self._layout.groups[index], self._cache[self._layout.slots[index]]
         heads = [shape.num_heads, shape.num_kv_heads, shape.num_kv_heads]
         query, key, value = qkv.unflatten(1, (-1, shape.head_size)).split(heads, 1)
         if query_norm is not None and key_norm is not None:
             query, key = self._norm(query, query_norm), self._norm(key, key_norm)
         if attention.rope is not None:
             query, key = self._rotate(query, attention.rope), self._rotate(key, attention.rope)
-        cache[0, self._new_slots], cache[1, self._new_slots] = key, value
-        return torch.cat([_attend(query[rows], cache[:, own], attention.window) for rows, own in self._sequences])
+        if scaling := attention.length_scaling:
+            factors = 1 + scaling.rate * torch.log1p(self._positions // scaling.period)
+            query = query * factors[:, None, None].to(query.dtype)
+        cache[0, self._new_slots[group]], cache[1, self._new_slots[group]] = key, value
+        return torch.cat(
+            [_attend(query[rows], cache[:, own], attention, sinks) for rows, own in self._sequences[group]]
+        )
 
-    def gated_silu(self, gate_and_up: Tensor) -> Tensor:
-        gate, up = gate_and_up.chunk(2, 1)
-        return functional.silu(gate) * up
+    def activate(self, gate_and_up: Tensor) -> Tensor:
+        activation, (gate, up) = self._shape.activation, gate_and_up.float().chunk(2, 1)
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        opening = torch.sigmoid(gate * (activation.slope + activation.cubic * gate * gate))
+        return (gate * opening * (up + activation.up_offset)).to(gate_and_up.dtype)
+
+    def mix_experts(self, experts: Experts, x: Tensor, logits: Tensor, gate_up: Stack, down: Stack) -> Tensor:
+        best, picked = (ranked[:, : experts.per_token] for ranked in logits.float().sort(descending=True, stable=True))
+        weights = best.softmax(1) if experts.normalized else logits.float().softmax(1).gather(1, picked)
+        results = x.new_empty(*picked.shape, x.shape[1])
+        for expert in picked.unique().tolist():
+            rows, ranks = torch.where(picked == expert)
+            results[rows, ranks] = _product(self.activate(_product(x[rows], gate_up, expert)), down, expert)
+        return (results * weights[..., None]).sum(1).to(x.dtype)
 
     def _angles(self, rope: Rope) -> list[Tensor]:
         angles = self._positions[:, None] * torch.tensor(rope.frequencies, device=self._cache.device)
-        angles = angles.repeat(1, 2)[:, None]
-        return [(values * rope.scale).to(self._cache.dtype) for values in (angles.cos(), angles.sin())]
+        return [(values[:, None] * rope.scale).to(self._cache.dtype) for values in (angles.cos(), angles.sin())]
 
     def _rotate(self, x: Tensor, rope: Rope) -> Tensor:
-        (cos, sin), (first, second) = self._cos_sin[rope], x.chunk(2, -1)
-        return x * cos + torch.cat([-second, first], -1) * sin
+        (cos, sin), pairs = self._cos_sin[rope], len(rope.frequencies)
+        first, second, rest = x.tensor_split([pairs, 2 * pairs], -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return weight * functional.rms_norm(x.float(), x.shape[-1:], eps=self._shape.norm_epsilon).to(x.dtype)
+        return (weight * functional.rms_norm(x.float(), x.shape[-1:], eps=self._shape.norm_epsilon)).to(x.dtype)
 
 
-def _attend(query: Tensor, history: Tensor, window: int) -> Tensor:
-    keys, values = history.transpose(1, 2)[:, None]
-    seen = torch.arange(keys.shape[2], device=query.device)
-    distance = seen[-len(query) :, None] - seen
-    visible = (distance >= 0) & (distance < (window or len(seen)))
-    mixed = functional.scaled_dot_product_attention(
-        query.transpose(0, 1)[None], keys, values, attn_mask=visible, enable_gqa=True
-    )
-    return mixed[0].transpose(0, 1).flatten(1)
+def _product(x: Tensor, stack: Stack, expert: int) -> Tensor:
+    return functional.linear(x, stack.weight[expert], None if stack.bias is None else stack.bias[expert])
+
+
+def _attend(query: Tensor, history: Tensor, attention: Attention, sinks: Tensor | None) -> Tensor:
+    query, (keys, values) = query.transpose(0, 1), history.transpose(1, 2)  # heads first
+    seen = torch.arange(keys.shape[1], device=query.device)
+    distance = seen[-query.shape[1] :, None] - seen
+    visible = (distance >= 0) & (distance < (attention.window or len(seen)))
+    if not attention.soft_cap and sinks is None:
+        (mixed,) = functional.scaled_dot_product_attention(
+            query[None], keys[None], values[None], attn_mask=visible, scale=attention.scale, enable_gqa=True
+        )
+        return mixed.transpose(0, 1).flatten(1)
+    scores = (query.unflatten(0, (len(keys), -1)).float() @ keys[:, None].float().mT).flatten(0, 1) * attention.scale
+    if attention.soft_cap:
+        scores = attention.soft_cap * torch.tanh(scores / attention.soft_cap)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(2, keepdim=True)
+    weights = (scores - (total if sinks is None else total.logaddexp(sinks[:, None, None]))).exp()
+    mixed = weights.unflatten(0, (len(keys), -1)) @ values[:, None].float()
+    return mixed.flatten(0, 1).transpose(0, 1).flatten(1).to(query.dtype)

@@ -5,22 +5,25 @@ from dataclasses import dataclass, fields, replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
 
 from engine import DynamicInferenceEngine, SamplingParams
 from engine.models import weights
-from engine.models.architecture import Architecture, Attention, DenseMlp, Experts, Layer, Rope
+from engine.models.architecture import Attention, CacheLayout, DenseMlp, Layer, LengthScaling, QkNorm, Rope
 from engine.models.linear import Linear, read_linear
 from tests.checkpoints import assert_matches, load_reference, random_prompts, save_tiny
 
 SCORED = SamplingParams(top_k=1, num_tokens_to_generate=3, termination_id=-1, return_log_probs=True)
-FREQUENCIES = tuple(0.5**index for index in range(8))
+FREQUENCIES = tuple(0.5**index for index in range(5))
 SECOND_LAYERS = {
     "window": lambda attention: replace(attention, window=5),
     "rope": lambda attention: replace(attention, rope=None),
     "frequencies": lambda attention: replace(attention, rope=replace(attention.rope, frequencies=FREQUENCIES)),
     "scale": lambda attention: replace(attention, rope=replace(attention.rope, scale=1.5)),
-    "qk_norm": lambda attention: replace(attention, qk_norm=False),
+    "qk_norm": lambda attention: replace(attention, qk_norm=QkNorm.NONE),
+    "score_scale": lambda attention: replace(attention, scale=0.6),
+    "soft_cap": lambda attention: replace(attention, soft_cap=0.7),
+    "sinks": lambda attention: replace(attention, sinks=True),
+    "length_scaling": lambda attention: replace(attention, length_scaling=LengthScaling(0.5, 3)),
 }
 
 
@@ -30,22 +33,24 @@ def run(folder, backend):
 
 
 def describe_second_layer(monkeypatch, change):
-    def from_config(config, read=Architecture.from_config):
-        shape = read(config)
+    def describe(*arguments, read=weights.describe):
+        shape = read(*arguments)
         return replace(shape, layers=(shape.layers[0], change(shape.layers[1]), *shape.layers[2:]))
 
-    monkeypatch.setattr(Architecture, "from_config", from_config)
+    monkeypatch.setattr(weights, "describe", describe)
 
 
 @pytest.fixture
 def folder(tmp_path):
     save_tiny(tmp_path, "qwen3", head_dim=16, num_hidden_layers=3)
+    sinks = {"model.layers.1.self_attn.sinks": torch.tensor([3.0, -1, 90, 1])}
+    save_file(load_file(tmp_path / "model.safetensors") | sinks, tmp_path / "model.safetensors")
     return tmp_path
 
 
 def test_the_cases_below_cover_every_field():
     named = {field.name for kind in (Layer, Attention, Rope, DenseMlp) for field in fields(kind)}
-    assert named == {*SECOND_LAYERS, "attention", "mlp", "size"}
+    assert named == {*SECOND_LAYERS, "attention", "mlp", "size"} - {"score_scale"}
 
 
 @pytest.mark.parametrize("name", SECOND_LAYERS)
@@ -69,42 +74,31 @@ def test_one_layer_can_have_a_wider_mlp(folder, monkeypatch, backend):
     assert_matches(run(folder, backend), reference)
 
 
-QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+def test_the_cpp_decoder_refuses_a_field_that_it_lacks(folder, monkeypatch):
+    def with_alibi(layer):
+        vars(layer.attention)["alibi"] = True
+        return layer
+
+    describe_second_layer(monkeypatch, with_alibi)
+    with pytest.raises(TypeError, match="alibi"):
+        run(folder, "cpu")
 
 
 @pytest.mark.parametrize(
-    ("family", "options", "mlps"),
+    ("windows", "groups", "layers_per_block"),
     [
-        ("mixtral", {"num_local_experts": 4}, [Experts(104, 4, 2)] * 2),
-        ("qwen3_moe", QWEN_EXPERTS | {"decoder_sparse_step": 2}, [DenseMlp(104), Experts(24, 4, 2)]),
-        ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [1]}, [Experts(24, 4, 2), DenseMlp(104)]),
+        ([0] * 30, (0,), 30),
+        ([128, 0] * 12, (0, 128), 12),
+        (([512] * 5 + [0]) * 4 + [512] * 2, (0, *[512] * 6), 4),  # Gemma 3 1B
+        ([0] * 5 + [9] * 4, (0, 0, 0, 0, 0, 9, 9, 9, 9), 1),
     ],
 )
-def test_layers_of_experts_are_described_and_left_to_transformers(tmp_path, family, options, mlps):
-    save_tiny(tmp_path, family, **options)
-    reference = load_reference(tmp_path)
-    assert [layer.mlp for layer in Architecture.from_config(AutoConfig.from_pretrained(tmp_path)).layers] == mlps
-    assert [hasattr(layer.mlp, "experts") for layer in reference.model.layers] == [type(m) is Experts for m in mlps]
-    for backend in ("cpu", "torch", "cuda"):
-        with pytest.raises(ValueError, match=r"lacks mixture-of-experts layers \(layer \d picks 2 of 4 experts\)"):
-            run(tmp_path, backend)
-    assert_matches(run(tmp_path, "auto"), reference)
-
-
-@pytest.mark.parametrize("window", [{}, {"use_sliding_window": True, "sliding_window": 5}])
-def test_our_decoder_runs_such_a_family_if_every_layer_is_dense(tmp_path, window):
-    save_tiny(tmp_path, "qwen3_moe", mlp_only_layers=[0, 1], **QWEN_EXPERTS, **window)
-    assert_matches(run(tmp_path, "cpu"), load_reference(tmp_path))
-
-
-def test_the_cpp_decoder_refuses_a_field_that_it_lacks(folder, monkeypatch):
-    def with_soft_cap(layer):
-        vars(layer.attention)["soft_cap"] = 30.0
-        return layer
-
-    describe_second_layer(monkeypatch, with_soft_cap)
-    with pytest.raises(TypeError, match="soft_cap"):
-        run(folder, "cpu")
+def test_layers_share_a_block_only_with_those_of_their_window(windows, groups, layers_per_block):
+    layout = CacheLayout.of(windows)
+    assert (layout.windows, layout.layers_per_block) == (groups, layers_per_block)
+    assert [layout.windows[group] for group in layout.groups] == windows
+    assert len(set(zip(layout.groups, layout.slots, strict=True))) == len(windows)
+    assert max(layout.slots) < layers_per_block
 
 
 @dataclass(frozen=True)

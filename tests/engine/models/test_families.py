@@ -1,44 +1,101 @@
-"""A tiny random checkpoint of each family and feature, against transformers in float32."""
+"""Tiny random checkpoints of each family and feature, against transformers in float32."""
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from engine import DynamicInferenceEngine, SamplingParams
-from tests.checkpoints import assert_matches, load_reference, random_prompts, reference_greedy, save_tiny
+from tests.checkpoints import TINY, assert_matches, disturb, load_reference, random_prompts, save_tiny
+from tests.families import CHECKPOINTS, GEMMA3, MINISTRAL3, long_rope
+
+SCORED = SamplingParams(top_k=1, num_tokens_to_generate=24, termination_id=-1, return_log_probs=True)
+PROMPTS = random_prompts(1, 17, 90)
 
 
-def rope(kind, **options):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **options}}
+def load(model, backend="cpu", **options):
+    return DynamicInferenceEngine.from_pretrained(model, backend=backend, **options)
 
 
-SHORT = {"original_max_position_embeddings": 64}
-CHECKPOINTS = {
-    "llama2-sharded": ("llama", {"num_key_value_heads": 4, "shard_size": "50KB"}),
-    "llama3": ("llama", rope("llama3", factor=32.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
-    "llama-tied-linear-rope": ("llama", {"tie_word_embeddings": True, **rope("linear", factor=4.0)}),
-    "llama-biases-dynamic-rope": ("llama", {"attention_bias": True, "mlp_bias": True, **rope("dynamic", factor=2.0)}),
-    "mistral-window": ("mistral", {"sliding_window": 20, "num_key_value_heads": 1}),
-    "mistral": ("mistral", {"sliding_window": None, "head_dim": 128}),
-    "ministral": (
-        "ministral",
-        {"sliding_window": 20, "head_dim": 16, "layer_types": ["full_attention", "sliding_attention"]},
-    ),
-    "qwen2-yarn": ("qwen2", rope("yarn", factor=32.0, **SHORT)),
-    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1}),
-    "qwen3": ("qwen3", {"head_dim": 48}),
-    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
-}
+def answers(results):
+    return [(result.generated_tokens, result.generated_log_probs, result.prompt_log_probs) for result in results]
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
-def test_tokens_and_log_probs_equal_transformers(name, tmp_path):
+def test_tokens_and_log_probs_equal_transformers_alone_and_in_a_batch(name, tmp_path):
     family, options = CHECKPOINTS[name]
     folder = save_tiny(tmp_path, family, **options)
     assert ("shard_size" in options) == (tmp_path / "model.safetensors.index.json").exists()
-    reference, prompts = load_reference(folder), random_prompts(1, 17, 90)
-    expected = [reference_greedy(reference, prompt, 24) for prompt in prompts]
-    params = SamplingParams(top_k=1, num_tokens_to_generate=24, return_log_probs=True)
-    for backend in ("cpu", "torch"):
-        with DynamicInferenceEngine.from_pretrained(folder, backend=backend, max_step_tokens=64) as engine:
-            results = engine.generate(prompts, params)
-        assert [result.generated_tokens for result in results] == expected
-        assert_matches(results, reference)
+    reference = load_reference(folder)
+    with load(folder, "torch", max_step_tokens=64) as engine:
+        assert_matches(engine.generate(PROMPTS, SCORED), reference)
+    with load(folder, max_step_tokens=64, num_threads=3) as engine:
+        assert_matches(together := engine.generate(PROMPTS, SCORED), reference)
+    # In memory, experts are stacked in one tensor.
+    with load(reference, num_threads=1, speculation="off") as engine:
+        assert answers(engine.generate([prompt], SCORED)[0] for prompt in PROMPTS) == answers(together)
+
+
+def test_past_the_original_length_long_rope_takes_the_long_frequencies(tmp_path):
+    folder = save_tiny(tmp_path, "phi3", **long_rope(6, 64, partial_rotary_factor=0.75))
+    reference = load_reference(folder)
+    for max_seq_len, prompt in [(None, PROMPTS[1]), (200, PROMPTS[2])]:
+        with load(folder, max_seq_len=max_seq_len) as engine:
+            assert_matches(engine.generate([prompt], SCORED), reference)
+
+
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("gemma3", GEMMA3 | {"model_type": "gemma3_text"}),
+        ("mistral3", MINISTRAL3 | {"model_type": "ministral3"}),
+        ("mistral3", {"model_type": "mistral", "sliding_window": None}),
+        ("llava", {"model_type": "llama"}),
+    ],
+)
+def test_a_multimodal_checkpoint_serves_its_text_model(kind, text, is_tied, tmp_path):
+    torch.manual_seed(0)
+    text, vision = TINY | text | {"initializer_range": 0.15}, VISION | {"image_size": 28, "patch_size": 14}
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, tie_word_embeddings=is_tied)
+    config.mm_tokens_per_image = 4
+    reference = disturb(AutoModelForImageTextToText.from_config(config)).eval()
+    reference.save_pretrained(tmp_path)
+    for model in (tmp_path, reference):
+        with load(model) as engine:
+            assert_matches(engine.generate(PROMPTS[1:], SCORED), reference)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("gemma2", {"hidden_activation": "relu"}, "the activation 'relu'"),
+        ("gemma2", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("gemma3_text", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping"),
+        ("granite", {"attention_multiplier": -1.0}, "attention_multiplier"),
+        ("olmo2", {"partial_rotary_factor": 0.5}, "partial RoPE"),
+        ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}, "the model type 'olmoe'"),
+    ],
+)
+def test_a_setting_that_our_decoder_lacks_is_named(family, options, cause, tmp_path):
+    with pytest.raises(ValueError, match=f"our own decoder, which lacks .*{cause}"):
+        load(save_tiny(tmp_path, family, head_dim=16, **options))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_windowed_layers_free_the_blocks_behind_them(backend, tmp_path):
+    folder, (prompt,) = save_tiny(tmp_path, "gemma3_text", **GEMMA3), random_prompts(600)
+    reference, limits = load_reference(folder), {"max_batch_size": 2, "max_step_tokens": 32}
+    with load(folder, backend, **limits) as engine:
+        block_bytes = engine.stats().kv_block_bytes
+    # Each of the three layers would need 20 blocks.
+    with load(folder, backend, kv_cache_bytes=32 * block_bytes, **limits) as engine:
+        assert_matches(scored := engine.generate([prompt], SCORED), reference)
+        engine.add_request("again", prompt, SamplingParams(top_k=1, num_tokens_to_generate=24, termination_id=-1))
+        engine.step_modern()
+        assert engine.stats().prefix_hit_tokens == 576 and engine.stats().used_kv_blocks == 19 + 2 * 2
+        for _ in range(22):
+            engine.step_modern()
+        assert engine.get_request("again").generated_tokens == scored[0].generated_tokens[:23]

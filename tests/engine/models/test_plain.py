@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, GPT2Tokenizer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from engine import DynamicInferenceEngine
-from engine.models.architecture import Architecture, unsupported_feature
+from engine.models.families import describe, unsupported_feature
 from engine.models.plain_config import plain_config
 from engine.models.plain_tokenizer import plain_tokenizer
 from engine.text.lazy_tokenizer import NAMED_TOKENS, as_transformers, class_name
@@ -49,7 +49,7 @@ def test_a_plain_configuration_has_the_values_of_transformers(family, stated):
     theirs = AutoConfig.for_model(family, **copy.deepcopy(LEAST | stated))
     for settings in (LEAST | stated | {"model_type": family}, json.loads(theirs.to_json_string())):
         ours = plain_config(settings)
-        assert Architecture.from_config(ours) == Architecture.from_config(theirs)
+        assert describe(ours) == describe(theirs)
         assert unsupported_feature(ours) is unsupported_feature(theirs) is None
         for name in ("eos_token_id", "max_position_embeddings", "rope_parameters", "is_encoder_decoder"):
             assert getattr(ours, name, None) == getattr(theirs, name)
@@ -60,7 +60,7 @@ def test_llama3_frequencies_have_the_bits_of_transformers(head_dim, factor, leng
     rope = LLAMA3 | {"factor": factor, "original_max_position_embeddings": length, "rope_theta": 5e5}
     config = AutoConfig.for_model("llama", head_dim=head_dim, rope_parameters=rope, max_position_embeddings=2**17)
     frequencies, scale = ROPE_INIT_FUNCTIONS["llama3"](config)
-    ours = Architecture.from_config(config).layers[0].attention.rope
+    ours = describe(config).layers[0].attention.rope
     assert (list(ours.frequencies), ours.scale) == (frequencies.tolist(), scale)
 
 

@@ -17,22 +17,32 @@ static void require(bool condition) {
   if (!condition) throw std::invalid_argument("the batch is inconsistent");
 }
 
-Decoder::Decoder(Machine& machine, const Weights& weights, Format cache_format, int num_blocks)
+Decoder::Decoder(Machine& machine, const Weights& weights, CacheLayout layout, Format cache_format, int num_blocks)
     : machine_(machine),
       shape_(weights.shape),
+      layout_(std::move(layout)),
       cache_format_(cache_format),
       num_blocks_(num_blocks),
-      cache_(num_blocks * block_bytes(shape_, cache_format)),
+      cache_(num_blocks * block_bytes(shape_, layout_, cache_format)),
       sampler_(machine, shape_.vocab_size),
+      mixture_(machine, shape_),
+      tables_(layout_.windows.size()),
       hidden_(shape_.hidden_size),
       normed_(shape_.hidden_size),
       qkv_(shape_.qkv_size()),
       mixed_(shape_.query_size()),
-      gated_(std::ranges::max(shape_.layers, {}, [](const Layer& layer) { return layer.mlp.size; }).mlp.size),
+      gated_(widest_mlp(shape_)),
+      update_(shape_.hidden_size),
       angles_(shape_.head_size),
       logits_(shape_.vocab_size) {
   if (!is_float(cache_format) || (cache_format == Format::bfloat16 && !machine.kernels.encodes_bfloat16)) {
     throw std::invalid_argument("these kernels cannot read a KV cache in that format");
+  }
+  for (int layer = 0; layer < shape_.num_layers(); ++layer) {
+    const int kept = layout_.windows.at(layout_.groups.at(layer)), slot = layout_.slots.at(layer);
+    if ((kept && kept != shape_.layers[layer].attention.window) || slot < 0 || slot >= layout_.layers_per_block) {
+      throw std::invalid_argument("the cache's layout does not fit the model");
+    }
   }
   logits_.reserve(kLogitSlice);
   // A first write to a page stalls every thread of a step, and the pool's first blocks are sure to be used.
@@ -47,29 +57,31 @@ void Decoder::step(const Weights& weights, const Batch& batch, const SamplingRow
   read_batch(batch);
   embed(weights.embedding, batch);
   plan_attention();
-  plan_read_ahead(weights);
+  const bool reads_ahead = weights.bytes() / shape_.num_layers() <= kReadAheadLayerBytes;
   for (int index = 0; index < shape_.num_layers(); ++index) {
     const LayerWeights& layer = weights.layers[index];
-    normalize(layer.norms.attention, 0, rows(), layer.qkv);
+    normalize(layer.vectors.attention_norm, 0, rows(), layer.qkv);
     layer.qkv.multiply(machine_, normed_, rows(), Epilogue::store, qkv_, layer.output);
     machine_.read_ahead.stop();
-    cache_keys_and_values(index, layer);
+    cache_keys_and_values(index, layer.vectors);
     // From here on, nothing reads a row that needs no logits.
     if (index == shape_.num_layers() - 1) keep_only(batch.logit_rows);
     if (rows() == 0) return;
-    attend(index);
-    if (index + 1 < shape_.num_layers()) {
-      const HeadCache next = head_cache(index + 1, 0);
-      machine_.read_ahead.start({next.base, next.block_bytes / shape_.num_layers()}, next.block_bytes);
-    }
+    attend(index, layer.vectors.sinks);
+    if (reads_ahead && index + 1 < shape_.num_layers()) start_read_ahead(index + 1);
     layer.output.encode(machine_, mixed_, rows());
-    layer.output.multiply(machine_, mixed_, rows(), Epilogue::add, hidden_, layer.gate_up);
-    feed_forward(layer, index + 1 < shape_.num_layers() ? weights.layers[index + 1].qkv : weights.head);
+    add_product(layer.output, mixed_, layer.vectors.attention_post_norm,
+                shape_.layers[index].experts() ? layer.router : layer.mlps[0].gate_up);
+    feed_forward(index, layer, index + 1 < shape_.num_layers() ? weights.layers[index + 1].qkv : weights.head);
   }
   for (int first = 0; first < rows(); first += kLogitSlice) {
     const int count = least(kLogitSlice, rows() - first);
     normalize(weights.final_norm, first, count, weights.head);
     weights.head.multiply(machine_, normed_, count, Epilogue::store, logits_, weights.layers[0].qkv);
+    if (const float cap = shape_.logit_soft_cap) {
+      machine_.pool.run(
+          count, [&](int row, int) { machine_.kernels.soft_cap(logits_[row], cap, round_up(logits_.width, kPanel)); });
+    }
     sampler_.sample(logits_, first, count, sampling, out);
   }
 }
@@ -82,22 +94,36 @@ void Decoder::read_batch(const Batch& batch) {
   require(batch.block_starts.front() == 0 && batch.block_starts.back() == int(batch.blocks.size()));
   require(std::ranges::is_sorted(batch.token_starts) && std::ranges::is_sorted(batch.block_starts));
   for (int token : batch.tokens) require(0 <= token && token < shape_.vocab_size);
-  for (int block : batch.blocks) require(0 <= block && block < num_blocks_);
+  for (int block : batch.blocks) require(block < num_blocks_);
   for (int previous = -1; int row : batch.logit_rows) require(previous < row && row < count), previous = row;
+  const int groups = tables_.size();
+  for (int start : batch.block_starts) require(start % groups == 0);
+  for (int group = 0; group < groups; ++group) {
+    tables_[group].resize(batch.blocks.size() / groups);
+    for (size_t i = 0; i < tables_[group].size(); ++i) tables_[group][i] = batch.blocks[i * groups + group];
+  }
   tokens_.clear();
   for (size_t sequence = 0; sequence + 1 < batch.token_starts.size(); ++sequence) {
-    const int first_block = batch.block_starts[sequence], blocks = batch.block_starts[sequence + 1] - first_block;
+    const int table = batch.block_starts[sequence] / groups, end = batch.block_starts[sequence + 1] / groups;
+    int earliest = (end - table) * kBlockTokens;
     for (int row = batch.token_starts[sequence]; row < batch.token_starts[sequence + 1]; ++row) {
-      require(batch.positions[row] >= 0 && batch.positions[row] / kBlockTokens < blocks);
-      tokens_.push_back({batch.positions[row], &batch.blocks[first_block]});
+      require(batch.positions[row] >= 0 && table + batch.positions[row] / kBlockTokens < end);
+      tokens_.push_back({batch.positions[row], table});
+      earliest = least(earliest, batch.positions[row]);
+    }
+    for (int group = 0; group < groups; ++group) {
+      const int first = table + first_visible(earliest, layout_.windows[group]) / kBlockTokens;
+      for (int i = first; i < end; ++i) require(tables_[group][i] >= 0);
     }
   }
 }
 
 void Decoder::embed(const Matrix& embedding, const Batch& batch) {
-  for (Rows* buffer : {&hidden_, &normed_, &qkv_, &mixed_, &gated_, &angles_}) buffer->reserve(rows());
-  machine_.for_each_row(rows(),
-                        [&](int row) { embedding.read_column(machine_.kernels, batch.tokens[row], hidden_[row]); });
+  for (Rows* buffer : {&hidden_, &normed_, &qkv_, &mixed_, &gated_, &update_, &angles_}) buffer->reserve(rows());
+  machine_.for_each_row(rows(), [&](int row) {
+    embedding.read_column(machine_.kernels, batch.tokens[row], hidden_[row]);
+    for (float& value : std::span(hidden_[row], hidden_.width)) value *= shape_.embedding_scale;
+  });
   angles_of_ = nullptr;
 }
 
@@ -108,7 +134,7 @@ void Decoder::plan_attention() {
   for (int row = 0; row < rows(); ++row) {
     const Token& token = tokens_[row];
     const bool follows =
-        row > 0 && token.blocks == tokens_[row - 1].blocks && token.position == tokens_[row - 1].position + 1;
+        row > 0 && token.table == tokens_[row - 1].table && token.position == tokens_[row - 1].position + 1;
     if (!follows || runs_.back().tokens == longest_run) runs_.push_back({row, 0});
     ++runs_.back().tokens;
     positions = most(positions, token.position + 1);
@@ -124,14 +150,17 @@ void Decoder::plan_attention() {
   reserve(partials_, slot_floats_ * (splits_context_ ? jobs : threads));
 }
 
-void Decoder::plan_read_ahead(const Weights& weights) {
+void Decoder::start_read_ahead(int layer) {
   std::vector<int32_t>& wanted = machine_.read_ahead.blocks;
   wanted.clear();
-  if (weights.bytes() / shape_.num_layers() > kReadAheadLayerBytes) return;
   for (const auto [row, tokens] : runs_) {
-    const auto [position, blocks] = tokens_[row];
-    if (tokens == 1) wanted.insert(wanted.end(), blocks, blocks + ceil_div(position, kBlockTokens));
+    const int position = tokens_[row].position;
+    const int first = first_visible(position, shape_.layers[layer].attention.window) / kBlockTokens;
+    const int32_t* table = blocks(layer, row);
+    if (tokens == 1) wanted.insert(wanted.end(), table + first, table + ceil_div(position, kBlockTokens));
   }
+  const HeadCache cache = head_cache(layer, 0);
+  machine_.read_ahead.start({cache.base, cache.block_bytes / layout_.layers_per_block}, cache.block_bytes);
 }
 
 void Decoder::keep_only(std::span<const int32_t> kept) {
@@ -145,56 +174,73 @@ void Decoder::keep_only(std::span<const int32_t> kept) {
   plan_attention();
 }
 
-void Decoder::normalize(const Norm& weight, int first_row, int count, const Matrix& next) {
+// With no weight, it only copies.
+void Decoder::normalize(const Vector& weight, int first_row, int count, const Matrix& next) {
   machine_.for_each_row(count, [&](int row) {
-    machine_.kernels.rms_norm(hidden_[first_row + row], weight.data(), shape_.norm_epsilon, hidden_.width,
-                              normed_[row]);
+    const float* in = hidden_[first_row + row];
+    if (weight.empty()) std::copy_n(in, hidden_.width, normed_[row]);
+    if (!weight.empty()) machine_.kernels.rms_norm(in, weight.data(), shape_.norm_epsilon, hidden_.width, normed_[row]);
     next.encode(machine_.kernels, normed_[row]);
   });
 }
 
 HeadCache Decoder::head_cache(int layer, int kv_head) const {
-  const size_t offset = (layer * shape_.num_kv_heads + kv_head) * head_bytes(cache_format_, shape_.head_size);
-  return {cache_format_, shape_.head_size, cache_.data() + offset, block_bytes(shape_, cache_format_)};
+  const size_t index = layout_.slots[layer] * shape_.num_kv_heads + kv_head;
+  return {cache_format_, shape_.head_size, cache_.data() + index * head_bytes(cache_format_, shape_.head_size),
+          block_bytes(shape_, layout_, cache_format_)};
 }
 
-void Decoder::cache_keys_and_values(int index, const LayerWeights& layer) {
+void Decoder::cache_keys_and_values(int index, const LayerVectors& vectors) {
   const Kernels& kernels = machine_.kernels;
   const auto& attention = shape_.layers[index].attention;
-  const int size = shape_.head_size;
+  const int size = shape_.head_size, pairs = attention.rope ? attention.rope->frequencies.size() : 0;
   const bool needs_angles = attention.rope && (!angles_of_ || *angles_of_ != *attention.rope);
   if (needs_angles) angles_of_ = &*attention.rope;
+  // A norm's weight is as long as a head or as the whole projection.
+  auto normalize_parts = [&](float* values, int count, const Vector& norm) {
+    for (int i = 0; !norm.empty() && i < count; i += norm.size()) {
+      kernels.rms_norm(values + i, norm.data(), shape_.norm_epsilon, norm.size(), values + i);
+    }
+  };
   machine_.for_each_row(rows(), [&](int row) {
-    const auto [position, blocks] = tokens_[row];
-    for (int i = 0; needs_angles && i < size / 2; ++i) {
+    const auto [position, table] = tokens_[row];
+    float *queries = qkv_[row], *keys = queries + shape_.query_size();
+    for (int i = 0; needs_angles && i < pairs; ++i) {
       const float angle = position * angles_of_->frequencies[i];
       angles_[row][i] = std::cos(angle) * angles_of_->scale;
-      angles_[row][size / 2 + i] = std::sin(angle) * angles_of_->scale;
+      angles_[row][pairs + i] = std::sin(angle) * angles_of_->scale;
     }
-    for (int head = 0; head < shape_.num_heads + shape_.num_kv_heads; ++head) {
-      float* values = qkv_[row] + head * size;
-      const Norm& norm = head < shape_.num_heads ? layer.norms.query : layer.norms.key;
-      if (attention.qk_norm) kernels.rms_norm(values, norm.data(), shape_.norm_epsilon, size, values);
-      if (attention.rope) kernels.rotate(values, angles_[row], angles_[row] + size / 2, size);
+    normalize_parts(queries, shape_.query_size(), vectors.query_norm);
+    normalize_parts(keys, shape_.key_size(), vectors.key_norm);
+    for (int head = 0; pairs && head < shape_.num_heads + shape_.num_kv_heads; ++head) {
+      kernels.rotate(queries + head * size, angles_[row], angles_[row] + pairs, 2 * pairs);
     }
-    const bool is_last = row + 1 == rows() || tokens_[row + 1].blocks != blocks;
+    if (const auto& scaling = attention.length_scaling) {
+      const float factor = 1 + scaling->rate * std::log1p(float(position / scaling->period));
+      for (float& value : std::span(queries, keys)) value *= factor;
+    }
+    const bool is_last = row + 1 == rows() || tokens_[row + 1].table != table;
     for (int head = 0; head < shape_.num_kv_heads; ++head) {
-      const float* key = qkv_[row] + shape_.query_size() + head * size;
-      kernels.write_cache(head_cache(index, head), blocks[position / kBlockTokens], position % kBlockTokens, is_last,
-                          key, key + shape_.key_size());
+      const float* key = keys + head * size;
+      kernels.write_cache(head_cache(index, head), blocks(index, row)[position / kBlockTokens], position % kBlockTokens,
+                          is_last, key, key + shape_.key_size());
     }
   });
 }
 
-AttentionJob Decoder::attention_job(int layer, int task, int slot) const {
-  const int group = shape_.num_heads / shape_.num_kv_heads, window = shape_.layers[layer].attention.window;
+AttentionJob Decoder::attention_job(int layer, const Vector& sinks, int task, int slot) const {
+  const Attention& attention = shape_.layers[layer].attention;
+  const int group = shape_.num_heads / shape_.num_kv_heads;
   const int head = task % shape_.num_kv_heads, column = head * group * shape_.head_size;
   const auto [row, tokens] = runs_[task / shape_.num_kv_heads];  // a block's heads lie side by side
   float* partials = reinterpret_cast<float*>(partials_.data()) + slot * slot_floats_;
   return {head_cache(layer, head),
-          tokens_[row].blocks,
+          blocks(layer, row),
           group,
-          window,
+          attention.window,
+          attention.scale,
+          attention.soft_cap,
+          sinks.empty() ? nullptr : &sinks[head * group],
           tokens_[row].position,
           tokens,
           qkv_[row] + column,
@@ -204,22 +250,22 @@ AttentionJob Decoder::attention_job(int layer, int task, int slot) const {
           partials};
 }
 
-void Decoder::attend(int layer) {
+void Decoder::attend(int layer, const Vector& sinks) {
   const Kernels& kernels = machine_.kernels;
   const int jobs = shape_.num_kv_heads * runs_.size();
   const size_t scratch_bytes = scratch_.size() / machine_.pool.size();
   auto scratch = [&](int thread) { return reinterpret_cast<float*>(scratch_.data() + thread * scratch_bytes); };
   if (splits_context_) {
     machine_.pool.run(jobs * segments_, [&](int task, int thread) {
-      const AttentionJob job = attention_job(layer, task / segments_, task / segments_);
+      const AttentionJob job = attention_job(layer, sinks, task / segments_, task / segments_);
       const int segment = first_segment(job) + task % segments_;
       if (segment < end_segment(job)) kernels.attend(job, segment, scratch(thread));
     });
-    machine_.for_each_row(jobs, [&](int task) { kernels.merge_segments(attention_job(layer, task, task)); });
+    machine_.for_each_row(jobs, [&](int task) { kernels.merge_segments(attention_job(layer, sinks, task, task)); });
     return;
   }
   machine_.pool.run(jobs, [&](int task, int thread) {
-    const AttentionJob job = attention_job(layer, task, thread);
+    const AttentionJob job = attention_job(layer, sinks, task, thread);
     for (int segment = first_segment(job); segment < end_segment(job); ++segment) {
       kernels.attend(job, segment, scratch(thread));
     }
@@ -227,13 +273,36 @@ void Decoder::attend(int layer) {
   });
 }
 
-void Decoder::feed_forward(const LayerWeights& layer, const Matrix& next) {
-  normalize(layer.norms.mlp, 0, rows(), layer.gate_up);
-  const bool narrow = layer.down.takes_bfloat16(machine_.kernels);
-  layer.gate_up.multiply(machine_, normed_, rows(), narrow ? Epilogue::gate_to_bfloat16 : Epilogue::gate, gated_,
-                         layer.down);
-  if (!narrow) layer.down.encode(machine_, gated_, rows());
-  layer.down.multiply(machine_, gated_, rows(), Epilogue::add, hidden_, next);
+void Decoder::feed_forward(int index, const LayerWeights& layer, const Matrix& next) {
+  if (const Experts* experts = shape_.layers[index].experts()) {
+    normalize(layer.vectors.mlp_norm, 0, rows(), layer.router);
+    mixture_.run(*experts, layer, normed_, rows(), update_, next);
+    return add_update(layer.vectors.mlp_post_norm);
+  }
+  const auto& [gate_up, down] = layer.mlps[0];
+  normalize(layer.vectors.mlp_norm, 0, rows(), gate_up);
+  const bool narrow = down.takes_bfloat16(machine_.kernels);
+  gate_up.multiply(machine_, normed_, rows(), narrow ? Epilogue::gate_to_bfloat16 : Epilogue::gate, gated_, down,
+                   shape_.activation);
+  if (!narrow) down.encode(machine_, gated_, rows());
+  add_product(down, gated_, layer.vectors.mlp_post_norm, next);
+}
+
+void Decoder::add_product(const Matrix& matrix, const Rows& in, const Vector& post_norm, const Matrix& next) {
+  if (post_norm.empty() && shape_.residual_scale == 1) {
+    return matrix.multiply(machine_, in, rows(), Epilogue::add, hidden_, next);
+  }
+  matrix.multiply(machine_, in, rows(), Epilogue::store, update_, next);
+  add_update(post_norm);
+}
+
+void Decoder::add_update(const Vector& post_norm) {
+  machine_.for_each_row(rows(), [&](int row) {
+    float* update = update_[row];
+    if (!post_norm.empty())
+      machine_.kernels.rms_norm(update, post_norm.data(), shape_.norm_epsilon, update_.width, update);
+    machine_.kernels.add_scaled(update, shape_.residual_scale, update_.width, hidden_[row]);
+  });
 }
 
 }  // namespace tideloop

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "experts.h"
 #include "sampler.h"
 #include "weights.h"
 
@@ -15,11 +16,11 @@ struct Batch {
 
 class Decoder {
  public:
-  Decoder(Machine& machine, const Weights& weights, Format cache_format, int num_blocks);
+  Decoder(Machine& machine, const Weights& weights, CacheLayout layout, Format cache_format, int num_blocks);
 
-  // A block holds all layers, so the pool's memory is touched block by block as it fills.
-  static size_t block_bytes(const Architecture& shape, Format cache_format) {
-    return size_t(shape.num_layers()) * shape.num_kv_heads * head_bytes(cache_format, shape.head_size);
+  // A block holds all layers of a group, so the pool's memory is touched block by block as it fills.
+  static size_t block_bytes(const Architecture& shape, const CacheLayout& layout, Format cache_format) {
+    return size_t(layout.layers_per_block) * shape.num_kv_heads * head_bytes(cache_format, shape.head_size);
   }
 
   // The weights are the model's own, or a copy of them in other formats.
@@ -28,7 +29,7 @@ class Decoder {
  private:
   struct Token {
     int position;
-    const int32_t* blocks;
+    int table;  // where its sequence's blocks start, in each of `tables_`
   };
   // Rows with consecutive positions in one sequence, which attend together.
   struct Run {
@@ -36,28 +37,34 @@ class Decoder {
   };
 
   int rows() const { return tokens_.size(); }
+  const int32_t* blocks(int layer, int row) const { return &tables_[layout_.groups[layer]][tokens_[row].table]; }
   HeadCache head_cache(int layer, int kv_head) const;
   void read_batch(const Batch& batch);
   void embed(const Matrix& embedding, const Batch& batch);
   void plan_attention();
-  void plan_read_ahead(const Weights& weights);
+  void start_read_ahead(int layer);
   void keep_only(std::span<const int32_t> kept);
-  void normalize(const Norm& weight, int first_row, int count, const Matrix& next);
-  void cache_keys_and_values(int index, const LayerWeights& layer);
-  AttentionJob attention_job(int layer, int task, int slot) const;
-  void attend(int layer);
-  void feed_forward(const LayerWeights& layer, const Matrix& next);
+  void normalize(const Vector& weight, int first_row, int count, const Matrix& next);
+  void cache_keys_and_values(int index, const LayerVectors& vectors);
+  AttentionJob attention_job(int layer, const Vector& sinks, int task, int slot) const;
+  void attend(int layer, const Vector& sinks);
+  void feed_forward(int index, const LayerWeights& layer, const Matrix& next);
+  void add_product(const Matrix& matrix, const Rows& in, const Vector& post_norm, const Matrix& next);
+  void add_update(const Vector& post_norm);
 
   Machine& machine_;
   const Architecture shape_;
+  const CacheLayout layout_;
   const Format cache_format_;
   const int num_blocks_;
   Pages cache_;
   Sampler sampler_;
+  Mixture mixture_;
 
   std::vector<Token> tokens_;
+  std::vector<std::vector<int32_t>> tables_;  // for each group, all block tables end to end
   std::vector<Run> runs_;
-  Rows hidden_, normed_, qkv_, mixed_, gated_, angles_, logits_;
+  Rows hidden_, normed_, qkv_, mixed_, gated_, update_, angles_, logits_;
   const Rope* angles_of_ = nullptr;  // whose angles are in `angles_`, for this step
   int segments_ = 0;                 // the most that an attention job has
   bool splits_context_ = false;      // whether each segment is a task of its own

@@ -8,10 +8,16 @@ namespace tideloop {
 constexpr int kMaxPanelRows = 192;
 constexpr int kStreams = 3;
 
+// As in models/architecture.py.
+struct Activation {
+  float slope, cubic, limit, up_offset;
+  bool operator==(const Activation&) const = default;
+};
+
 enum class Epilogue {
   store,
   add,               // to what is there: the residual
-  gate,              // silu(first 16 columns) * last 16 columns
+  gate,              // the first 16 columns are the gate of the last 16
   gate_to_bfloat16,  // the same, as `encode` would leave it
 };
 
@@ -29,6 +35,7 @@ struct Region {
 struct PanelJob {
   Format format;
   Epilogue epilogue;
+  Activation activation;
   const char* panel;
   const char* next_panel;  // that this thread is likely to take, fetched meanwhile
   const float* bias;       // from the panel's first column, or null
@@ -56,6 +63,9 @@ struct AttentionJob {
   const int32_t* blocks;
   int group;
   int window;  // 0 for none
+  float scale;
+  float soft_cap;      // 0 for none
+  const float* sinks;  // of the group's heads, or null
   int first_position;
   int tokens;
   const float* queries;
@@ -89,13 +99,16 @@ struct Kernels {
   void (*encode)(Format format, float* row, int size);
   void (*multiply_panel)(const PanelJob& job);
   void (*rms_norm)(const float* in, const float* weight, float epsilon, int size, float* out);
-  void (*rotate)(float* head, const float* cos, const float* sin, int head_size);
+  void (*add_scaled)(const float* in, float scale, int size, float* sum);
+  // Turns the first `size` numbers of a head.
+  void (*rotate)(float* head, const float* cos, const float* sin, int size);
   // `is_last` says that this step does not fill the next slot.
   void (*write_cache)(const HeadCache& cache, int block, int slot, bool is_last, const float* key, const float* value);
   // Each of a job's segments leaves its results in `partials`, on any thread. Then they are merged.
   void (*attend)(const AttentionJob& job, int segment, float* scratch);
   void (*merge_segments)(const AttentionJob& job);
   // The rest take a size that is a multiple of 32.
+  void (*soft_cap)(float* values, float cap, int size);
   bool (*all_finite)(const float* values, int size);
   float (*maximum)(const float* values, int size);
   // How many of the values are at least `floor`, or their sum.

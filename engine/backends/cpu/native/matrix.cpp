@@ -76,29 +76,67 @@ void Matrix::encode(Machine& machine, const Rows& in, int rows) const {
   machine.for_each_row(rows, [&](int row) { encode(machine.kernels, in[row]); });
 }
 
-void Matrix::multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out,
-                      const Matrix& next) const {
-  const Kernels& kernels = machine.kernels;
+Matrix::Tasks Matrix::divide(const Kernels& kernels, int first_row, int rows, int threads) const {
   const int input_bytes = takes_int8(format_) ? 1 : is_encoded(kernels) ? 2 : 4;
   const int limit = std::clamp(kRowBlockBytes / (inputs_ * input_bytes), kMinRowBlock, kMaxPanelRows);
-  const int panels = ceil_div(outputs_, kPanel), threads = machine.pool.size();
+  const int panels = ceil_div(outputs_, kPanel);
   // Given enough rows, each thread has blocks of its own, so that a row stays on one core from kernel to kernel.
   const int blocks = round_up(ceil_div(rows, limit), rows >= kRowsForOwnBlock * threads ? threads : 1);
-  const int block_rows = round_up(ceil_div(rows, blocks), kernels.tile_rows);
   // A lone row takes panel i with panels i + spacing and so on, for an equal number of i on each thread.
   const int spacing = rows == 1 ? panels / kStreams / threads * threads : 0;
-  const int tasks = panels - (kStreams - 1) * spacing;
+  return {first_row, rows, round_up(ceil_div(rows, blocks), kernels.tile_rows), spacing,
+          panels - (kStreams - 1) * spacing};
+}
+
+PanelJob Matrix::job(const Tasks& tasks, int task, const Rows& in, Epilogue epilogue, const Activation& activation,
+                     const Rows& out) const {
+  const int index = task % tasks.per_block, done = task / tasks.per_block * tasks.block_rows;
+  const int panel = index < tasks.spacing ? index : index + (kStreams - 1) * tasks.spacing,
+            row = tasks.first_row + done;
   const size_t bytes = panel_bytes(format_, inputs_);
-  machine.pool.run(ceil_div(rows, block_rows) * tasks, [&](int task, int thread) {
-    const int index = task % tasks, first = task / tasks * block_rows;
-    const int panel = index < spacing ? index : index + (kStreams - 1) * spacing;
-    const bool ends_share = rows <= block_rows && index + 1 == tasks * (thread + 1) / threads;
-    const char* next_panel =
-        ends_share ? next.at(ceil_div(next.outputs_, kPanel) * thread / threads, 0) : data_ + (panel + 1) * bytes;
-    kernels.multiply_panel({format_, epilogue, data_ + panel * bytes, next_panel,
-                            bias_.empty() ? nullptr : &bias_[panel * kPanel], index < spacing ? spacing : 0, inputs_,
-                            least(block_rows, rows - first), in[first], in.stride,
-                            out[first] + panel * output_floats(epilogue), out.stride, machine.read_ahead.take(thread)});
+  return {format_,
+          epilogue,
+          activation,
+          data_ + panel * bytes,
+          data_ + (panel + 1) * bytes,
+          bias_.empty() ? nullptr : &bias_[panel * kPanel],
+          index < tasks.spacing ? tasks.spacing : 0,
+          inputs_,
+          least(tasks.block_rows, tasks.rows - done),
+          in[row],
+          in.stride,
+          out[row] + panel * output_floats(epilogue),
+          out.stride,
+          {}};
+}
+
+void Matrix::multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out,
+                      const Matrix& next, const Activation& activation) const {
+  const int threads = machine.pool.size();
+  const Tasks tasks = divide(machine.kernels, 0, rows, threads);
+  machine.pool.run(tasks.count(), [&](int task, int thread) {
+    PanelJob own = job(tasks, task, in, epilogue, activation, out);
+    if (rows <= tasks.block_rows && task + 1 == tasks.per_block * (thread + 1) / threads) {
+      own.next_panel = next.at(ceil_div(next.outputs_, kPanel) * thread / threads, 0);
+    }
+    own.read_ahead = machine.read_ahead.take(thread);
+    machine.kernels.multiply_panel(own);
+  });
+}
+
+void Matrix::multiply(Machine& machine, std::span<const Group> groups, const Rows& in, Epilogue epilogue,
+                      const Rows& out, const Matrix& next, const Activation& activation) {
+  std::vector<Tasks> tasks;
+  std::vector<int> starts{0};
+  for (const auto [matrix, first_row, rows] : groups) {
+    starts.push_back(starts.back() + tasks.emplace_back(matrix->divide(machine.kernels, first_row, rows, 1)).count());
+  }
+  machine.pool.run(starts.back(), [&](int task, int) {
+    const size_t group = std::ranges::upper_bound(starts, task) - starts.begin() - 1;
+    PanelJob own = groups[group].matrix->job(tasks[group], task - starts[group], in, epilogue, activation, out);
+    const Matrix& following = group + 1 < groups.size() ? *groups[group + 1].matrix : next;
+    if (task + 1 == starts[group + 1]) own.next_panel = following.data_;
+    machine.kernels.multiply_panel(own);
   });
 }
 

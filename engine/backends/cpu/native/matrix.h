@@ -1,6 +1,7 @@
 // A weight matrix, packed once into panels (see layout.h).
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "machine.h"
@@ -44,10 +45,27 @@ class Matrix {
   void encode(Machine& machine, const Rows& in, int rows) const;
 
   // Each thread ends by fetching the start of its share of `next`.
-  void multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out,
-                const Matrix& next) const;
+  void multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out, const Matrix& next,
+                const Activation& activation = {}) const;
+
+  // Several matrices, each times its own rows, in one run of the threads.
+  struct Group {
+    const Matrix* matrix;
+    int first_row, rows;
+  };
+  static void multiply(Machine& machine, std::span<const Group> groups, const Rows& in, Epilogue epilogue,
+                       const Rows& out, const Matrix& next, const Activation& activation = {});
 
  private:
+  // A product's tasks: each block of rows has `per_block` of them.
+  struct Tasks {
+    int first_row, rows, block_rows, spacing, per_block;
+    int count() const { return ceil_div(rows, block_rows) * per_block; }
+  };
+
+  Tasks divide(const Kernels& kernels, int first_row, int rows, int threads) const;
+  PanelJob job(const Tasks& tasks, int task, const Rows& in, Epilogue epilogue, const Activation& activation,
+               const Rows& out) const;
   bool is_encoded(const Kernels& kernels) const { return !is_float(format_) || takes_bfloat16(kernels); }
   char* at(int panel, int input) const {
     return data_ + panel * panel_bytes(format_, inputs_) + panel_bytes(format_, input);

@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -90,6 +91,34 @@ static void sample(Machine& machine, FloatMatrix logits, nb::handle rows, nb::ha
   sampler.sample(rows_of(logits), 0, logits.shape(0), sampling, sampled(out));
 }
 
+static void bind_description(nb::module_& module) {
+  using Integers = std::vector<int>;
+  nb::enum_<QkNorm>(module, "QkNorm")
+      .value("NONE", QkNorm::none)
+      .value("HEAD", QkNorm::head)
+      .value("PROJECTION", QkNorm::projection);
+  nb::class_<Rope>(module, "Rope").def(nb::init<Vector, float>(), "frequencies"_a, "scale"_a);
+  nb::class_<LengthScaling>(module, "LengthScaling").def(nb::init<float, int>(), "rate"_a, "period"_a);
+  nb::class_<Attention>(module, "Attention")
+      .def(nb::init<int, std::optional<Rope>, QkNorm, float, float, bool, std::optional<LengthScaling>>(), "window"_a,
+           "rope"_a.none(), "qk_norm"_a, "scale"_a, "soft_cap"_a, "sinks"_a, "length_scaling"_a.none());
+  nb::class_<Activation>(module, "Activation")
+      .def(nb::init<float, float, float, float>(), "slope"_a, "cubic"_a, "limit"_a, "up_offset"_a);
+  nb::class_<DenseMlp>(module, "DenseMlp").def(nb::init<int>(), "size"_a);
+  nb::class_<Experts>(module, "Experts")
+      .def(nb::init<int, int, int, bool, int>(), "size"_a, "count"_a, "per_token"_a, "normalized"_a, "shared_size"_a);
+  nb::class_<Layer>(module, "Layer")
+      .def(nb::init<Attention, std::variant<DenseMlp, Experts>>(), "attention"_a, "mlp"_a);
+  nb::class_<Architecture>(module, "Architecture")
+      .def(nb::init<int, int, int, int, int, float, bool, std::vector<Layer>, Activation, bool, bool, float, float,
+                    float>(),
+           "vocab_size"_a, "hidden_size"_a, "num_heads"_a, "num_kv_heads"_a, "head_size"_a, "norm_epsilon"_a,
+           "tied_head"_a, "layers"_a, "activation"_a, "pre_norm"_a, "post_norm"_a, "embedding_scale"_a,
+           "residual_scale"_a, "logit_soft_cap"_a);
+  nb::class_<CacheLayout>(module, "CacheLayout")
+      .def(nb::init<Integers, int, Integers, Integers>(), "windows"_a, "layers_per_block"_a, "groups"_a, "slots"_a);
+}
+
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // an engine may live until the process ends
   using Released = nb::call_guard<nb::gil_scoped_release>;
@@ -105,28 +134,25 @@ NB_MODULE(_native, module) {
   nb::class_<Formats>(module, "Formats")
       .def(nb::init<Format, Format, Format, Format, Format>(), "head"_a, "qkv"_a, "output"_a, "gate_up"_a, "down"_a);
   nb::class_<Machine>(module, "Machine").def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a);
-  nb::class_<Rope>(module, "Rope").def(nb::init<std::vector<float>, float>(), "frequencies"_a, "scale"_a);
-  nb::class_<Attention>(module, "Attention")
-      .def(nb::init<int, std::optional<Rope>, bool>(), "window"_a, "rope"_a.none(), "qk_norm"_a);
-  nb::class_<DenseMlp>(module, "DenseMlp").def(nb::init<int>(), "size"_a);
-  nb::class_<Layer>(module, "Layer").def(nb::init<Attention, DenseMlp>(), "attention"_a, "mlp"_a);
-  nb::class_<Architecture>(module, "Architecture")
-      .def(nb::init<int, int, int, int, int, float, bool, std::vector<Layer>>(), "vocab_size"_a, "hidden_size"_a,
-           "num_heads"_a, "num_kv_heads"_a, "head_size"_a, "norm_epsilon"_a, "tied_head"_a, "layers"_a);
+  bind_description(module);
   // It points into its arrays, so they are kept alive and never converted.
   nb::class_<Linear>(module, "Linear")
       .def("__init__", make_linear, "format"_a, "weight"_a.noconvert(), "bias"_a.noconvert().none(),
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
+  nb::class_<LayerVectors>(module, "LayerVectors")
+      .def(nb::init<Vector, Vector, Vector, Vector, Vector, Vector, Vector>(), "attention_norm"_a = Vector(),
+           "attention_post_norm"_a = Vector(), "mlp_norm"_a = Vector(), "mlp_post_norm"_a = Vector(),
+           "query_norm"_a = Vector(), "key_norm"_a = Vector(), "sinks"_a = Vector());
   nb::class_<Weights>(module, "Weights")
       .def(nb::init<Machine&, Architecture, Formats>(), nb::keep_alive<1, 2>())
-      .def("add_layer", &Weights::add_layer, "qkv"_a, "output"_a, "gate_up"_a, "down"_a, "attention_norm"_a,
-           "mlp_norm"_a, "query_norm"_a = Norm(), "key_norm"_a = Norm(), Released())
+      .def("add_layer", &Weights::add_layer, "vectors"_a, "qkv"_a, "output"_a, "router"_a = nb::list(), Released())
+      .def("add_mlp", &Weights::add_mlp, "gate_up"_a, "down"_a, Released())
       .def("add_embedding", &Weights::add_embedding, Released())
       .def("add_head", &Weights::add_head, Released())
       .def("copy_part", &Weights::copy_part, nb::keep_alive<1, 2>(), Released())
       .def("is_complete", &Weights::is_complete);
   nb::class_<Decoder>(module, "Decoder")
-      .def(nb::init<Machine&, const Weights&, Format, int>(), nb::keep_alive<1, 2>())
+      .def(nb::init<Machine&, const Weights&, CacheLayout, Format, int>(), nb::keep_alive<1, 2>())
       .def("step", step);
   module.def("weight_bytes", nb::overload_cast<const Architecture&, Formats>(&Weights::bytes));
   module.def("block_bytes", Decoder::block_bytes);

@@ -20,24 +20,27 @@ def linear(outputs, inputs):
 
 
 def build(name, machine, weight_format):
-    mlp_sizes, queries, keys = (MLP, MLP + 40), HEADS * HEAD, KV_HEADS * HEAD
-    layers = [
-        _native.Layer(_native.Attention(window, _native.Rope([0.1] * (HEAD // 2), scale), True), _native.DenseMlp(size))
-        for window, scale, size in zip((0, 45), (1.0, 1.1), mlp_sizes, strict=True)
-    ]
-    shape = _native.Architecture(VOCAB, HIDDEN, HEADS, KV_HEADS, HEAD, 1e-5, False, layers)
+    queries, keys, rope = HEADS * HEAD, KV_HEADS * HEAD, _native.Rope([0.1] * (HEAD // 2 - 3), 1.1)
+    windowed = _native.Attention(45, rope, _native.QkNorm.HEAD, 0.2, 0, False, None)
+    full = _native.Attention(0, rope, _native.QkNorm.PROJECTION, 0.2, 5, True, _native.LengthScaling(0.1, 9))
+    layers = [_native.Layer(full, _native.Experts(MLP, 5, 2, False, 19)), _native.Layer(windowed, _native.DenseMlp(90))]
+    sizes, activation = (VOCAB, HIDDEN, HEADS, KV_HEADS, HEAD), _native.Activation(1.7, 0.1, 7, 1)
+    shape = _native.Architecture(*sizes, 1e-5, False, layers, activation, True, True, 2, 0.5, 30)
     weights, copy = (_native.Weights(machine, shape, _native.Formats(*[each] * 5)) for each in (weight_format, DRAFT))
     weights.add_embedding([linear(VOCAB, HIDDEN)])
     weights.add_head([linear(VOCAB, HIDDEN)], [1.0] * HIDDEN)
-    for mlp in mlp_sizes:
-        qkv, gate_up = [linear(size, HIDDEN) for size in (queries, keys, keys)], [linear(mlp, HIDDEN)] * 2
-        norms = [[1.0] * size for size in (HIDDEN, HIDDEN, HEAD, HEAD)]
-        weights.add_layer(qkv, [linear(HIDDEN, queries)], gate_up, [linear(HIDDEN, mlp)], *norms)
+    for own_sizes, mlps in [((queries, keys, HEADS), [MLP] * 5 + [19]), ((HEAD, HEAD, 0), [90])]:
+        vectors = _native.LayerVectors(*([1.0] * size for size in (*[HIDDEN] * 4, *own_sizes)))
+        qkv, router = [linear(size, HIDDEN) for size in (queries, keys, keys)], [linear(6, HIDDEN)] * (len(mlps) > 1)
+        weights.add_layer(vectors, qkv, [linear(HIDDEN, queries)], router)
+        for mlp in mlps:
+            weights.add_mlp([linear(mlp, HIDDEN)] * 2, [linear(HIDDEN, mlp)])
     while not copy.is_complete():
         copy.copy_part(weights)
     own = ("float32", "bfloat16") if _native.multiplies_bfloat16(name) else ("float32",)
     cache_format = weight_format if weight_format.name in own else _native.Format.float16
-    return _native.Decoder(machine, weights, cache_format, 20), weights, copy
+    layout = _native.CacheLayout([0, 45], 1, [0, 1], [0, 0])
+    return _native.Decoder(machine, weights, layout, cache_format, 40), weights, copy
 
 
 def step(decoder, weights, start, counts):
@@ -47,8 +50,8 @@ def step(decoder, weights, start, counts):
         tokens=random.integers(VOCAB, size=total, dtype=np.int32),
         positions=np.concatenate([np.arange(s, s + n, dtype=np.int32) for s, n in zip(start, counts, strict=True)]),
         token_starts=np.int32([0, counts[0], total]),
-        blocks=np.int32([*range(19, 0, -2), *range(0, 20, 2)]),
-        block_starts=np.int32([0, 10, 20]),
+        blocks=np.int32([*range(39, 0, -2), *range(0, 40, 2)]),
+        block_starts=np.int32([0, 20, 40]),
         logit_rows=np.arange(total, dtype=np.int32),
     )
     rows = SimpleNamespace(

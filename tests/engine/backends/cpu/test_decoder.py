@@ -82,7 +82,7 @@ def test_answers_never_depend_on_load(odd_model, instruction_set, precision):
         assert list(map(answer, engine.generate(prompts, params))) == expected
         assert list(map(answer, engine.generate(prompts, params))) == expected
         assert engine.stats().prefix_hit_tokens > 0
-    with load(num_threads=2, max_batch_size=5, max_step_tokens=13, kv_cache_bytes=7 * block_bytes) as engine:
+    with load(num_threads=2, max_batch_size=5, max_step_tokens=13, kv_cache_bytes=14 * block_bytes) as engine:
         assert list(map(answer, engine.generate(prompts, params))) == expected
         assert engine.stats().preemptions > 0
     with load(StaticInferenceEngine, max_batch_size=3) as engine:

@@ -46,13 +46,18 @@ CHECKPOINTS = {
 }
 
 
+def load(folder, **options):
+    """Our own decoder runs some of these families too."""
+    return DynamicInferenceEngine.from_pretrained(folder, backend="transformers", num_threads=1, **options)
+
+
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_a_family_equals_transformers_alone_and_in_a_ragged_batch(name, tmp_path):
     batching, family, options = CHECKPOINTS[name]
     folder = save_tiny(tmp_path, family, **options)
     prompts = random_prompts(1, 17, 29, 70)
-    with DynamicInferenceEngine.from_pretrained(folder, max_step_tokens=32, max_batch_size=4, num_threads=1) as engine:
-        assert f"{batching}), because our own decoder lacks" in engine.description
+    with load(folder, max_step_tokens=32, max_batch_size=4) as engine:
+        assert f"{batching})" in engine.description
         results = engine.generate(prompts, SCORED) + engine.generate(prompts[2:3], SCORED)
         (unscored,) = engine.generate(prompts[3:], SamplingParams(top_k=1, num_tokens_to_generate=6, termination_id=-1))
     assert_matches(results, load_reference(folder))
@@ -63,6 +68,7 @@ def test_distilgpt2_equals_transformers_alone_in_a_ragged_batch_and_streamed():
     name = "distilbert/distilgpt2"
     prompts = ["Hello", "The capital of France is", "In a hole in the ground there lived a small and friendly animal"]
     with DynamicInferenceEngine.from_pretrained(name, num_threads=1) as engine:
+        assert f"{PACKED}), because our own decoder lacks the model type 'gpt2'" in engine.description
         results = engine.generate(prompts, SCORED) + engine.generate(prompts[1:2], SCORED)
         assert "".join(output.text for output in engine.stream(prompts[1], SCORED)) == results[1].generated_text
     reference = load_reference(name)
@@ -75,7 +81,7 @@ def test_distilgpt2_equals_transformers_alone_in_a_ragged_batch_and_streamed():
 )
 def test_rounding_in_bfloat16_is_not_taken_for_a_wrong_answer(family, batching, options, tmp_path):
     folder = save_tiny(tmp_path, family, **options)
-    with DynamicInferenceEngine.from_pretrained(folder, dtype="bfloat16", num_threads=1) as engine:
+    with load(folder, dtype="bfloat16") as engine:
         assert f"bfloat16, {batching}" in engine.description
         assert engine.generate([[5, 6]], SCORED)[0].generated_length == 6
 
@@ -87,7 +93,7 @@ def test_bfloat16_is_as_close_to_float32_as_it_is_in_transformers(name, tmp_path
     _, family, options = CHECKPOINTS[name]
     folder = save_tiny(tmp_path, family, dtype=torch.bfloat16, **options)
     params = SamplingParams(top_k=1, num_tokens_to_generate=24, termination_id=-1, return_log_probs=True)
-    with DynamicInferenceEngine.from_pretrained(folder, device="cpu", dtype="bfloat16", num_threads=1) as engine:
+    with load(folder, device="cpu", dtype="bfloat16") as engine:
         assert PACKED in engine.description
         results = engine.generate(random_prompts(2, 17, 29, 70), params)
     assert "Keeping the model's own layers" not in caplog.text
@@ -108,7 +114,7 @@ def test_faster_layers_are_kept_only_if_the_model_works_with_them(family, is_und
     monkeypatch.setattr(tuning, "MIN_PREPACKED_WEIGHTS", 0)
     caplog.set_level("DEBUG", tuning.__name__)
     folder = save_tiny(tmp_path, family)
-    with DynamicInferenceEngine.from_pretrained(folder, device="cpu", num_threads=1) as engine:
+    with load(folder, device="cpu") as engine:
         assert_matches(engine.generate(random_prompts(2, 9), SCORED), load_reference(folder))
     assert ("Keeping the model's own layers" in caplog.text) == is_undone
 
@@ -118,12 +124,10 @@ def test_long_rope_does_not_depend_on_the_other_requests(tmp_path):
     rope = {"rope_type": "longrope", "rope_theta": 5000.0, "original_max_position_embeddings": 40, **factors}
     folder = save_tiny(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=40)
     reference, (short, long) = load_reference(folder), random_prompts(9, 60)
-    with DynamicInferenceEngine.from_pretrained(folder, num_threads=1) as engine:
+    with load(folder) as engine:
         assert engine.max_seq_len == 40
         assert_matches(engine.generate([short], SCORED), reference)
-    with DynamicInferenceEngine.from_pretrained(
-        folder, max_seq_len=99, max_step_tokens=16, max_batch_size=2, num_threads=1
-    ) as engine:
+    with load(folder, max_seq_len=99, max_step_tokens=16, max_batch_size=2) as engine:
         (alone,), together = engine.generate([short], SCORED), engine.generate([long, short], SCORED)
     assert_matches(together[:1], reference)
     assert together[1].generated_log_probs == pytest.approx(alone.generated_log_probs, abs=1e-4)

@@ -12,7 +12,7 @@ def scored(count):
 
 
 def load(folder, **options):
-    return DynamicInferenceEngine.from_pretrained(folder, num_threads=1, **options)
+    return DynamicInferenceEngine.from_pretrained(folder, backend="transformers", num_threads=1, **options)
 
 
 @pytest.fixture(scope="module", params=["gemma2", "bloom"])

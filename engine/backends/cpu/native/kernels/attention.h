@@ -91,16 +91,16 @@ void attend_as(const AttentionJob& job, int segment, float* scratch) {
     multiply_rows<M>(rows, product, block + 1 < blocks ? head_in(block + 1) : head_in(0) + values_offset);
   }
 
-  const float scale = 1 / __builtin_sqrtf(head_size);
   for (int row = 0; row < rows; ++row) {
     float* line = scores + row * stride;
     const int position = job.first_position + row / job.group;
+    if (job.soft_cap) soft_cap(line, job.soft_cap / job.scale, span);
     // Overwritten, not added to: unused slots may hold another request's NaN.
     for (int i = 0; i < least(span, first_visible(position, job.window) - origin); ++i) line[i] = -__builtin_inff();
     for (int i = most(0, position + 1 - origin); i < span; ++i) line[i] = -__builtin_inff();
     float* summary = partials + row * partial_stride + padded;
     summary[0] = maximum(line, span);
-    summary[1] = exponentials(line, summary[0], scale, span, line);
+    summary[1] = exponentials(line, summary[0], job.scale, span, line);
     if (kEncoded) encode_bfloat16(line, span);
   }
 
@@ -131,7 +131,6 @@ void attend(const AttentionJob& job, int segment, float* scratch) {
 
 void merge_segments(const AttentionJob& job) {
   const int head_size = job.cache.head_size, padded = round_up(head_size, kPanel);
-  const float scale = 1 / __builtin_sqrtf(head_size);
   for (int row = 0; row < job.tokens * job.group; ++row) {
     // Only the segments that this row sees: what it has in the others is not a number.
     const int position = job.first_position + row / job.group;
@@ -140,12 +139,16 @@ void merge_segments(const AttentionJob& job) {
     float* sum = partial(first);
     float best = sum[padded], total = sum[padded + 1];
     for (int segment = first + 1; segment <= last; ++segment) {
-      const float *next = partial(segment), lead = (next[padded] - best) * scale;
+      const float *next = partial(segment), lead = (next[padded] - best) * job.scale;
       const float fade = exponential(splat(lead > 0 ? -lead : lead))[0];
       const float old_share = lead > 0 ? fade : 1, new_share = lead > 0 ? 1 : fade;
       for (int i = 0; i < head_size; ++i) sum[i] = sum[i] * old_share + next[i] * new_share;
       total = total * old_share + next[padded + 1] * new_share;
       best = lead > 0 ? next[padded] : best;
+    }
+    if (job.sinks) {
+      const float lead = job.sinks[row % job.group] - best * job.scale;
+      total += exponential(splat(lead > 80 ? 80 : lead))[0];
     }
     float* out = job.out + row / job.group * job.out_stride + row % job.group * head_size;
     const float share = 1 / total;

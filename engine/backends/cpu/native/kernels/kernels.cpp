@@ -7,8 +7,9 @@
 namespace tideloop {
 
 const Kernels KERNELS_NAME = {
-    kTileRows, kHasBfloat16Dot, pack,   unpack,         read_column, encode,  multiply_panel, rms_norm,
-    rotate,    write_cache,     attend, merge_segments, all_finite,  maximum, amount_from,    exponentials,
+    kTileRows,      kHasBfloat16Dot, pack,       unpack,  read_column, encode,
+    multiply_panel, rms_norm,        add_scaled, rotate,  write_cache, attend,
+    merge_segments, soft_cap,        all_finite, maximum, amount_from, exponentials,
 };
 
 }  // namespace tideloop

@@ -65,7 +65,13 @@ void multiply_chunks(const PanelJob& job, float* sums) {
   }
 }
 
-INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-larger(splat(-80.0f), x))); }
+INLINE Floats activate(const Activation& activation, Floats gate, Floats up) {
+  const Floats limit = splat(activation.limit);
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : larger(-limit, up);
+  const Floats logit = gate * (activation.slope + activation.cubic * gate * gate);
+  return gate / (1.0f + exponential(-larger(splat(-80.0f), logit))) * (up + activation.up_offset);
+}
 
 INLINE void finish_row(const PanelJob& job, int panel, int row, float* sums) {
   float* out = job.out + row * job.out_stride + panel * output_floats(job.epilogue);
@@ -74,7 +80,7 @@ INLINE void finish_row(const PanelJob& job, int panel, int row, float* sums) {
   }
   if (job.epilogue == Epilogue::gate || job.epilogue == Epilogue::gate_to_bfloat16) {
     for (int i = 0; i < kPanel / 2; i += kLanes) {
-      const Floats gated = silu(load(sums + i)) * load(sums + kPanel / 2 + i);
+      const Floats gated = activate(job.activation, load(sums + i), load(sums + kPanel / 2 + i));
       job.epilogue == Epilogue::gate ? store(out + i, gated) : narrow_bfloat16(out + i / 2, gated);
     }
   } else {

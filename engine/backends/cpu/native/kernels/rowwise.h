@@ -17,8 +17,12 @@ void rms_norm(const float* in, const float* weight, float epsilon, int size, flo
   for (i = 0; i < size; ++i) out[i] = in[i] * scale * weight[i];
 }
 
-void rotate(float* __restrict head, const float* cos, const float* sin, int head_size) {
-  const int half = head_size / 2;
+void add_scaled(const float* __restrict in, float scale, int size, float* __restrict sum) {
+  for (int i = 0; i < size; ++i) sum[i] += in[i] * scale;
+}
+
+void rotate(float* __restrict head, const float* cos, const float* sin, int size) {
+  const int half = size / 2;
   for (int i = 0; i < half; ++i) {
     const float first = head[i], second = head[half + i];
     head[i] = first * cos[i] - second * sin[i];
@@ -29,6 +33,15 @@ void rotate(float* __restrict head, const float* cos, const float* sin, int head
 // In place, into the first half of the row.
 void encode_bfloat16(float* row, int size) {
   for (int i = 0; i < size; i += kLanes) narrow_bfloat16(row + i / 2, load(row + i));
+}
+
+// cap * tanh(value / cap)
+void soft_cap(float* values, float cap, int size) {
+  for (int i = 0; i < size; i += kLanes) {
+    const Words bits = load<Words>(values + i);
+    const Floats decay = exponential(Floats(bits & 0x7fffffff) * (-2 / cap));
+    store(values + i, Words((1.0f - decay) / (1.0f + decay) * cap) | (bits & 0x80000000));
+  }
 }
 
 bool all_finite(const float* values, int size) {
