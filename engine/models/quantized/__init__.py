@@ -1,0 +1,37 @@
+"""Reads the matrices of a Hugging Face checkpoint that has a `quantization_config`."""
+
+from typing import Any
+
+from engine.models.checkpoint import Checkpoint
+from engine.models.files import reading
+from engine.models.huggingface import MemoryReader
+from engine.models.quantized.compressed_tensors import CompressedTensors
+from engine.models.quantized.floats import Fp8, Mxfp4
+from engine.models.quantized.packed import Awq, Gptq
+from engine.models.quantized.scheme import Scheme, UnsupportedSchemeError
+from engine.models.reader import Tensors
+
+_SCHEMES: dict[str, type[Scheme]] = {
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fbgemm_fp8": Fp8,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "mxfp4": Mxfp4,
+}
+
+
+def stored_tensors(checkpoint: Checkpoint) -> Tensors:
+    """As `read_linear` takes them. Raises `UnsupportedSchemeError` with what our decoder lacks."""
+    configs = checkpoint.model_config, checkpoint.text_config
+    stated = (getattr(config, "quantization_config", None) for config in configs)
+    settings: Any = next(filter(None, stated), None)
+    if settings is None:
+        return checkpoint.tensors
+    if isinstance(checkpoint.reader, MemoryReader):  # its library may have repacked the weights for a kernel
+        raise UnsupportedSchemeError("a reader for quantized models in memory")
+    method = settings.get("quant_method") if isinstance(settings, dict) else settings
+    if (scheme := _SCHEMES.get(str(method).lower())) is None:
+        raise UnsupportedSchemeError(f"the quantization {method!r}")
+    with reading(f"the quantization_config of {checkpoint.name}"):
+        return scheme(checkpoint.tensors, settings)
