@@ -92,6 +92,13 @@ class Request(TokenSequence):
         return bool(self.max_new_tokens or self.scores_prompt or self.params.return_prompt_logits)
 
     @property
+    def has_rules(self) -> bool:
+        """Whether sampling its next token takes more than its row of the context."""
+        params = self.params
+        exports = params.return_logits or params.return_scores
+        return bool(self.penalties is not None or self.guide is not None or params.min_tokens or exports)
+
+    @property
     def details(self) -> list[list[Any]]:
         """The outputs that grow beside the tokens, if they were asked for."""
         new, old = self.log_probs, self.prompt_log_probs
@@ -136,8 +143,12 @@ class Request(TokenSequence):
                 self.penalties.observe(self.token_ids)
         is_last = is_complete or count == self.max_new_tokens
         self.token_times.append(now)
-        may_stop = count >= self.params.min_tokens
-        self.pieces.append(self.text.push(token, may_stop=may_stop, is_last=is_last, is_stop_token=is_stop_token))
+        if self.text.has_stop_strings or is_last or is_stop_token:
+            may_stop = count >= self.params.min_tokens
+            self.pieces.append(self.text.push(token, may_stop=may_stop, is_last=is_last, is_stop_token=is_stop_token))
+        else:
+            self.pieces.append(self.text.detokenizer.push(token))
+            return None
         if is_stop_token or is_complete or self.text.stopped:
             return "stop"
         return "length" if is_last else None
@@ -155,7 +166,7 @@ class Request(TokenSequence):
             into.top_texts += [*({} for _ in skipped), best_by_text(zip(texts, top.values(), strict=True))]
 
     def goes_on(self) -> bool:
-        return self.num_generated + 1 < self.max_new_tokens
+        return len(self.pieces) + 1 < self.max_new_tokens
 
     def reusable_tokens(self) -> int:
         """The cache holds no logits, so it cannot stand in for positions whose logits are still to be read."""

@@ -52,6 +52,11 @@ class InferenceEngine(ChatMethods, Closeable):
         self._thread = self._core.thread
         self._thread.start()
         weakref.finalize(self, self._thread.stop)
+        try:
+            run_blocking(self._thread.call(executor.warm_up))
+        except BaseException:
+            self.close()
+            raise
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> Self:
@@ -134,9 +139,10 @@ class InferenceEngine(ChatMethods, Closeable):
 
     def run_on_engine_thread(self, function: Callable[[], T]) -> T:
         """Calls `function` between two steps, which is when `context` holds still."""
-        executor = self._core.executor
+        core, executor = self._core, self._core.executor
 
         def call() -> T:
+            core.wake_readers()  # it may take long
             try:
                 return function()
             finally:

@@ -11,6 +11,8 @@ from engine.sampling.rows import Sampled, SamplingRows
 
 BLOCK_SIZE = 32  # tokens per KV block
 FROM_HOST = -1  # as a token's source: the batch has the token itself
+MAX_DRAFTS = 16  # of one request in one step
+DRAFTING_STEP_TOKENS = 128  # on a GPU, a step of up to this many takes little longer than reading the weights
 
 
 class Batch(NamedTuple):

@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from engine.backends.protocol import BLOCK_SIZE, Batch, GpuBackend, StepLimits
+from engine.backends.protocol import BLOCK_SIZE, MAX_DRAFTS, Batch, GpuBackend, StepLimits
 from engine.params import MAX_TOP_N
 from engine.sampling.rows import SAMPLE, SamplingRows
+
+_WARM_UP_TOKENS = MAX_DRAFTS + 2  # a prompt, whose head runs outside the graph
 
 
 def trial_batch(spans: list[range], tables: list[list[int]], vocab_size: int) -> Batch:
@@ -38,6 +40,12 @@ def trial_rows(count: int, *, edited: bool) -> SamplingRows:
         edit_scales=np.full(edits, 1.5, np.float32),
         edit_biases=np.full(edits, 2, np.float32),
     )
+
+
+def warm_up(backend: GpuBackend, vocab_size: int) -> None:
+    """cuBLAS makes a handle and a workspace for each thread, on that thread's first product outside a graph."""
+    batch = trial_batch([range(_WARM_UP_TOKENS)], [[0]], vocab_size)
+    backend.step(batch, trial_rows(_WARM_UP_TOKENS, edited=True))
 
 
 def cache_budget(backend: GpuBackend, limits: StepLimits, vocab_size: int, utilization: float) -> int:

@@ -61,8 +61,10 @@ class Signal:
 
     def notify(self, wakeups: Wakeups) -> None:
         while self.waiters:
-            with contextlib.suppress(KeyError):  # the last waiter has just left
+            try:  # noqa: SIM105 (this runs for every streamed token, and `suppress` would triple its time)
                 wakeups.add(self.waiters.pop())
+            except KeyError:  # the last waiter has just left
+                pass
 
     def notify_now(self) -> None:
         wakeups = Wakeups()

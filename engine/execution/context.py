@@ -14,6 +14,7 @@ from engine.execution.megatron_context import MegatronContext
 from engine.params import SamplingParams
 from engine.request import Request
 from engine.result import EngineStats, EventType, RequestId
+from engine.sampling.draws import draw_key
 
 COLUMNS: dict[str, type[np.generic]] = {
     "temperature": np.float32,
@@ -60,6 +61,11 @@ class InferenceContext(MegatronContext):
         self.capacity = capacity
         # NumPy arrays that the tensors view: a step reads them without paying for torch's dispatch.
         self.columns = {name: np.zeros(capacity, dtype) for name, dtype in COLUMNS.items()}
+        # What else a step needs of each row, which no caller can write.
+        self.min_p = np.zeros(capacity, np.float32)
+        self.draw_keys = np.zeros(capacity, np.uint64)
+        self.has_rules = np.zeros(capacity, np.bool_)
+        self._arrays: list[np.ndarray] = [*self.columns.values(), self.min_p, self.draw_keys, self.has_rules]
         self._requests: list[Request] = []
 
     def __len__(self) -> int:
@@ -92,8 +98,10 @@ class InferenceContext(MegatronContext):
             self.columns[name][row] = value
 
     def add(self, request: Request) -> None:
-        request.row = len(self._requests)
+        row = request.row = len(self._requests)
         self._requests.append(request)
+        self.min_p[row], self.draw_keys[row] = request.params.min_p, draw_key(request.seed)
+        self.has_rules[row] = request.has_rules
         self.load(request)
         request.batch_changes.append((time.monotonic(), EventType.ADD_CONTEXT))
 
@@ -115,7 +123,7 @@ class InferenceContext(MegatronContext):
         """Moves the last row into the gap. The request keeps its values, in case it comes back."""
         row, last = request.row, self._requests.pop()
         request.metadata = self.read(request)
-        for column in self.columns.values():
+        for column in self._arrays:
             column[row] = column[last.row]
         if last is not request:
             self._requests[row] = last

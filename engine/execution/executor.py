@@ -1,7 +1,8 @@
 """What the core needs from whoever runs its requests: the model in this process, or replicas."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from engine.concurrency.engine_thread import EngineThread
 from engine.errors import EngineError
@@ -14,7 +15,8 @@ from engine.result import EngineStats, FinishReason
 AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL = range(3)
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True)
+class Outcome:
     """What a step did to one request."""
 
     request: Request
@@ -37,6 +39,14 @@ class Executor(Protocol):
 
     def attach(self, thread: EngineThread, deliver: Deliver) -> None:
         """`deliver` gets the outcomes of every step but those that `step` returns."""
+
+    def warm_up(self) -> None:
+        """Before the first request, sets up what the device keeps for each thread."""
+        return
+
+    def call_after_launch(self, function: Callable[[], None]) -> bool:
+        """If a GPU waits for the next step's launch, promises to call `function` between that and the step's end."""
+        return False
 
     def add(self, request: Request) -> None:
         """Takes a prepared request."""

@@ -1,9 +1,11 @@
 """Runs requests on the model in this process. Each step is planned, run and recorded."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
-from engine.backends.protocol import DraftingBackend, OverlappedBackend, RemoteBackend
+from engine.backends.protocol import DraftingBackend, GpuBackend, OverlappedBackend, RemoteBackend
+from engine.backends.trial import warm_up
 from engine.concurrency.engine_thread import EngineThread
 from engine.config import EngineConfig
 from engine.execution.context import InferenceContext
@@ -37,6 +39,7 @@ class LocalExecutor(Executor):
                 self._drafter = Drafter(model.drafters, self.backend, self.scheduler, self._builder, cost)
         self._overlapped = self.backend if isinstance(self.backend, OverlappedBackend) else None
         self._launched: StepInputs | None = None  # its forward pass is queued, and its sampling is not
+        self._after_launch: Callable[[], None] = lambda: None
         self._steps = self._prefill_tokens = self._drafted_tokens = self._accepted_tokens = 0
         self._keeps_stepping = self._step_is_posted = False
 
@@ -71,13 +74,14 @@ class LocalExecutor(Executor):
         """
         # The chunks say who runs how many tokens. Add their blocks, and how each row of logits is sampled.
         launched, self._launched = self._launched, None
-        if (inputs := launched or self._inputs(chunks, {})) is None:
+        if (inputs := launched or (self._builder.inputs(chunks) if chunks else None)) is None:
             return []
         self._steps += 1
         self._prefill_tokens += inputs.prefill_tokens
         rows, following = self._builder.rows(inputs), None
         if self._overlapped is not None and launch_ahead:
-            following = self._inputs(self._chunks(self.scheduler.plan_ahead(inputs.chunks)), inputs.chunks)
+            ahead = self._chunks(self.scheduler.plan_ahead(inputs.chunks))
+            following = self._builder.inputs_after(inputs, ahead) if ahead else None
 
         # Run: one flat batch goes in, and a token comes out for each row.
         try:
@@ -85,8 +89,9 @@ class LocalExecutor(Executor):
                 sampled = self.backend.step(inputs.batch, rows)
             else:
                 if launched is None:
-                    self._overlapped.launch(None, inputs.forward())
-                self._overlapped.launch(rows, following.forward(after=inputs) if following else None)
+                    self._overlapped.launch(None, inputs.forward)
+                self._overlapped.launch(rows, following.forward if following else None)
+                self._after_launch()
                 sampled = self._overlapped.collect()
         except Exception as cause:
             return fail(self.scheduler.running, cause)
@@ -104,9 +109,6 @@ class LocalExecutor(Executor):
                 self._drafter.forget(request)
         return plan.chunks
 
-    def _inputs(self, chunks: dict[Request, int] | None, in_flight: dict[Request, int]) -> StepInputs | None:
-        return self._builder.inputs(chunks, in_flight) if chunks else None
-
     def keep_stepping(self, wanted: bool) -> None:
         self._keeps_stepping = wanted
         if wanted and not self._step_is_posted:
@@ -123,6 +125,14 @@ class LocalExecutor(Executor):
         self._thread, self._deliver = thread, deliver
         if isinstance(self.backend, RemoteBackend):
             self.backend.watch(lambda error: thread.post(thread.crash, error))
+
+    def warm_up(self) -> None:
+        if self._overlapped is not None and isinstance(self.backend, GpuBackend) and self.backend.device.is_gpu:
+            warm_up(self.backend, self.preparer.vocab_size)
+
+    def call_after_launch(self, function: Callable[[], None]) -> bool:
+        self._after_launch = function
+        return self._launched is not None
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)

@@ -3,7 +3,8 @@
 import logging
 import time
 from collections.abc import Iterable
-from itertools import pairwise
+from dataclasses import replace
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -24,54 +25,94 @@ logger = logging.getLogger(__name__)
 def record(
     inputs: StepInputs, rows: SamplingRows, sampled: Sampled, scheduler: Scheduler[Request], builder: InputBuilder
 ) -> list[Outcome]:
-    now = time.monotonic()
-    tokens, targets, wants_log_prob = sampled.tokens.tolist(), rows.target.tolist(), rows.wants_log_prob.tolist()
-    exported = dict(zip(rows.exported_rows.tolist(), sampled.logits, strict=True))
+    """Most rows are decodes whose token can neither stop nor fail their request, and those take a shorter way."""
+    recorder = _Recorder(inputs, rows, sampled, scheduler, builder)
+    now, advance, outcomes = recorder.now, scheduler.advance, []
+    unusual = {FAILED, *builder.possible_termination_ids()}
+    has_details = recorder.wants_log_prob
+    if recorder.exported:
+        has_details = [wanted or row in recorder.exported for row, wanted in enumerate(has_details)]
+    for row, request, token in zip(range(inputs.decodes), inputs.chunks, recorder.tokens, strict=False):
+        if request.row < 0:  # it ended while this step was in flight
+            continue
+        if has_details[row] or token in unusual or token in request.stop_token_ids:
+            outcomes.append(recorder.chunk(request, 1, row, row + 1))
+            continue
+        advance(request, 1)
+        try:
+            outcomes.append(Outcome(request, [token], request.record_token(token, now, False)))
+        except Exception as cause:
+            outcomes.append(_failure(request, [], cause))
+    others = islice(inputs.chunks.items(), inputs.decodes, None)
+    for (first, last), (request, count) in zip(pairwise(inputs.row_starts), others, strict=False):
+        if request.row >= 0:
+            outcomes.append(recorder.chunk(request, count, first, last))
+    return outcomes
 
-    def record_rows(request: Request, first: int, last: int, new: list[int]) -> FinishReason | None:
+
+class _Recorder:
+    def __init__(
+        self,
+        inputs: StepInputs,
+        rows: SamplingRows,
+        sampled: Sampled,
+        scheduler: Scheduler[Request],
+        builder: InputBuilder,
+    ) -> None:
+        self._inputs, self._rows, self._sampled = inputs, rows, sampled
+        self._scheduler, self._builder = scheduler, builder
+        self.now = time.monotonic()
+        self.tokens: list[int] = sampled.tokens.tolist()
+        self.wants_log_prob: list[bool] = rows.wants_log_prob.tolist()
+        self.exported = {row: place for place, row in enumerate(rows.exported_rows.tolist())}
+
+    def chunk(self, request: Request, count: int, first: int, last: int) -> Outcome:
+        """For `count` tokens, whose sampling rows are those from `first` to `last`."""
+        tokens = self.tokens
+        if request.drafts:
+            rejected = _count_rejected(request, tokens[first:last])
+            self._scheduler.rewind(request, rejected)
+            if tokens[first] == FAILED:  # a draft's values may have overflowed, which spoils the rows before it too
+                request.may_draft = False
+                return Outcome(request, [])
+            count, last = count - rejected, last - rejected
+        if FAILED in tokens[first:last]:
+            return Outcome(request, [], "error", _no_token_error(request.params))
+        self._scheduler.advance(request, count)
+        new: list[int] = []
+        try:
+            return Outcome(request, new, self._record_rows(request, first, last, new))
+        except Exception as cause:
+            return _failure(request, new, cause)
+
+    def _record_rows(self, request: Request, first: int, last: int, new: list[int]) -> FinishReason | None:
+        rows, sampled = self._rows, self._sampled
         for row in range(first, last):
-            is_new, position = targets[row] == SAMPLE, inputs.row_positions[row]
-            if row in exported:
-                _record_logits(request, exported[row].copy(), position, rows, row)
+            is_new, position = rows.target.item(row) == SAMPLE, self._inputs.row_positions.item(row)
+            if row in self.exported:
+                _record_logits(request, sampled.logits[self.exported[row]].copy(), position, rows, row)
             # A write to the context can turn scoring on behind a chunk that was launched without it.
             is_unscored = not is_new and len(request.prompt_log_probs.chosen) == position < request.prompt_length - 1
-            if wants_log_prob[row] and (is_new or is_unscored):
-                ids, values = sampled.top_tokens[row, : rows.top_n[row]], sampled.top_log_probs[row, : rows.top_n[row]]
-                top = dict(zip(ids.tolist(), values.tolist(), strict=True))
+            if self.wants_log_prob[row] and (is_new or is_unscored):
+                top = {}
+                if top_n := rows.top_n.item(row):
+                    ids, values = sampled.top_tokens[row, :top_n], sampled.top_log_probs[row, :top_n]
+                    top = dict(zip(ids.tolist(), values.tolist(), strict=True))
                 request.record_log_prob(None if is_new else position, sampled.log_probs.item(row), top)
             if is_new:
-                token = tokens[row]
-                is_stop_token = token in builder.termination_ids(request) or token in request.stop_token_ids
-                reason = request.record_token(token, now, is_stop_token)
+                token = self.tokens[row]
+                is_stop_token = token in self._builder.termination_ids(request) or token in request.stop_token_ids
+                reason = request.record_token(token, self.now, is_stop_token)
                 new.append(token)
                 if reason is not None:
                     return reason
         return "length" if not request.max_new_tokens and request.computed == request.prompt_length else None
 
-    outcomes = []
-    for (request, count), (first, last) in zip(inputs.chunks.items(), pairwise(inputs.row_starts), strict=True):
-        if request.row < 0:  # it ended while this step was in flight
-            continue
-        if request.drafts:
-            rejected = _count_rejected(request, tokens[first:last])
-            scheduler.rewind(request, rejected)
-            if tokens[first] == FAILED:  # a draft's values may have overflowed, which spoils the rows before it too
-                request.may_draft = False
-                outcomes.append(Outcome(request, []))
-                continue
-            count, last = count - rejected, last - rejected
-        if FAILED in tokens[first:last]:
-            outcomes.append(Outcome(request, [], "error", _no_token_error(request.params)))
-            continue
-        scheduler.advance(request, count)
-        new: list[int] = []
-        try:
-            outcomes.append(Outcome(request, new, record_rows(request, first, last, new)))
-        except InvalidRequestError as error:  # a grammar that cannot be followed
-            outcomes.append(Outcome(request, new, "error", error.with_traceback(None)))
-        except Exception as cause:  # a tokenizer that cannot decode a token, say
-            outcomes.append(fail([request], cause)[0]._replace(tokens=new))
-    return outcomes
+
+def _failure(request: Request, new: list[int], cause: Exception) -> Outcome:
+    if isinstance(cause, InvalidRequestError):  # a grammar that cannot be followed
+        return Outcome(request, new, "error", cause.with_traceback(None))
+    return replace(fail([request], cause)[0], tokens=new)  # a tokenizer that cannot decode a token, say
 
 
 def fail(requests: Iterable[Request], cause: Exception) -> list[Outcome]:

@@ -4,6 +4,7 @@ Queues, deadlines, streams and sleep are the front's business, so this is little
 """
 
 import contextlib
+import gc
 import pickle
 import threading
 import time
@@ -13,6 +14,7 @@ from multiprocessing.connection import Connection
 
 from engine.child_process import HEARTBEAT, HEARTBEAT_INTERVAL, portable
 from engine.concurrency.engine_thread import EngineThread
+from engine.concurrency.sync_async import run_blocking
 from engine.errors import EngineError, StepError, describe
 from engine.execution.executor import Outcome
 from engine.execution.loading import load_model
@@ -27,7 +29,8 @@ STEP_TIMEOUT = 300.0
 
 
 def main(connection: Connection) -> None:
-    Replica(connection.send_bytes).serve(connection.recv_bytes)
+    # A full collection would otherwise visit all that torch and the tokenizer hold, and stall a step for 0.1 s.
+    Replica(connection.send_bytes, on_loaded=gc.freeze).serve(connection.recv_bytes)
 
 
 class ReplicaRequest(Request):
@@ -71,8 +74,8 @@ class ReplicaRequest(Request):
 
 
 class Replica:
-    def __init__(self, send: Callable[[bytes], None]) -> None:
-        self._send_bytes = send
+    def __init__(self, send: Callable[[bytes], None], on_loaded: Callable[[], None] = lambda: None) -> None:
+        self._send_bytes, self._on_loaded = send, on_loaded
         self._sending = threading.Lock()
         self._ended = threading.Event()
         self._thread = EngineThread(self._shut_down)
@@ -110,8 +113,10 @@ class Replica:
             load_model(start.model, start.config), start.config, start.scheduler_type
         )
         executor.attach(self._thread, self._report)
-        self._send(Ready(executor.description, executor.preparer.max_seq_len, executor.stats()))
         self._thread.start()
+        run_blocking(self._thread.call(executor.warm_up))
+        self._on_loaded()
+        self._send(Ready(executor.description, executor.preparer.max_seq_len, executor.stats()))
 
     def _unpack(self, add: Add) -> ReplicaRequest:
         request = ReplicaRequest(add)
@@ -176,10 +181,11 @@ class Replica:
     def _report(self, outcomes: list[Outcome], *, answers_call: bool = False) -> None:
         executor = self._executor
         report = Report(executor.stats(), answers_call=answers_call)
-        for request, tokens, reason, exception in outcomes:
+        for outcome in outcomes:
+            request, reason, exception = outcome.request, outcome.finish_reason, outcome.exception
             assert isinstance(request, ReplicaRequest)
             if request.problem is None:
-                request.report_to(report, tokens)
+                request.report_to(report, outcome.tokens)
             if reason is not None:
                 executor.remove(self._requests.pop(request.id), tainted=isinstance(exception, StepError))
                 report.endings[request.id] = reason, exception

@@ -57,7 +57,7 @@ class Channel:
         return reader.pop().cancelled()
 
     def publish(self, wakeups: Wakeups) -> None:
-        count = self.request.num_generated
+        count = len(self.request.pieces)
         if self.result is None and count - self.published >= self.request.params.streaming_interval:
             self.published = count
             self.changed.notify(wakeups)

@@ -57,6 +57,7 @@ class Core:
         self._last_step_end = 0.0
         self._last_progress = 0.0
         self._wakeups = Wakeups()
+        self.wake_readers = self._wakeups.send
         executor.attach(self.thread, self._deliver)
 
     def stalled_seconds(self) -> float:
@@ -222,13 +223,13 @@ class Core:
         self._last_step_end = time.monotonic()
         if outcomes:
             self._last_progress = self._last_step_end
-        for request, tokens, reason, exception in outcomes:
-            channel = self._scheduled[request]
-            if reason is not None:
-                self._finish(channel, reason, exception)
+        for outcome in outcomes:
+            channel = self._scheduled[outcome.request]
+            if outcome.finish_reason is not None:
+                self._finish(channel, outcome.finish_reason, outcome.exception)
             elif channel.is_abandoned():
                 self._finish(channel, "abort")
-            elif tokens and channel.streams:
+            elif channel.streams and outcome.tokens:
                 channel.publish(self._wakeups)
         self._after_change()
 
@@ -261,14 +262,17 @@ class Core:
     def _after_change(self) -> None:
         """Ends every change of state: wakes whoever it concerns, and sees to what comes next."""
         self.intake.room_changed.notify(self._wakeups)
-        self._wakeups.send()
+        has_work = bool(self._automatic or (self._scheduled and (self.drivers or self._sleep_wanted)))
+        keeps_stepping = has_work and not self.is_suspended
+        # Readers would take the GIL just when the GPU needs its next launch, so they get the time of the wait for it.
+        if not (keeps_stepping and self.executor.call_after_launch(self.wake_readers)):
+            self.wake_readers()
         if self._after_preparation and all(channel.automatic for channel in self._preparing):
             _reply_to(self._after_preparation)
         if self._sleep_wanted and not self._scheduled and not self._preparing:
             self.executor.set_sleep_level(self._sleep_wanted)
             _reply_to(self._after_sleep)
-        has_work = bool(self._automatic or (self._scheduled and (self.drivers or self._sleep_wanted)))
-        self.executor.keep_stepping(has_work and not self.is_suspended)
+        self.executor.keep_stepping(keeps_stepping)
 
     def _shut_down(self) -> None:
         """Tells the callers first and trusts no other state, as a crash may have left it half changed."""

@@ -18,14 +18,28 @@ class Detokenizer:
         self._pending: list[int] = []
         continues_text = any(map(tokenizer.has_text, prompt))
         self._context, self._context_text = (tokenizer.plain_word, tokenizer.plain_text) if continues_text else ([], "")
+        self._tokenizer, self._whole_texts = tokenizer, tokenizer.whole_texts
+        self._follows_whole_text = bool(self._context_text) and tokenizer.decodes_by_token
+        self._context_is_stale = False
 
     def push(self, token: int) -> str:
+        if self._follows_whole_text and (text := self._whole_texts.get(token)) is not None:
+            self._context_is_stale = True
+            return text
         if not self._is_shown(token):
             return ""
+        tokenizer, followed_whole_text = self._tokenizer, self._follows_whole_text
+        if self._context_is_stale:  # any whole text will do for a context
+            self._context, self._context_text = tokenizer.plain_word, tokenizer.plain_text
+        self._context_is_stale = self._follows_whole_text = False
         self._pending.append(token)
         text = self._pending_text()
         if not text.endswith(_INCOMPLETE):
             self._context, self._context_text = self._pending, self._decode(self._pending)
+            if text and tokenizer.decodes_by_token and not self._context_text.endswith(_INCOMPLETE):
+                self._follows_whole_text = True
+                if followed_whole_text and tokenizer.has_text(token):
+                    self._whole_texts[token] = text
         elif len(self._pending) < _MAX_PENDING:
             return ""
         else:
@@ -37,7 +51,7 @@ class Detokenizer:
 
     def flush(self) -> str:
         """What is left at the end: an incomplete character, as U+FFFD."""
-        return self._pending_text()
+        return self._pending_text() if self._pending else ""
 
     def _pending_text(self) -> str:
         text = self._decode(self._context + self._pending)

@@ -22,18 +22,19 @@ class OutputText:
         self.tokenizer = tokenizer
         self.stopped = False
         self._is_shown = shown_in_text(tokenizer, params)
-        self._detokenizer = Detokenizer(tokenizer, prompt, self._is_shown)
+        self.detokenizer = Detokenizer(tokenizer, prompt, self._is_shown)
+        self.has_stop_strings = bool(params.stop_words)
         self._keep_stop = params.detokenize_stop_sequence
         self._stops = StopStrings(params.stop_words, self._keep_stop) if params.stop_words else None
 
     def push(self, token: int, *, may_stop: bool, is_last: bool, is_stop_token: bool) -> str:
         """Returns the text that this token releases."""
         if is_stop_token:
-            text = self._detokenizer.flush() + (self.tokenizer.token_text(token) if self._keep_stop else "")
+            text = self.detokenizer.flush() + (self.tokenizer.token_text(token) if self._keep_stop else "")
         else:
-            text = self._detokenizer.push(token)
+            text = self.detokenizer.push(token)
             if is_last:
-                text += self._detokenizer.flush()
+                text += self.detokenizer.flush()
         if self._stops is None:
             return text
         text = self._stops.push(text, may_stop)

@@ -1,5 +1,7 @@
 """The checkpoint's own tokenizer, safe to call from several threads."""
 
+import contextlib
+import json
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +17,16 @@ logger = logging.getLogger(__name__)
 VISIBLE_MARKERS = frozenset(["<think>", "</think>", "<tool_call>", "</tool_call>"])
 
 
+def _decodes_by_token(decoder: Any) -> bool:
+    """Whether a token's text is the same after any whole characters. Other decoders join, trim or drop neighbours."""
+    settings = json.loads(decoder.__getstate__()) if decoder is not None else {"type": None}
+    steps = settings.get("decoders", [settings])
+    kinds = [step["type"] for step in steps]
+    if kinds[-1:] == ["Strip"] and steps[-1]["start"] <= 1 and not steps[-1]["stop"]:  # the space that starts a text
+        kinds.pop()
+    return kinds in (["ByteLevel"], ["Metaspace"], ["Replace", "ByteFallback", "Fuse"])
+
+
 class Tokenizer:
     """With `None` for a checkpoint that has no tokenizer, prompts are token ids and all text is empty."""
 
@@ -26,6 +38,8 @@ class Tokenizer:
         self.plain_word: list[int] = []
         self.plain_text = ""
         self.decode: Callable[[list[int]], str] = lambda tokens: ""
+        self.decodes_by_token = False
+        self.whole_texts: dict[int, str] = {}  # if so: of the tokens met so far that are whole characters
         self._token_texts: dict[int, str] = {}
         self._vocabulary_options: dict[str, Any] = {}
         self._building = threading.Lock()
@@ -43,6 +57,9 @@ class Tokenizer:
         # The first call resets saved padding and truncation, which must not race with other calls.
         self.plain_word = self.encode("a", add_special_tokens=False)
         self.plain_text = self.decode(self.plain_word)
+        if pretrained.is_fast and self.plain_text:
+            with contextlib.suppress(Exception):  # which is what a decoder that is written in Python raises
+                self.decodes_by_token = _decodes_by_token(pretrained.backend_tokenizer.decoder)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Releases the GIL while it works."""

@@ -6,7 +6,7 @@ import torch
 from engine.backends.cuda.backend import CudaBackend
 from engine.backends.cuda.sampler import Sampler
 from engine.backends.cuda.transfer import Mirror
-from engine.backends.protocol import BLOCK_SIZE, FROM_HOST, Forward, StepLimits
+from engine.backends.protocol import BLOCK_SIZE, FROM_HOST, MAX_DRAFTS, Forward, StepLimits
 from engine.backends.torch.device import Device
 from engine.backends.torch.operations import TorchOperations, empty_cache
 from engine.backends.trial import trial_batch, trial_rows
@@ -19,6 +19,7 @@ from engine.sampling.rows import Sampled
 # The distance from the reference's logits over their own spread, averaged over rows. Unrelated logits give 1.4.
 TOLERANCES = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.2}
 _PROMPTS = (BLOCK_SIZE + 3, 5, 1)
+_CHUNK = MAX_DRAFTS + 4  # too long to be laid out as decodes
 _TABLES = [[3, 1], [0], [2]]
 _BLOCKS = 4
 _SAMPLED_ROWS = 5
@@ -51,10 +52,12 @@ def _check_decoder(backend: CudaBackend, shape: Architecture, dtype: torch.dtype
     assert backend.decoder is not None
     decoder, cache = backend.decoder, empty_cache(shape, _BLOCKS, backend.device.where, dtype)
     lengths = _PROMPTS[:sequences]
+    decodes = [range(length + 2, length + 3) for length in lengths[:-1]]
     steps = (
         ("prefill", [range(length) for length in lengths], False),
         ("decode", [range(length, length + 1) for length in lengths], False),
         ("decode as a CUDA graph", [range(length + 1, length + 2) for length in lengths], True),
+        ("a mixed step as a CUDA graph", [*decodes, range(lengths[-1] + 2, lengths[-1] + 2 + _CHUNK)], True),
     )
     for name, spans, backend.use_graphs in steps:
         batch = trial_batch(spans, _TABLES[:sequences], shape.vocab_size)
@@ -78,7 +81,7 @@ def _distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
 def _check_sampler(device: Device, vocab_size: int, dtype: torch.dtype) -> None:
     logits = (4 * torch.randn(_SAMPLED_ROWS, vocab_size, generator=torch.Generator().manual_seed(0))).to(dtype)
     on_device = logits.to(device.where)
-    sampler, inputs = Sampler(device, vocab_size, _SAMPLED_ROWS), Mirror(device, 4096)
+    sampler, inputs = Sampler(device, vocab_size, _SAMPLED_ROWS), Mirror(device, 2**16)
     for edited in (False, True):
         rows = trial_rows(_SAMPLED_ROWS, edited=edited)
         expected = Sampled.empty(rows, vocab_size)

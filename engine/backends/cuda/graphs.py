@@ -1,48 +1,47 @@
-"""Decode steps as CUDA graphs, one for each bucket of batch sizes."""
+"""Forward passes as CUDA graphs, one for each bucket."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
-from engine.backends.torch.device import Device
-
-LARGEST_BUCKET = 512  # a larger step takes so long that its launches no longer matter
-
-
-def bucket_sizes(max_batch_size: int) -> list[int]:
-    largest = min(max_batch_size, LARGEST_BUCKET)
-    return [size for size in (1, 2, 4, *range(8, 64, 8), *range(64, largest, 32)) if size < largest] + [largest]
+from engine.backends.cuda.buckets import Bucket
+from engine.backends.torch.device import CAPTURE_LOCK, Device
 
 
-class DecodeGraphs:
+class Graphs:
     """Without a GPU, a replay calls the captured function, which reads the same fixed buffers as a graph would."""
 
     def __init__(self, device: Device) -> None:
         self._stream = torch.cuda.Stream(device.where) if device.is_gpu else None
-        self._replays: dict[int, Callable[[], object]] = {}
+        self._replays: dict[Bucket, Callable[[], object]] = {}
+        self._have_run: set[Bucket] = set()
 
-    def capture(self, sizes: list[int], prepare: Callable[[int], Callable[[], object]]) -> None:
-        """`prepare(size)` fills the buffers with a harmless step, and returns the function that runs it."""
-        pool = None if self._stream is None else torch.cuda.graph_pool_handle()
-        for size in sorted(sizes, reverse=True):  # the smaller ones then fit in the memory of the largest
-            run = prepare(size)
-            if self._stream is None:
-                self._replays[size] = run
-                continue
-            graph = torch.cuda.CUDAGraph()
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                run()  # compiling a kernel and setting up cuBLAS cannot be captured
-                # Other threads of the application may go on using CUDA meanwhile.
-                with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
-                    run()
-            self._replays[size] = graph.replay
+    def __len__(self) -> int:
+        return len(self._replays)
 
-    def bucket_for(self, batch_size: int) -> int | None:
-        return min((size for size in self._replays if size >= batch_size), default=None)
+    def capture(self, buckets: Iterable[Bucket], prepare: Callable[[Bucket], Callable[[], object]]) -> None:
+        """`prepare` fills the buffers with a harmless step, and returns the function that runs it."""
+        if self._stream is None:
+            self._replays = {bucket: prepare(bucket) for bucket in buckets}
+            return
+        with CAPTURE_LOCK:
+            pool = torch.cuda.graph_pool_handle()
+            for bucket in buckets:
+                run, graph = prepare(bucket), torch.cuda.CUDAGraph()
+                self._stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(self._stream):
+                    # Compiling a kernel cannot be captured, nor can setting up cuBLAS, which each thread does anew.
+                    if bucket not in self._have_run or not self._replays:
+                        run()
+                        self._have_run.add(bucket)
+                    # Other threads of the application may go on using CUDA meanwhile.
+                    with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
+                        run()
+                self._replays[bucket] = graph.replay
 
-    def replay(self, bucket: int) -> None:
+    def replay(self, bucket: Bucket) -> None:
         self._replays[bucket]()
 
     def clear(self) -> None:
-        self._replays.clear()
+        with CAPTURE_LOCK:
+            self._replays.clear()

@@ -4,11 +4,13 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from engine.backends.protocol import BLOCK_SIZE, FROM_HOST, Batch
+from engine.backends.protocol import BLOCK_SIZE, DRAFTING_STEP_TOKENS, MAX_DRAFTS, Batch
 
 A = TypeVar("A")
 
-NO_BLOCK = -1
+NO_TABLE = -1
+TILE_FIELDS = 3  # its first token, how many it has, and where its sequence's table starts
+_NO_TILES = np.zeros(0, np.int32)
 
 
 class Layout(NamedTuple, Generic[A]):
@@ -17,7 +19,8 @@ class Layout(NamedTuple, Generic[A]):
     tokens: A
     sources: A  # the row that the last step sampled the token in, or FROM_HOST
     positions: A
-    token_blocks: A  # where each token's key and value go
+    token_tables: A  # where the table of each token's sequence starts in `blocks`, or NO_TABLE for padding
+    token_blocks: A
     decode_tiles: A
     prefill_tiles: A
     logit_rows: A
@@ -25,46 +28,37 @@ class Layout(NamedTuple, Generic[A]):
 
 
 def lay_out(batch: Batch, sources: np.ndarray, tile_tokens: int) -> Layout[np.ndarray]:
-    firsts, counts, tables = batch.token_starts[:-1], np.diff(batch.token_starts), batch.block_starts[:-1]
-    prefill_tiles = [
-        (firsts[i] + done, min(tile_tokens, counts[i] - done), tables[i])
-        for i in np.flatnonzero(counts > 1)
-        for done in reversed(range(0, counts[i], tile_tokens))  # the longest contexts start first
-    ]
+    """In a small step of short chunks, such as drafts, each token is a decode: only those split a long context."""
+    tokens, tables = len(batch.tokens), batch.block_starts[:-1]
+    token_tables, prefill_tiles = tables, _NO_TILES
+    decodes = np.arange(tokens)
+    if tokens > len(tables):
+        firsts = batch.token_starts[:-1]
+        counts = batch.token_starts[1:] - firsts
+        token_tables = tables.repeat(counts)
+        if tokens > DRAFTING_STEP_TOKENS or counts.max() > 1 + MAX_DRAFTS:
+            decodes, chunks = firsts[counts == 1], (counts > 1).nonzero()[0]
+            prefill_tiles = _prefill_tiles(firsts[chunks], counts[chunks], tables[chunks], tile_tokens)
+    decode_tiles = np.empty(TILE_FIELDS * len(decodes), np.int32)
+    decode_tiles[0::TILE_FIELDS] = decodes
+    decode_tiles[1::TILE_FIELDS] = 1
+    decode_tiles[2::TILE_FIELDS] = token_tables[decodes]
     return Layout(
         tokens=batch.tokens,
         sources=sources,
         positions=batch.positions,
-        token_blocks=batch.blocks[np.repeat(tables, counts) + batch.positions // BLOCK_SIZE],
-        decode_tiles=np.stack([firsts, counts, tables], 1)[counts == 1].ravel(),
-        prefill_tiles=np.array(prefill_tiles, np.int32).ravel(),
+        token_tables=token_tables,
+        token_blocks=batch.blocks[token_tables + batch.positions // BLOCK_SIZE],
+        decode_tiles=decode_tiles,
+        prefill_tiles=prefill_tiles,
         logit_rows=batch.logit_rows,
         blocks=batch.blocks,
     )
 
 
-def is_decode(layout: Layout[np.ndarray]) -> bool:
-    """Whether each sequence has one token, and needs its logits."""
-    return not len(layout.prefill_tiles) and len(layout.logit_rows) == len(layout.tokens)
-
-
-def padding(size: int) -> Layout[np.ndarray]:
-    """A decode step that reads and writes nothing in the cache."""
-    rows = np.arange(size, dtype=np.int32)
-    return Layout(
-        tokens=np.zeros(size, np.int32),
-        sources=np.full(size, FROM_HOST, np.int32),
-        positions=np.zeros(size, np.int32),
-        token_blocks=np.full(size, NO_BLOCK, np.int32),
-        decode_tiles=np.stack([rows, 0 * rows, 0 * rows], 1).ravel(),
-        prefill_tiles=np.zeros(0, np.int32),
-        logit_rows=rows,
-        blocks=np.zeros(1, np.int32),
-    )
-
-
-def pad(layout: Layout[np.ndarray], size: int) -> Layout[np.ndarray]:
-    padded = padding(size)
-    for target, source in zip(padded[:-1], layout[:-1], strict=True):
-        target[: len(source)] = source
-    return padded._replace(blocks=layout.blocks)
+def _prefill_tiles(firsts: np.ndarray, counts: np.ndarray, tables: np.ndarray, tile_tokens: int) -> np.ndarray:
+    tiles: list[int] = []
+    for first, count, table in zip(firsts.tolist(), counts.tolist(), tables.tolist(), strict=True):
+        for done in reversed(range(0, count, tile_tokens)):  # the longest contexts start first
+            tiles += (first + done, min(tile_tokens, count - done), table)
+    return np.array(tiles, np.int32)

@@ -1,12 +1,16 @@
 """The device that a backend's tensors live on: its memory, and what its errors mean."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 
 import torch
 
 from engine import host
 from engine.errors import EngineError, describe
+
+# A process captures one CUDA graph at a time, and must not free device memory meanwhile.
+CAPTURE_LOCK = threading.RLock()
 
 
 class DeviceLostError(EngineError):
@@ -28,7 +32,7 @@ class Device:
     def return_memory(self) -> None:
         """Hands the driver what torch has cached. Never raises, as it also runs after the GPU is lost."""
         if self.is_gpu:
-            with contextlib.suppress(RuntimeError), torch.cuda.device(self.where):
+            with CAPTURE_LOCK, contextlib.suppress(RuntimeError), torch.cuda.device(self.where):
                 self.synchronize()
                 torch.cuda.empty_cache()
 

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from engine.backends.protocol import DraftingBackend
+from engine.backends.protocol import MAX_DRAFTS, DraftingBackend
 from engine.errors import describe
 from engine.execution.speculation.guesses import AcceptanceRates, Guess, Kind, Lookup, forced_guess
 from engine.execution.step_cost import StepCost
@@ -19,7 +19,6 @@ from engine.scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-MAX_DRAFTS = 16
 # Prices are in tokens: those that the same time would give otherwise, which is this many times plain decoding's.
 SPEED_UP = 1.4
 FIXED_ROW_PRICE, FIXED_MODEL_PRICE = 0.1, 0.3  # where the user chose the drafter, load and timing have no say

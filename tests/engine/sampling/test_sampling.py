@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from engine import SamplingParams, StepError
-from engine.sampling.draws import uniform_draw
+from engine.sampling.draws import draw_key, uniform_draws
 from tests.checkpoints import load_reference, reference_greedy, reference_log_probs
 from tests.engine.support import PROMPT, greedy
 
@@ -106,7 +106,9 @@ def test_frequencies_match_the_exact_distribution(build, reference, options, war
 
 
 def test_draws_are_uniform_and_independent_across_seeds_and_positions():
-    draws = np.array([[uniform_draw(seed, position) for position in range(150)] for seed in range(-75, 75)])
+    keys = np.array([draw_key(seed) for seed in range(-75, 75)], np.uint64)
+    draws = uniform_draws(keys[:, None], np.arange(150, dtype=np.int32))
+    assert draws[[0, 82], [0, 149]].tolist() == [0.19343213449850738, 0.051023205801597804]  # a seed's answer must never change
     assert len(np.unique(draws)) == draws.size
     assert stats.kstest(draws.ravel(), "uniform").pvalue > 1e-3
     for first, second in [(draws[1:], draws[:-1]), (draws[:, 1:], draws[:, :-1])]:
