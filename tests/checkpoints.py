@@ -41,16 +41,19 @@ def save_tiny(folder, family="llama", *, tokenizer=None, dtype=torch.float32, sh
     return str(folder)
 
 
-def save_adapter(base, folder, **settings):
+def save_adapter(base, folder, *, vocab_size=None, save_embedding_layers=False, **settings):
     """Returns the adapted model, not merged."""
     import peft
 
-    adapted = peft.get_peft_model(load_reference(base), peft.LoraConfig(r=4, lora_alpha=12, **settings))
+    model = load_reference(base)
+    if vocab_size is not None:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=12, **settings))
     with torch.no_grad():
         for parameter in adapted.parameters():
             if parameter.requires_grad:
                 parameter += 0.05 * torch.randn_like(parameter)
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    adapted.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return adapted.eval()
 
 

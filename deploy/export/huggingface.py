@@ -31,7 +31,10 @@ def write_huggingface(model: ModelSource, folder: Path, *, progress: bool = True
     options = EngineConfig(**loading)
     checkpoint, trust_remote_code = Checkpoint(model, options), options.trust_remote_code
     pretrained = as_transformers(checkpoint.load_tokenizer())
-    copy.deepcopy(checkpoint.config).save_pretrained(folder)
+    config = copy.deepcopy(checkpoint.config)
+    if checkpoint.adapter is not None and checkpoint.adapter.changes_tables:  # both are written, and may differ
+        config.tie_word_embeddings = False
+    config.save_pretrained(folder)
     _copy_other_files(checkpoint, folder, trust_remote_code)
     if pretrained is not None:
         _write_tokenizer(pretrained, folder, trust_remote_code)

@@ -35,14 +35,16 @@ class Checkpoint:
         if options.revision and not paths and (not isinstance(model, str | os.PathLike) or is_local(os.fspath(model))):
             source = os.fspath(model) if isinstance(model, str | os.PathLike) else "a model that is already loaded"
             raise ValueError(f"revision cannot apply to {source}: it chooses among the versions of a hub id")
-        self.adapter = None if options.adapter is None else Adapter(self._locate(options.adapter, ADAPTER_WEIGHTS))
+        self.adapter: Adapter | None = None
+        if options.adapter is not None:
+            self.adapter = Adapter(self._locate(options.adapter, ADAPTER_WEIGHTS), options.dtype)
         if isinstance(model, str | os.PathLike):
             self.name, self.reader = os.fspath(model), self._open(os.fspath(model), options.revision)
         else:
             self.name, self.reader = type(model).__name__, MemoryReader(model, options.trust_remote_code)
-        self.tensors = self.reader.tensors
         plain = self.reader.plain_config if isinstance(self.reader, FolderReader) else None
-        if options.rope_scaling is not None or dynamic_ropes(plain, options.max_seq_len):
+        may_add_tokens = self.adapter is not None and self.adapter.changes_tables
+        if may_add_tokens or options.rope_scaling is not None or dynamic_ropes(plain, options.max_seq_len):
             plain = None
         # These two have the values of `config` that the engine reads, if possible without importing transformers.
         self.model_config = plain or self.config
@@ -50,12 +52,18 @@ class Checkpoint:
         self.text_config = plain or self.config.get_text_config(decoder=True)
         with reading(f"the configuration of {self.name}"):
             self.vocab_size: int = self.text_config.vocab_size
+        self.tensors = self.reader.tensors
+        if self.adapter is not None:
+            is_tied = getattr(self.model_config, "tie_word_embeddings", False)
+            self.tensors = self.adapter.apply(self.tensors, self.vocab_size, is_tied)
 
     @cached_property
     def config(self) -> Any:
-        """Of transformers, with the RoPE scaling that the options ask for."""
+        """Of transformers, with the adapter's vocabulary and the RoPE scaling that the options ask for."""
         config, scaling = copy.deepcopy(self.reader.config), self._options.rope_scaling
         text = config.get_text_config(decoder=True)
+        if self.adapter is not None and self.adapter.changes_tables:
+            text.vocab_size = self.adapter.vocab_size(text.vocab_size)
         if self.reader.has_own_code:
             if scaling is not None:
                 raise ValueError("rope_scaling cannot apply to a model with its own code; edit its config.json")
@@ -132,7 +140,7 @@ class Checkpoint:
             )
         if self.adapter is not None:
             raise ModelLoadError(f"{name} is itself an adapter, and only one adapter can be merged")
-        self.adapter = Adapter(folder)
+        self.adapter = Adapter(folder, self._options.dtype)
         base = self.adapter.settings.get("base_model_name_or_path")
         if not base or not isinstance(base, str):
             raise ModelLoadError(f"the adapter {name} names no base model; load that, and give this as adapter")

@@ -1,6 +1,7 @@
 """Makes our own copy of a checkpoint's transformers model, with the adapter merged."""
 
 import copy
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +46,7 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
     settings: dict[str, Any] = {"device_map": None if device.type == "cpu" else {"": device}, "dtype": dtype}
     settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that they can be named below
     settings["generation_config"] = transformers.GenerationConfig()  # the checkpoint's has been read already
-    config, folder, tensors = _config(checkpoint, options), _folder_needed(checkpoint), checkpoint.tensors
+    config, folder, tensors = _config(checkpoint, options), _folder_needed(checkpoint), checkpoint.reader.tensors
     # Its threads would read far ahead of the joining of experts, which takes half as much memory again.
     os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     with reading(checkpoint.name):
@@ -102,6 +103,7 @@ def _model_class(checkpoint: Checkpoint, folder: Path | None) -> Any:
 def _config(checkpoint: Checkpoint, options: EngineConfig) -> Any:
     config = copy.deepcopy(checkpoint.config)
     text = config.get_text_config(decoder=True)
+    text.vocab_size = checkpoint.reader.config.get_text_config(decoder=True).vocab_size  # before an adapter's tokens
     # LongRoPE picks its frequencies by the longest sequence of the batch. One set must serve all, or answers
     # would depend on load, and cached keys would go stale.
     if (start := long_rope_start(text)) and (options.max_seq_len or 0) > start:
@@ -113,12 +115,23 @@ def _config(checkpoint: Checkpoint, options: EngineConfig) -> Any:
 def _merged(module: Any, adapter: Adapter, vocab_size: int) -> Any:
     import peft
 
+    if vocab_size != (stated := module.config.get_text_config(decoder=True).vocab_size):
+        module.resize_token_embeddings(vocab_size, mean_resizing=False)
+        for table in (module.get_input_embeddings(), module.get_output_embeddings()):
+            table.weight.data[stated:] = math.nan
     embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
     settings = peft.LoraConfig.from_peft_type(**adapter.settings | {"inference_mode": True, "task_type": None})
     adapted = peft.PeftModel(module, settings)
     report = adapted.load_adapter(str(adapter.folder), "default", torch_device=str(module.device))
-    if mismatched := [*report.missing_keys, *report.unexpected_keys]:
+    # PEFT saves a resized module in `modules_to_save` a second time, under a name that it does not read.
+    unexpected = [name for name in report.unexpected_keys if ".modules_to_save." not in name]
+    if mismatched := [*report.missing_keys, *unexpected]:
         raise ModelLoadError(f"the adapter {adapter.folder} does not fit this model: see the tensor {mismatched[0]}")
+    if vocab_size > stated:
+        with torch.no_grad():
+            rows = module.get_input_embeddings()(torch.arange(vocab_size, device=module.device))
+            adapter.require_all_tokens("the embedding", rows)
+            adapter.require_all_tokens("the head", module.get_output_embeddings()(rows[:1]).T)
     expected = own_logits(Model(module), vocab_size)
     is_wrapped = module.get_input_embeddings() is not embedding or module.get_output_embeddings() is not head
     if is_wrapped and head.weight is embedding.weight:  # merging into one must not change the other

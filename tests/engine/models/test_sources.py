@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from deploy.export import export
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
 from engine.config import EngineConfig
 from engine.execution.loading import load_preparer
@@ -34,8 +35,12 @@ def backend_that_matches(reference, model, **options):
         ("llama", {"use_rslora": True, "layers_to_transform": [1]}, "cpu"),
         ("llama", {"use_dora": True}, "transformers"),
         ("llama", {"alpha_pattern": {"q_proj": 40}}, "transformers"),
-        ("llama", {"target_modules": ["q_proj", "lm_head"]}, "transformers"),
-        ("llama", {"modules_to_save": ["lm_head"]}, "transformers"),
+        ("llama", {"target_modules": ["q_proj", "lm_head"]}, "cpu"),
+        ("llama", {"modules_to_save": ["lm_head"]}, "cpu"),
+        ("llama", {"modules_to_save": ["embed_tokens", "norm"]}, "cpu"),
+        ("llama", {"target_modules": ["embed_tokens"]}, "cpu"),
+        ("llama", {"trainable_token_indices": {"embed_tokens": [3, 9], "lm_head": [5]}}, "cpu"),
+        ("qwen2", {"bias": "all"}, "cpu"),
         ("gpt2", {"fan_in_fan_out": True}, "transformers"),
     ],
 )
@@ -43,6 +48,55 @@ def test_an_adapter_is_merged(family, settings, backend, tmp_path):
     base = save_tiny(tmp_path / "base", family, tie_word_embeddings=True)
     adapted = save_adapter(base, tmp_path / "adapter", **settings)
     assert backend_that_matches(adapted, base, adapter=tmp_path / "adapter") == backend
+
+
+ADDED, DORA = [515, 516, 517], {"use_dora": True}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("family", "is_tied", "settings", "backend"),
+    [
+        ("llama", True, {}, "cpu"),
+        ("llama", False, {"modules_to_save": ["embed_tokens", "lm_head"]}, "cpu"),
+        ("llama", True, {"modules_to_save": ["embed_tokens"]}, "cpu"),
+        ("llama", True, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, "cpu"),
+        ("llama", True, {"target_modules": ["embed_tokens"]}, "cpu"),
+        ("llama", True, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, "cpu"),
+        ("llama", False, {"target_modules": ["embed_tokens", "lm_head"]}, "cpu"),
+        ("llama", False, {"trainable_token_indices": ADDED}, "cpu"),
+        ("llama", True, {"trainable_token_indices": ADDED, "save_embedding_layers": False}, "cpu"),
+        ("llama", True, {"trainable_token_indices": ADDED, "save_embedding_layers": False, **DORA}, "transformers"),
+        ("llama", False, {"modules_to_save": ["embed_tokens", "lm_head"], **DORA}, "transformers"),
+        ("gpt2", True, {"fan_in_fan_out": True}, "transformers"),
+    ],
+)
+def test_an_adapter_can_add_tokens(family, is_tied, settings, backend, tmp_path):
+    base = save_tiny(tmp_path / "base", family, tie_word_embeddings=is_tied)
+    adapted = save_adapter(base, tmp_path / "adapter", vocab_size=518, **{"save_embedding_layers": True} | settings)
+    prompt = [5, *ADDED, 9]
+    with DynamicInferenceEngine.from_pretrained(tmp_path / "adapter", num_threads=1) as engine:
+        assert engine.stats().backend == backend
+        assert_matches(results := engine.generate([prompt], SCORED), adapted)
+    assert_matches(results, load_reference(export(tmp_path / "adapter", tmp_path / "merged", progress=False)))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("backend", ["cpu", "transformers"])
+def test_added_tokens_without_rows_in_the_head_are_refused(tiny_ids_model, tmp_path, backend):
+    save_adapter(tiny_ids_model, tmp_path, vocab_size=518, trainable_token_indices=ADDED)
+    with pytest.raises(ModelLoadError, match=r"adds the token 515, but has no row for it in .*head"):
+        DynamicInferenceEngine.from_pretrained(tmp_path, backend=backend)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_is_merged_in_the_engines_dtype(tmp_path):
+    base = save_tiny(tmp_path / "base", dtype=torch.bfloat16)
+    adapted = save_adapter(base, tmp_path / "adapter", target_modules="all-linear", modules_to_save=["embed_tokens"])
+    for backend in ("cpu", "torch", "transformers"):
+        assert backend_that_matches(adapted, tmp_path / "adapter", dtype="float32", backend=backend) == backend
+    with DynamicInferenceEngine.from_pretrained(tmp_path / "adapter") as engine:
+        assert "bfloat16" in engine.description
 
 
 @pytest.mark.parametrize(
