@@ -22,16 +22,21 @@ LLAMA_1B = ModelShape(layers=16, hidden=2048, intermediate=8192, heads=32, kv_he
 RANDOM_MODELS = {
     "1b": LLAMA_1B,
     "8b": ModelShape(layers=32, hidden=4096, intermediate=14336, heads=32, kv_heads=8, vocabulary=128256, tied=False),
+    "gemma-1b": ModelShape(26, 1152, 6912, 4, 1, 262144, family="gemma3_text", head_size=256, window=512),
+    "moe-1b": ModelShape(
+        24, 1024, 512, 16, 8, 49152, family="qwen3_moe", head_size=64, experts=32, experts_per_token=8
+    ),
     "tiny": ModelShape(layers=2, hidden=64, intermediate=128, heads=2, kv_heads=1, vocabulary=512, tied=False),
 }
 MODELS = ("135m", "360m", "1b")  # those that run on a CPU by default
+KEPT_MODELS = (*MODELS, "gemma-1b", "moe-1b")  # for the peers on a CPU
 CHAT_MODELS = ("135m", "360m")  # the others cannot answer a message
 
 
 @contextmanager
 def open_model(model: str, device: str) -> Iterator[Path]:
     """Random weights that no CPU peer needs are temporary, and have no tokenizer, so they need no network."""
-    if model in HUB_MODELS or (model in MODELS and device == "cpu"):
+    if model in HUB_MODELS or (model in KEPT_MODELS and device == "cpu"):
         yield model_folder(model)
         return
     from benchmarks.models.random_checkpoint import write_random_checkpoint

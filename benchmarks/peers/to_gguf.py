@@ -1,7 +1,8 @@
-"""Writes a Llama checkpoint as GGUF: f16, bf16, q8_0, q4_0 or q4_k_m."""
+"""Writes a Llama, Gemma 3 or Qwen3-MoE checkpoint as GGUF: f16, bf16, q8_0, q4_0 or q4_k_m."""
 
 import ctypes
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -12,30 +13,37 @@ import llama_cpp
 import numpy as np
 from safetensors import deserialize
 
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+}
+
 
 def write_16_bit(source: Path, destination: Path, weight_format: str) -> None:
     config = json.loads((source / "config.json").read_text())
-    if config["model_type"] != "llama" or config.get("rope_scaling"):
-        raise ValueError(f"{source} is not a Llama checkpoint with plain RoPE")
-    writer = gguf.GGUFWriter(destination, "llama")
+    family = config["model_type"]
+    if family not in ARCHITECTURES or config.get("rope_scaling"):
+        raise ValueError(f"{source} is not a checkpoint of {', '.join(ARCHITECTURES)} with plain RoPE")
+    writer = gguf.GGUFWriter(destination, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[family]])
     _describe(writer, config)
     _add_vocabulary(writer, config, json.loads((source / "tokenizer.json").read_text()))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(ARCHITECTURES[family], config["num_hidden_layers"])
     head_size = config["hidden_size"] // config["num_attention_heads"]
 
-    for name, tensor in sorted(deserialize((source / "model.safetensors").read_bytes())):
-        if tensor["dtype"] != "BF16":
-            raise ValueError(f"{name} is {tensor['dtype']}, not BF16")
-        bits = np.frombuffer(tensor["data"], np.uint16).reshape(tensor["shape"])
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
+    for name, bits in _read_tensors(source / "model.safetensors").items():
+        if family == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers rotates the two halves of a head; llama.cpp rotates neighbouring pairs.
             bits = bits.reshape(-1, 2, head_size // 2, bits.shape[1]).swapaxes(1, 2).reshape(bits.shape)
-        gguf_name = names.get_name(name, try_suffixes=(".weight",))
-        if bits.ndim == 2 and weight_format == "bf16":
+        gguf_name = str(names.get_name(name, try_suffixes=(".weight",)))
+        is_matrix = bits.ndim > 1 and not name.endswith("mlp.gate.weight")  # llama.cpp keeps routers in float32
+        if is_matrix and weight_format == "bf16":
             writer.add_tensor(gguf_name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
         else:
             values = (bits.astype(np.uint32) << 16).view(np.float32)
-            writer.add_tensor(gguf_name, values.astype(np.float16) if bits.ndim == 2 else values)
+            if family == "gemma3_text" and name.endswith("norm.weight"):
+                values += 1
+            writer.add_tensor(gguf_name, values.astype(np.float16) if is_matrix else values)
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -43,16 +51,37 @@ def write_16_bit(source: Path, destination: Path, weight_format: str) -> None:
     writer.close()
 
 
+def _read_tensors(path: Path) -> dict[str, np.ndarray]:
+    """As the bits of bfloat16 numbers, with each layer's experts stacked."""
+    parts: dict[str, dict[int, np.ndarray]] = {}
+    for name, tensor in sorted(deserialize(path.read_bytes())):
+        if tensor["dtype"] != "BF16":
+            raise ValueError(f"{name} is {tensor['dtype']}, not BF16")
+        expert = re.search(r"(?<=experts\.)(\d+)\.", name)
+        own = parts.setdefault(re.sub(r"(?<=experts\.)\d+\.", "", name), {})
+        own[int(expert[1]) if expert else 0] = np.frombuffer(tensor["data"], np.uint16).reshape(tensor["shape"])
+    return {name: np.stack([own[i] for i in sorted(own)]) if len(own) > 1 else own[0] for name, own in parts.items()}
+
+
 def _describe(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_feed_forward_length(config.get("moe_intermediate_size") or config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
+    if config["model_type"] != "llama":
+        writer.add_key_length(config["head_dim"])
+        writer.add_value_length(config["head_dim"])
+    if config["model_type"] == "gemma3_text":
+        writer.add_sliding_window(config["sliding_window"])
+    if config["model_type"] == "qwen3_moe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, config: dict[str, Any], tokenizer: dict[str, Any]) -> None:

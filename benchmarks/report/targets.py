@@ -22,6 +22,7 @@ from benchmarks.workloads import WORKLOAD_NAMES
 # The ratios are set for these models; on a larger one a lead is enough.
 REFERENCE_MODELS = ("135m", "360m")
 OVER_BEST_PEER = {"single": 1.3, "batch": 1.5, "mixed": 1.5, "long": 1.3}  # of all but ik_llama.cpp
+OVER_BEST_PEER_BY_MODEL = {"gemma-1b": 1.3, "moe-1b": 1.3}
 CHAT_OVER_BEST_PEER = 1.5
 AUTO_OVER_OFF = {"chat": 1.3, "edit": 1.7, "chat-sampled": 1.15}
 AUTO_OVER_OFF_ELSEWHERE = 0.97
@@ -91,7 +92,10 @@ def _against_peers(results: Results, model: str) -> Iterator[Verdict | None]:
     def compare(name: str, ours: Series | None, peer: Series | None, needed: float) -> Verdict | None:
         if not (ours and peer):
             return None
-        needed, remark = needed if model in REFERENCE_MODELS else 1.0, f" {peer.engine}"
+        needed, remark = (
+            needed if model in REFERENCE_MODELS else OVER_BEST_PEER_BY_MODEL.get(model, 1.0),
+            f" {peer.engine}",
+        )
         if ours.engine != OURS:
             return _ratio(name, ours, peer, needed, remark)
         fastest = best_peer(results.measured(model, ours.workload), bits=16) or peer
