@@ -56,17 +56,18 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
             return CpuBackend(shape, dtype, config.quantization, config.num_threads)
     if config.backend == "cpu":
         raise ValueError(f"backend 'cpu' cannot run on device {device}")
-    if config.quantization:
-        raise ValueError(f"quantization {config.quantization!r} needs the cpu backend")
+    if config.quantization and (config.quantization == "w8a8" or not prefers_cuda):
+        able = "cpu" if config.quantization == "w8a8" else "cpu or cuda"
+        raise ValueError(f"quantization {config.quantization!r} needs the {able} backend")
     if prefers_cuda:
         try:
             limits = step_limits(config, config.max_seq_len or weights.max_positions)
-            return _start_cuda(weights, device, dtype, limits)
+            return _start_cuda(weights, device, dtype, limits, config.quantization)
         except (ModelLoadError, DeviceLostError, MemoryError):
             raise  # the torch backend would fare no better
         except Exception as error:
             fallback_reason = f"the cuda backend failed its first-start check ({describe(error)})"
-            if config.backend == "cuda":
+            if config.backend == "cuda" or config.quantization:
                 raise ModelLoadError(fallback_reason) from error
             # As text: a log record that kept the traceback would keep the weights on the GPU.
             details = traceback.format_exc()
@@ -90,7 +91,9 @@ def _prefers_cuda(device: torch.device, config: EngineConfig) -> bool:
     return config.backend == "cuda" or (config.backend == "auto" and device.type == "cuda")
 
 
-def _start_cuda(weights: DecoderWeights, device: torch.device, dtype: str, limits: StepLimits) -> Backend:
+def _start_cuda(
+    weights: DecoderWeights, device: torch.device, dtype: str, limits: StepLimits, quantization: str | None
+) -> Backend:
     import triton
 
     if device.type != "cuda" and not triton.knobs.runtime.interpret:
@@ -98,12 +101,12 @@ def _start_cuda(weights: DecoderWeights, device: torch.device, dtype: str, limit
 
     from engine.backends.cuda.first_start import start_checked
 
-    return start_checked(weights, device, dtype, limits)
+    return start_checked(weights, device, dtype, limits, quantization)
 
 
 def choose_device(config: EngineConfig) -> torch.device:
     if config.device == "auto":
-        wants_cpu = config.backend == "cpu" or config.quantization is not None
+        wants_cpu = config.backend == "cpu" or (config.quantization is not None and config.backend != "cuda")
         return torch.device("cuda" if not wants_cpu and torch.cuda.is_available() else "cpu")
     try:
         device = torch.device(config.device)

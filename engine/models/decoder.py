@@ -1,26 +1,16 @@
-"""Our decoder in Python. The torch and cuda backends each supply the operations between its matrix products."""
+"""Our decoder in Python. The torch and cuda backends each supply its operations, and hold its matrices their way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from engine.models.architecture import DenseMlp, Experts, QkNorm
-from engine.models.linear import Linear
-from engine.models.weights import DecoderWeights, Mlp
-
-Product = Callable[[Tensor], Tensor]
-
-
-class Stack(NamedTuple):
-    """One matrix of each expert."""
-
-    weight: Tensor  # [experts, outputs, inputs]
-    bias: Tensor | None
+from engine.models.architecture import Experts, QkNorm
+from engine.models.matrices import Matrices, Matrix
+from engine.models.weights import DecoderWeights
 
 
 class Operations(Protocol):
@@ -31,127 +21,115 @@ class Operations(Protocol):
 
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor: ...
 
-    def add_and_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
-        """Adds `update` to `residual` in place, and returns the norm of the sum."""
+    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
-    def attend(
-        self, index: int, qkv: Tensor, query_norm: Tensor | None, key_norm: Tensor | None, sinks: Tensor | None
+    def add_and_norm(
+        self, residual: Tensor, update: Tensor | None, update_norm: Tensor | None, norm: Tensor | None
     ) -> Tensor:
-        """Caches layer `index`'s keys and values, and attends as that layer's `Attention` says. Norms are per head."""
+        """Adds `update` to `residual` in place, after its norm and the residual scale. Returns the sum's norm."""
+
+    def mean_squares(self, qkv: Tensor) -> Tensor:
+        """[tokens, 2] in float32: of each token's queries, and of its keys."""
+
+    def attend(self, index: int, qkv: Tensor, vectors: dict[str, Tensor], mean_squares: Tensor | None) -> Tensor:
+        """Caches layer `index`'s keys and values, and attends as that layer's `Attention` says.
+
+        `vectors` has any "query_norm", "key_norm" and "sinks". Norms of whole projections come with `mean_squares`.
+        """
 
     def activate(self, gate_and_up: Tensor) -> Tensor: ...
 
-    def mix_experts(self, experts: Experts, x: Tensor, logits: Tensor, gate_up: Stack, down: Stack) -> Tensor:
-        """The weighted sum of the experts that the router's `logits` pick for each row, without the shared one."""
+    def mix_experts(
+        self, experts: Experts, x: Tensor, rows: slice, logits: Tensor, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        """For some rows of the step, the weighted sum of the experts that `logits` pick, without the shared one."""
 
 
 class _Layer(NamedTuple):
     vectors: dict[str, Tensor]
-    products: dict[str, Product]  # "gate_up" and "down" are a dense MLP's, or a shared expert's
-    stacks: list[Stack]  # the experts' gate_up and down
+    matrices: dict[str, Matrix]  # "gate_up" and "down" are a dense MLP's, or a shared expert's
+    experts: Sequence[Matrix]  # their gate_up and down
+
+
+class _Residual:
+    """The residual stream, in pieces of rows. While the shards sum one piece's update, they work on another piece."""
+
+    def __init__(self, operations: Operations, stream: Tensor, pieces: list[slice]) -> None:
+        self._operations, self._pieces = operations, [stream[rows] for rows in pieces]
+        self._updates: Sequence[Callable[[], Tensor | None]] = [lambda: None] * len(pieces)
+        self._update_norm: Tensor | None = None
+
+    def add(self, updates: Sequence[Callable[[], Tensor]], norm: Tensor | None) -> None:
+        self._updates, self._update_norm = updates, norm
+
+    def normed(self, norm: Tensor | None) -> Iterator[Tensor]:
+        """Waits for a piece's update only when that piece is taken."""
+        for piece, update in zip(self._pieces, self._updates, strict=True):
+            yield self._operations.add_and_norm(piece, update(), self._update_norm, norm)
 
 
 class Decoder:
     """Nothing here reads a tensor's values on the host, so a CUDA graph can record it."""
 
-    def __init__(self, weights: DecoderWeights, device: torch.device, dtype: torch.dtype) -> None:
-        self._shard, self._device, self._dtype = weights.shard, device, dtype
-        self._shape = weights.shard.narrow(weights.architecture)
-        self._embedding = self._place(weights.embedding().widened().weight)
-        self._head = self._embedding if weights.architecture.tied_head else self._place(weights.head().widened().weight)
-        self._final_norm = weights.final_norm().to(device)
-        self._layers = [self._load_layer(weights, index) for index in range(len(self._shape.layers))]
+    def __init__(self, weights: DecoderWeights, matrices: Matrices) -> None:
+        self._shard, self._shape = weights.shard, weights.shard.narrow(weights.architecture)
+        self._embedding = matrices.table(weights.embedding())
+        self._head = self._embedding if weights.architecture.tied_head else matrices.table(weights.head())
+        self._final_norm = weights.final_norm().to(matrices.device)
+        self._layers = [self._load_layer(weights, index, matrices) for index in range(len(self._shape.layers))]
 
     def forward(self, operations: Operations) -> Tensor:
         """The final hidden state of the rows that need logits."""
-        residual = self._shard.embed(partial(operations.embed, self._embedding), operations.tokens)
+        embedded = self._shard.embed(partial(operations.embed, self._embedding), operations.tokens)
         if self._shape.embedding_scale != 1:
-            residual *= self._shape.embedding_scale
-        update = None
-        for index, layer in enumerate(self._layers):
-            for part, name in ((self._attention, "attention"), (self._mlp, "mlp")):
-                if self._shape.pre_norm:
-                    x = operations.add_and_norm(residual, update, layer.vectors[f"{name}_norm"])
-                else:
-                    x = residual if update is None else residual.add_(update)
-                update = self._shard.sum(part(operations, index, x))
-                if self._shape.post_norm:
-                    update = operations.add_and_norm(update, None, layer.vectors[f"{name}_post_norm"])
-                if self._shape.residual_scale != 1:
-                    update *= self._shape.residual_scale
-        return operations.add_and_norm(residual, update, self._final_norm).index_select(0, operations.logit_rows)
+            embedded *= self._shape.embedding_scale
+        pieces = self._shard.pieces(len(embedded))
+        residual, start_sum = _Residual(operations, embedded, pieces), partial(self._shard.start_sum, len(pieces) > 1)
+        for index, (vectors, matrices, _) in enumerate(self._layers):
+            inputs = residual.normed(vectors.get("attention_norm"))
+            mixed = self._attend(operations, index, _joined([operations.multiply(x, matrices["qkv"]) for x in inputs]))
+            updates = [start_sum(operations.multiply(mixed[rows], matrices["output"])) for rows in pieces]
+            residual.add(updates, vectors.get("attention_post_norm"))
+
+            inputs = residual.normed(vectors.get("mlp_norm"))
+            updates = [start_sum(self._mlp(operations, index, *piece)) for piece in zip(inputs, pieces, strict=True)]
+            residual.add(updates, vectors.get("mlp_post_norm"))
+        return _joined(list(residual.normed(self._final_norm))).index_select(0, operations.logit_rows)
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         logits, cap = self._shard.logits(hidden, self._head, out), self._shape.logit_soft_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def _attention(self, operations: Operations, index: int, x: Tensor) -> Tensor:
-        vectors, products, _ = self._layers[index]
-        qkv, query_norm, key_norm = products["qkv"](x), vectors.get("query_norm"), vectors.get("key_norm")
-        if self._shape.layers[index].attention.qk_norm is QkNorm.PROJECTION:
-            self._norm_projections(qkv, vectors["query_norm"], vectors["key_norm"])
-            query_norm = key_norm = None
-        return products["output"](operations.attend(index, qkv, query_norm, key_norm, vectors.get("sinks")))
+    def _attend(self, operations: Operations, index: int, qkv: Tensor) -> Tensor:
+        mean_squares = None
+        if self._shape.layers[index].attention.qk_norm is QkNorm.PROJECTION:  # which spans the heads of every shard
+            mean_squares = self._shard.mean(operations.mean_squares(qkv))
+        return operations.attend(index, qkv, self._layers[index].vectors, mean_squares)
 
-    def _norm_projections(self, qkv: Tensor, query_norm: Tensor, key_norm: Tensor) -> None:
-        """In place. These norms span the heads of every shard."""
-        queries, keys, _ = qkv.split([len(query_norm), len(key_norm), len(key_norm)], 1)
-        squares = torch.stack([part.float().square().mean(1, keepdim=True) for part in (queries, keys)])
-        scales = (self._shard.mean(squares) + self._shape.norm_epsilon).rsqrt()
-        queries *= scales[0] * query_norm
-        keys *= scales[1] * key_norm
+    def _mlp(self, operations: Operations, index: int, x: Tensor, rows: slice) -> Tensor:
+        mlp, (_, matrices, experts) = self._shape.layers[index].mlp, self._layers[index]
 
-    def _mlp(self, operations: Operations, index: int, x: Tensor) -> Tensor:
-        mlp, (_, products, stacks) = self._shape.layers[index].mlp, self._layers[index]
-        if isinstance(mlp, DenseMlp):
-            return products["down"](operations.activate(products["gate_up"](x)))
-        logits = products["router"](x)
-        mixed = operations.mix_experts(mlp, x, logits[:, : mlp.count], *stacks)
-        if mlp.shared_size:
-            mixed += logits[:, mlp.count :].sigmoid() * products["down"](operations.activate(products["gate_up"](x)))
-        return mixed
+        def dense() -> Tensor:
+            gated = operations.activate(operations.multiply(x, matrices["gate_up"]))
+            return operations.multiply(gated, matrices["down"])
 
-    def _load_layer(self, weights: DecoderWeights, index: int) -> _Layer:
+        if not isinstance(mlp, Experts):
+            return dense()
+        logits = operations.multiply(x, matrices["router"])
+        mixed = operations.mix_experts(mlp, x, rows, logits, *experts)
+        return mixed.addcmul_(logits[:, mlp.count :].sigmoid(), dense()) if mlp.shared_size else mixed
+
+    def _load_layer(self, weights: DecoderWeights, index: int, matrices: Matrices) -> _Layer:
         mlp, (vectors, linears, mlps) = self._shape.layers[index].mlp, weights.layer(index)
-        stacks = self._stacks(islice(mlps, mlp.count), mlp.count) if isinstance(mlp, Experts) else []
+        experts = matrices.experts(islice(mlps, mlp.count), mlp.count) if isinstance(mlp, Experts) else []
         for dense in mlps:
             linears |= dense._asdict()
         return _Layer(
-            {role: vector.to(self._device, copy=True) for role, vector in vectors.items()},
-            {role: self._product(parts) for role, parts in linears.items()},
-            stacks,
+            {role: vector.to(matrices.device, copy=True) for role, vector in vectors.items()},
+            {role: matrices.dense(role, parts) for role, parts in linears.items()},
+            experts,
         )
 
-    def _product(self, parts: list[Linear]) -> Product:
-        """Parts that share an input become one matrix."""
-        parts = [part.widened() for part in parts]
-        bias = None if (joined := _joined_bias(parts)) is None else self._place(joined)
-        return partial(functional.linear, weight=self._place(*(part.weight for part in parts)), bias=bias)
 
-    def _stacks(self, mlps: Iterable[Mlp], count: int) -> list[Stack]:
-        stacks: list[Stack] = []
-        for expert, mlp in enumerate(mlps):
-            for role, stored in enumerate(mlp):
-                parts = [part.widened() for part in stored]
-                weight, bias = torch.cat([part.weight for part in parts]), _joined_bias(parts)
-                if expert == 0:
-                    empty = partial(torch.empty, count, dtype=self._dtype, device=self._device)
-                    stacks.append(Stack(empty(*weight.shape), None if bias is None else empty(len(bias))))
-                stacks[role].weight[expert] = weight
-                if (biases := stacks[role].bias) is not None:
-                    biases[expert] = 0 if bias is None else bias
-        return stacks
-
-    def _place(self, *parts: Tensor) -> Tensor:
-        """Copies straight into place: temporaries on the device would leave holes between the weights."""
-        sizes = [len(part) for part in parts]
-        joined = torch.empty(sum(sizes), *parts[0].shape[1:], dtype=self._dtype, device=self._device)
-        for target, part in zip(joined.split(sizes), parts, strict=True):
-            target.copy_(part)
-        return joined
-
-
-def _joined_bias(parts: list[Linear]) -> Tensor | None:
-    if all(part.bias is None for part in parts):
-        return None
-    return torch.cat([torch.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts])
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

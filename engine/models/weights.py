@@ -59,9 +59,13 @@ class Shard:
         """`look_up` takes row numbers in this shard's own embedding."""
         return look_up(tokens)
 
-    def sum(self, partial: torch.Tensor) -> torch.Tensor:
-        """Completes a projection whose inputs are divided among the shards."""
-        return partial
+    def pieces(self, rows: int) -> list[slice]:
+        """The runs of a step's rows that take turns, so that one's sum overlaps with another's products."""
+        return [slice(rows)]
+
+    def start_sum(self, overlapped: bool, partial: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Completes a projection whose inputs are divided among the shards. The returned function waits for that."""
+        return lambda: partial
 
     def mean(self, own: torch.Tensor) -> torch.Tensor:
         """Over the shards."""

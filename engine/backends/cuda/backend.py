@@ -9,6 +9,7 @@ import torch
 from engine.backends.cuda.buckets import Bucket, Buckets
 from engine.backends.cuda.graphs import Graphs
 from engine.backends.cuda.layout import Layout, lay_out
+from engine.backends.cuda.matrices import CudaMatrices
 from engine.backends.cuda.operations import CudaOperations, KernelSetup
 from engine.backends.cuda.sampler import Sampler
 from engine.backends.cuda.transfer import Mirror, packed_size
@@ -27,10 +28,13 @@ _NOTHING = torch.empty(0)
 class CudaBackend(DecoderBackend):
     name = "cuda"
 
-    def __init__(self, shape: Architecture, where: torch.device, dtype: str, limits: StepLimits) -> None:
+    def __init__(
+        self, shape: Architecture, where: torch.device, dtype: str, limits: StepLimits, quantization: str | None = None
+    ) -> None:
         super().__init__(shape, where, dtype)
         device, self._limits, self.use_graphs = self.device, limits, True
-        self.description = f"cuda ({device.where}, {dtype}{'' if device.is_gpu else ', interpreted'})"
+        self.description = f"cuda ({device.where}, {quantization or dtype}{'' if device.is_gpu else ', interpreted'})"
+        self.matrices = CudaMatrices(device.where, self._dtype, quantization)
         self._setup: KernelSetup | None = None
         self._buckets: Buckets | None = None
         with device.in_use():
@@ -60,7 +64,7 @@ class CudaBackend(DecoderBackend):
         empty = partial(torch.empty, dtype=self._dtype, device=self.device.where)
         try:
             with self.device.in_use():
-                self._cache = list(empty(2 * len(shape.layers), num_blocks, *block))
+                self._cache = list(empty(2 * shape.cache_layout.layers_per_block, num_blocks, *block))
                 self._graph_logits = empty(next(filter(_has_head, buckets)).tokens, shape.vocab_size)
                 self._graph_hidden = empty(buckets[0].tokens, shape.hidden_size)
                 self._graphs.capture(buckets, self._prepare_capture)

@@ -13,7 +13,7 @@ from engine.backends.protocol import DRAFTING_STEP_TOKENS, FROM_HOST, StepLimits
 # A larger step takes so long that its launches no longer matter.
 LARGEST_DECODE_BUCKET, LARGEST_MIXED_BUCKET = 1024, 2048
 MOST_PROMPTS = 32  # that a mixed bucket is sure to hold; padding tiles are cheap, but not free
-_PADDING = {"sources": FROM_HOST, "token_tables": NO_TABLE, "token_blocks": NO_TABLE}  # elsewhere 0
+_PADDING = {"sources": FROM_HOST, "token_tables": NO_TABLE}  # elsewhere 0
 _WORD = 4
 
 

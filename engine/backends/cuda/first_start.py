@@ -29,11 +29,13 @@ class MismatchError(EngineError):
     """The kernels ran, and gave a wrong answer."""
 
 
-def start_checked(weights: DecoderWeights, device: torch.device, dtype: str, limits: StepLimits) -> CudaBackend:
+def start_checked(
+    weights: DecoderWeights, device: torch.device, dtype: str, limits: StepLimits, quantization: str | None = None
+) -> CudaBackend:
     """A backend with its weights loaded. It has room for the check, however tight the limits are."""
     room = StepLimits(max(limits.tokens, sum(_PROMPTS)), limits.sequences, max(limits.seq_len, 2 * BLOCK_SIZE))
     shape = weights.shard.narrow(weights.architecture)
-    backend = CudaBackend(shape, device, dtype, room)
+    backend = CudaBackend(shape, device, dtype, room, quantization)
     try:
         backend.load_weights(weights)
         backend.allocate_cache(_BLOCKS)

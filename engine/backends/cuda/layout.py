@@ -4,7 +4,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from engine.backends.protocol import BLOCK_SIZE, DRAFTING_STEP_TOKENS, MAX_DRAFTS, Batch
+from engine.backends.protocol import DRAFTING_STEP_TOKENS, MAX_DRAFTS, Batch
 
 A = TypeVar("A")
 
@@ -20,7 +20,6 @@ class Layout(NamedTuple, Generic[A]):
     sources: A  # the row that the last step sampled the token in, or FROM_HOST
     positions: A
     token_tables: A  # where the table of each token's sequence starts in `blocks`, or NO_TABLE for padding
-    token_blocks: A
     decode_tiles: A
     prefill_tiles: A
     logit_rows: A
@@ -48,7 +47,6 @@ def lay_out(batch: Batch, sources: np.ndarray, tile_tokens: int) -> Layout[np.nd
         sources=sources,
         positions=batch.positions,
         token_tables=token_tables,
-        token_blocks=batch.blocks[token_tables + batch.positions // BLOCK_SIZE],
         decode_tiles=decode_tiles,
         prefill_tiles=prefill_tiles,
         logit_rows=batch.logit_rows,

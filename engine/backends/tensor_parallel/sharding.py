@@ -14,6 +14,10 @@ from torch.nn import functional
 from engine.models.architecture import Architecture, DenseMlp, Experts
 from engine.models.weights import Shard
 
+# With fewer rows, a product waits for its weights, and two pieces would read them twice.
+MIN_PIECE_ROWS = 256
+_ROW_ALIGNMENT = 16  # keeps a piece's address aligned as the kernels were compiled for
+
 
 def check_size(shape: Architecture, size: int) -> None:
     """Past one KV head per rank, several ranks hold the same one."""
@@ -30,6 +34,11 @@ def _share(count: int, rank: int, size: int) -> range:
     return range(count * rank // size, count * (rank + 1) // size)
 
 
+def _sum(partial: torch.Tensor) -> torch.Tensor:
+    distributed.all_reduce(partial)
+    return partial
+
+
 class RankShard(Shard):
     """Its parts are views of tensors that are mapped from their files, so a rank copies only its own."""
 
@@ -37,6 +46,7 @@ class RankShard(Shard):
         self._whole, self._rank, self._size = whole, rank, size
         self._kv_heads = max(1, whole.num_kv_heads // size)
         self._tokens = _share(whole.vocab_size, rank, size)
+        self._least_piece = MIN_PIECE_ROWS * whole.parameters // whole.active_parameters  # experts share the rows
         self._widths = [len(_share(whole.vocab_size, each, size)) for each in range(size)]
 
     def narrow(self, whole: Architecture) -> Architecture:
@@ -58,14 +68,25 @@ class RankShard(Shard):
     def embed(self, look_up: Callable[[torch.Tensor], torch.Tensor], tokens: torch.Tensor) -> torch.Tensor:
         foreign = (tokens < self._tokens.start) | (tokens >= self._tokens.stop)
         rows = look_up((tokens - self._tokens.start).masked_fill(foreign, 0))
-        return self.sum(rows.masked_fill(foreign[:, None], 0))
+        return _sum(rows.masked_fill(foreign[:, None], 0))
 
-    def sum(self, partial: torch.Tensor) -> torch.Tensor:
-        distributed.all_reduce(partial)
-        return partial
+    def pieces(self, rows: int) -> list[slice]:
+        half = rows // (2 * _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        return [slice(rows)] if half < self._least_piece else [slice(half), slice(half, rows)]
+
+    def start_sum(self, overlapped: bool, partial: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """An overlapped sum runs on NCCL's own stream. There the GPU waits for it, and the host does not."""
+        work = distributed.all_reduce(partial, async_op=overlapped)
+
+        def wait() -> torch.Tensor:
+            if overlapped:
+                work.wait()
+            return partial
+
+        return wait
 
     def mean(self, own: torch.Tensor) -> torch.Tensor:
-        return self.sum(own) / self._size
+        return _sum(own) / self._size
 
     def logits(self, hidden: torch.Tensor, head: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         own = functional.pad(super().logits(hidden, head), (0, max(self._widths) - len(head)))

@@ -7,6 +7,7 @@ from engine.backends.torch.device import Device
 from engine.backends.torch.operations import TorchOperations, empty_cache
 from engine.models.architecture import Architecture
 from engine.models.decoder import Decoder
+from engine.models.matrices import Matrices
 from engine.models.weights import DecoderWeights
 from engine.sampling.reference import sample
 from engine.sampling.rows import Sampled, SamplingRows
@@ -21,6 +22,7 @@ class DecoderBackend:
 
     def __init__(self, shape: Architecture, device: torch.device, dtype: str) -> None:
         self.device, self._shape, self._dtype = Device(device), shape, getattr(torch, dtype)
+        self.matrices = Matrices(self.device.where, self._dtype)
         self.decoder: Decoder | None = None
         self.description = f"{self.name} ({device}, {dtype})"
         self.weight_bytes = shape.parameters * self._dtype.itemsize
@@ -29,7 +31,7 @@ class DecoderBackend:
 
     def load_weights(self, weights: DecoderWeights) -> None:
         with self.device.in_use():
-            self.decoder = Decoder(weights, self.device.where, self._dtype)
+            self.decoder = Decoder(weights, self.matrices)
 
     def release_weights(self) -> None:
         self.decoder = None

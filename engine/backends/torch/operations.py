@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from engine.backends.protocol import BLOCK_SIZE, Batch
 from engine.models.architecture import Architecture, Attention, Experts, Rope
-from engine.models.decoder import Stack
+from engine.models.matrices import Matrix
 
 
 def empty_cache(shape: Architecture, num_blocks: int, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -37,18 +37,29 @@ class TorchOperations:
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
         return table[tokens]
 
-    def add_and_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
-        return self._norm(residual if update is None else residual.add_(update), weight)
+    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return matrix.product(x)
 
-    def attend(
-        self, index: int, qkv: Tensor, query_norm: Tensor | None, key_norm: Tensor | None, sinks: Tensor | None
+    def add_and_norm(
+        self, residual: Tensor, update: Tensor | None, update_norm: Tensor | None, norm: Tensor | None
     ) -> Tensor:
-        shape, attention = self._shape, self._shape.layers[index].attention
+        if update is not None:
+            residual.add_(self._norm(update, update_norm), alpha=self._shape.residual_scale)
+        return self._norm(residual, norm)
+
+    def mean_squares(self, qkv: Tensor) -> Tensor:
+        return torch.stack([part.float().square().mean((1, 2)) for part in self._heads(qkv)[:2]], 1)
+
+    def attend(self, index: int, qkv: Tensor, vectors: dict[str, Tensor], mean_squares: Tensor | None) -> Tensor:
+        attention, sinks = self._shape.layers[index].attention, vectors.get("sinks")
         group, cache = self._layout.groups[index], self._cache[self._layout.slots[index]]
-        heads = [shape.num_heads, shape.num_kv_heads, shape.num_kv_heads]
-        query, key, value = qkv.unflatten(1, (-1, shape.head_size)).split(heads, 1)
-        if query_norm is not None and key_norm is not None:
-            query, key = self._norm(query, query_norm), self._norm(key, key_norm)
+        query, key, value = self._heads(qkv)
+        if mean_squares is None:
+            query, key = self._norm(query, vectors.get("query_norm")), self._norm(key, vectors.get("key_norm"))
+        else:
+            query_scale, key_scale = (mean_squares.T[..., None, None] + self._shape.norm_epsilon).rsqrt()
+            query = (query * query_scale * vectors["query_norm"].view(query.shape[1:])).to(qkv.dtype)
+            key = (key * key_scale * vectors["key_norm"].view(key.shape[1:])).to(qkv.dtype)
         if attention.rope is not None:
             query, key = self._rotate(query, attention.rope), self._rotate(key, attention.rope)
         if scaling := attention.length_scaling:
@@ -65,14 +76,21 @@ class TorchOperations:
         opening = torch.sigmoid(gate * (activation.slope + activation.cubic * gate * gate))
         return (gate * opening * (up + activation.up_offset)).to(gate_and_up.dtype)
 
-    def mix_experts(self, experts: Experts, x: Tensor, logits: Tensor, gate_up: Stack, down: Stack) -> Tensor:
-        best, picked = (ranked[:, : experts.per_token] for ranked in logits.float().sort(descending=True, stable=True))
-        weights = best.softmax(1) if experts.normalized else logits.float().softmax(1).gather(1, picked)
+    def mix_experts(
+        self, experts: Experts, x: Tensor, rows: slice, logits: Tensor, gate_up: Matrix, down: Matrix
+    ) -> Tensor:
+        logits = logits[:, : experts.count].float()
+        best, picked = (ranked[:, : experts.per_token] for ranked in logits.sort(descending=True, stable=True))
+        weights = best.softmax(1) if experts.normalized else logits.softmax(1).gather(1, picked)
         results = x.new_empty(*picked.shape, x.shape[1])
         for expert in picked.unique().tolist():
-            rows, ranks = torch.where(picked == expert)
-            results[rows, ranks] = _product(self.activate(_product(x[rows], gate_up, expert)), down, expert)
+            own, ranks = torch.where(picked == expert)
+            results[own, ranks] = down.product(self.activate(gate_up.product(x[own], expert)), expert)
         return (results * weights[..., None]).sum(1).to(x.dtype)
+
+    def _heads(self, qkv: Tensor) -> list[Tensor]:
+        shape = self._shape
+        return qkv.unflatten(1, (-1, shape.head_size)).split([shape.num_heads, *[shape.num_kv_heads] * 2], 1)
 
     def _angles(self, rope: Rope) -> list[Tensor]:
         angles = self._positions[:, None] * torch.tensor(rope.frequencies, device=self._cache.device)
@@ -83,12 +101,10 @@ class TorchOperations:
         first, second, rest = x.tensor_split([pairs, 2 * pairs], -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
-    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+    def _norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        if weight is None:
+            return x
         return (weight * functional.rms_norm(x.float(), x.shape[-1:], eps=self._shape.norm_epsilon)).to(x.dtype)
-
-
-def _product(x: Tensor, stack: Stack, expert: int) -> Tensor:
-    return functional.linear(x, stack.weight[expert], None if stack.bias is None else stack.bias[expert])
 
 
 def _attend(query: Tensor, history: Tensor, attention: Attention, sinks: Tensor | None) -> Tensor:

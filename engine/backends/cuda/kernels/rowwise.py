@@ -1,10 +1,13 @@
 """The kernels that work on one row at a time: the embedding look-up, the norm and the MLP's activation."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 
 from engine.backends.cuda.kernels.checks import require_dense, require_shape
+from engine.models.architecture import Activation
 
 TILE = 1024
 
@@ -40,60 +43,88 @@ def embed(table: torch.Tensor, tokens: torch.Tensor, sources: torch.Tensor, samp
 
 
 @triton.jit
+def _norm(x: tl.tensor, weight: tl.tensor, inside: tl.tensor, EPSILON: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + EPSILON) * tl.load(weight, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
 def _add_and_norm(
     residual: tl.tensor,
     update: tl.tensor,
+    update_norm: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    UPDATE_SCALE: tl.constexpr,
     EPSILON: tl.constexpr,
     WIDTH: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, PADDED_WIDTH)
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))
     inside = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    dtype = out.dtype.element_ty
-    x = tl.load(residual + offsets, inside, 0.0).to(tl.float32)
+    x = tl.load(residual + offsets, inside, 0.0)
     if update is not None:
-        rounded = (x + tl.load(update + offsets, inside, 0.0).to(tl.float32)).to(dtype)
-        tl.store(residual + offsets, rounded, inside)
-        x = rounded.to(tl.float32)
-    normed = x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + EPSILON)
-    tl.store(out + offsets, (normed * tl.load(weight + columns, inside, 0.0).to(tl.float32)).to(dtype), inside)
+        addend = tl.load(update + offsets, inside, 0.0).to(tl.float32)
+        if update_norm is not None:
+            addend = _norm(addend, update_norm + columns, inside, EPSILON, WIDTH)
+        x = (x.to(tl.float32) + addend * UPDATE_SCALE).to(x.dtype)
+        tl.debug_barrier()  # where warps share an element, all must have read it
+        tl.store(residual + offsets, x, inside)
+    if weight is not None:
+        tl.store(out + offsets, _norm(x.to(tl.float32), weight + columns, inside, EPSILON, WIDTH).to(x.dtype), inside)
 
 
 def add_and_norm(
-    residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, epsilon: float
+    residual: torch.Tensor,
+    update: torch.Tensor | None,
+    update_norm: torch.Tensor | None,
+    weight: torch.Tensor | None,
+    update_scale: float,
+    epsilon: float,
 ) -> torch.Tensor:
-    """Adds `update` to `residual` in place, and returns the norm of the sum."""
+    """Adds the normed and scaled `update` to `residual` in place, and returns the sum's norm. Each norm is optional."""
     rows, width = residual.shape
-    require_dense(residual, weight)
-    require_shape(weight, width)
-    if update is not None:
-        require_dense(update)
-        require_shape(update, rows, width)
-    out = torch.empty_like(residual)
-    padded = triton.next_power_of_2(width)
-    warps = max(1, min(8, padded // 256))  # spare warps would read an element again while it is being updated
-    _add_and_norm[(rows,)](residual, update, weight, out, epsilon, width, padded, num_warps=warps)
+    require_dense(residual)
+    for tensor, shape in ((update, (rows, width)), (update_norm, (width,)), (weight, (width,))):
+        if tensor is not None:
+            require_dense(tensor)
+            require_shape(tensor, *shape)
+    out = residual if weight is None else torch.empty_like(residual)
+    warps = max(1, min(8, triton.next_power_of_2(width) // 256))
+    _add_and_norm[(rows,)](residual, update, update_norm, weight, out, update_scale, epsilon, width, num_warps=warps)
     return out
 
 
 @triton.jit
-def _gated_silu(gate_and_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+def _activate(
+    gate_and_up: tl.tensor,
+    out: tl.tensor,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
     gates = gate_and_up + row * (2 * WIDTH) + columns
     gate = tl.load(gates, inside, 0.0).to(tl.float32)
     up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, (gate / (1 + tl.exp(-gate)) * up).to(out.dtype.element_ty), inside)
+    if LIMIT is not None:  # by comparison, as `minimum` would hide a NaN
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    gated = gate / (1 + tl.exp(-gate * (SLOPE + CUBIC * gate * gate))) * (up + UP_OFFSET)
+    tl.store(out + row * WIDTH + columns, gated.to(out.dtype.element_ty), inside)
 
 
-def gated_silu(gate_and_up: torch.Tensor) -> torch.Tensor:
-    """SiLU of each row's first half, times its second half."""
+def activate(gate_and_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """Each row's first half is the gate of its second half."""
     require_dense(gate_and_up)
     rows, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
     out = gate_and_up.new_empty(rows, width)
-    _gated_silu[(rows, triton.cdiv(width, TILE))](gate_and_up, out, width, TILE)
+    limit = None if activation.limit == math.inf else activation.limit
+    _activate[(rows, triton.cdiv(width, TILE))](
+        gate_and_up, out, activation.slope, activation.cubic, limit, activation.up_offset, width, TILE
+    )
     return out

@@ -78,7 +78,7 @@ def test_out_of_memory_fails_the_step_and_the_engine_lives_on(engine, reference,
         raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
 
     with monkeypatch.context() as patch:
-        patch.setattr(operations, "gated_silu", exhausted)
+        patch.setattr(operations, "activate", exhausted)
         (result,) = engine.generate([[3, 4]], greedy(2))
     assert result.finish_reason == "error" and "out of memory" in result.error
     assert tokens_of(engine.generate([[3, 4]], greedy(2))) == [reference_greedy(reference, [3, 4], 2)]
@@ -118,7 +118,7 @@ def test_a_request_with_nans_fails_alone_and_leaves_no_trace(small_model, refere
 
 
 def wrong_activation(patch):
-    patch.setattr(operations, "gated_silu", lambda x: x[:, : x.shape[1] // 2].contiguous())
+    patch.setattr(operations, "activate", lambda x, _: x[:, : x.shape[1] // 2].contiguous())
 
 
 def idle_graphs(patch):
@@ -126,7 +126,7 @@ def idle_graphs(patch):
 
 
 def idle_sampler(patch):
-    patch.setattr(sampler, "sample", lambda *arguments, **outputs: None)
+    patch.setattr(sampler.TokenChooser, "__call__", lambda *arguments: None)
 
 
 @pytest.mark.parametrize(
