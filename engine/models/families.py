@@ -71,7 +71,6 @@ def unsupported_feature(config: Any) -> str | None:
         f"the activation {_activation_name(text)!r}": _activation_name(text) not in ACTIVATIONS,
         **{f"the RoPE type {rope.get('rope_type')!r}": rope.get("rope_type") not in ROPE_TYPES for rope in ropes},
         "partial RoPE in this family": family != "phi3" and any(r.get("partial_rotary_factor", 1) != 1 for r in ropes),
-        "the checkpoint's quantization": any(getattr(each, "quantization_config", None) for each in (config, text)),
         "a head count that is no multiple of the KV heads": text.num_attention_heads % text.num_key_value_heads > 0,
         "bidirectional attention": getattr(text, "use_bidirectional_attention", False),
         "settings for single layers": getattr(text, "is_heterogeneous", False),

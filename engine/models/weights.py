@@ -11,7 +11,9 @@ from engine.models.architecture import Architecture, Experts, QkNorm
 from engine.models.checkpoint import Checkpoint
 from engine.models.configuration import sequence_limit
 from engine.models.families import FAMILIES, describe, logit_scale, unsupported_feature
-from engine.models.linear import Linear, read_floats, read_linear
+from engine.models.linear import GroupedLinear, Linear, QuantizedTensors, read_floats, read_linear
+from engine.models.quantized import UnsupportedSchemeError, stored_tensors
+from engine.models.quantized.floats import read_mxfp4_experts
 
 # Where the text model and its head lie: alone, and in a multimodal model as it is saved and as it is in memory.
 _PREFIXES = {
@@ -81,9 +83,13 @@ def missing_from_decoder(checkpoint: Checkpoint) -> str | None:
         return "the model's own code"
     if feature := unsupported_feature(checkpoint.model_config):
         return feature
-    if _prefix(checkpoint.tensors.names) is None:
+    try:
+        names = stored_tensors(checkpoint).names
+    except UnsupportedSchemeError as lacking:
+        return str(lacking)
+    if _prefix(names) is None:
         return "this naming of tensors"
-    return checkpoint.adapter.unsupported_feature(checkpoint.tensors.names) if checkpoint.adapter else None
+    return checkpoint.adapter.unsupported_feature(names) if checkpoint.adapter else None
 
 
 def _prefix(names: frozenset[str]) -> str | None:
@@ -96,8 +102,8 @@ class DecoderWeights:
     shard = Shard()
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config, names = checkpoint.text_config, checkpoint.tensors.names
-        self._tensors, self._adapter = checkpoint.tensors, checkpoint.adapter
+        self._tensors, self._adapter = stored_tensors(checkpoint), checkpoint.adapter
+        config, names = checkpoint.text_config, self._tensors.names
         self._modules = {name.rpartition(".")[0] for name in names}
         self._prefix = _prefix(names) or "model."
         self._embedding, self._head = f"{self._prefix}embed_tokens", _PREFIXES[self._prefix]
@@ -114,6 +120,21 @@ class DecoderWeights:
     def settings(self) -> dict[str, Any]:
         """Those that two versions of one model share."""
         return vars(self.architecture) | {"max_position_embeddings": self.max_positions}
+
+    def stored_dtype(self) -> str:
+        embedding = self.embedding()
+        return "bfloat16" if isinstance(embedding, GroupedLinear) else embedding.format
+
+    def describe_storage(self, kept_share: float, is_requantized: bool) -> str:
+        """Continues the description of a backend that keeps that share of the quantized matrices as they are."""
+        if not isinstance(self._tensors, QuantizedTensors):
+            return ""
+        if kept_share == 1 and self._adapter is None:
+            state = "kept as stored"
+        else:
+            state = "partly widened" if kept_share else "requantized" if is_requantized else "widened"
+        wider = " and ".join(getattr(self._tensors, "wider", ()))
+        return f", with {self._tensors.scheme} weights {state}" + (f", without quantizing the {wider}" if wider else "")
 
     def embedding(self) -> Linear:
         is_saved_as_head = self.architecture.tied_head and self._embedding not in self._modules
@@ -178,8 +199,10 @@ class DecoderWeights:
         def unstack(name: str, outputs: int, inputs: int) -> Iterator[Linear]:
             if not is_transposed:
                 return map(Linear, read_floats(self._tensors, name, experts.count, outputs, inputs))
-            weights = read_floats(self._tensors, name, experts.count, inputs, outputs).transpose(1, 2)
-            return map(Linear, weights, read_floats(self._tensors, f"{name}_bias", experts.count, outputs))
+            biases = read_floats(self._tensors, f"{name}_bias", experts.count, outputs)
+            if f"{name}_blocks" in self._tensors.names:
+                return read_mxfp4_experts(self._tensors, name, biases, inputs)
+            return map(Linear, read_floats(self._tensors, name, experts.count, inputs, outputs).transpose(1, 2), biases)
 
         gate, up = (slice(0, None, 2), slice(1, None, 2)) if is_transposed else (slice(size), slice(size, None))
         stacks = unstack(f"{module}.gate_up_proj", 2 * size, hidden), unstack(f"{module}.down_proj", hidden, size)
@@ -215,9 +238,9 @@ class DecoderWeights:
 
     def _linear(self, name: str, outputs: int, inputs: int) -> Linear:
         linear = read_linear(self._tensors, name, outputs, inputs)
-        if self._adapter is not None:
-            linear = Linear(self._adapter.merge(f"{name}.weight", linear.widened().weight), linear.bias)
-        return linear
+        if self._adapter is None or (isinstance(linear, GroupedLinear) and not self._adapter.adapts(f"{name}.weight")):
+            return linear
+        return Linear(self._adapter.merge(f"{name}.weight", linear.widened().weight), linear.bias)
 
     def _own(self, dimension: str, size: int) -> slice:
         own = self.shard.share(dimension, size)

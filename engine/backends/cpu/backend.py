@@ -36,15 +36,16 @@ class CpuBackend:
         self.description = f"cpu ({self._instruction_set}, {self._precision}, {threads})"
         native_shape = description(shape)
         self.weight_bytes: int = _native.weight_bytes(native_shape, formats(self._precision))
+        self.kept_share = 0.0
         self.copy_bytes: int = _native.weight_bytes(native_shape, formats(DRAFT_PRECISION))
         self.attention_balance = shape.active_parameters / (2 * len(shape.layers) * shape.num_heads * shape.head_size)
         self._lay_out_cache((shape, shape.cache_layout))
 
     def load_weights(self, source: DecoderWeights, /) -> None:
         machine, draft = _native.Machine(self._instruction_set, self._threads), self._draft_model
-        weights = pack(machine, self._shape, self._precision, source)
-        self._draft_weights = draft and pack(machine, self._draft_shape(draft), DRAFT_PRECISION, draft)
-        self._machine, self._weights = machine, weights
+        weights, self.kept_share = pack(machine, self._shape, self._precision, source)
+        self._draft_weights = draft and pack(machine, self._draft_shape(draft), DRAFT_PRECISION, draft).weights
+        self._machine, self._weights, self.weight_bytes = machine, weights, weights.bytes()
 
     def release_weights(self) -> None:
         self._machine = self._weights = self._draft_weights = None

@@ -10,6 +10,7 @@ from engine.backends.cpu import _native  # type: ignore[attr-defined]
 logger = logging.getLogger(__name__)
 
 SETTING = "TIDELOOP_CPU_ISA"
+STORED_FORMATS = ("float8", "float4", "w4a16")  # which only a checkpoint's own levels can fill
 
 
 def choose_instruction_set() -> str:
@@ -33,8 +34,11 @@ def agrees_with_portable(name: str) -> bool:
     random = np.random.default_rng(0)
     weights = random.integers(-8, 9, (45, 150)).astype(np.float32)
     inputs = random.integers(-8, 9, (13, 150)).astype(np.float32)
-    linear = _native.Linear(_native.Format.float32, weights.view(np.uint8), None)
+    floats = _native.Linear(_native.Format.float32, weights.view(np.uint8), None)
+    levels, scales = random.integers(256, size=weights.shape, dtype=np.uint8), np.full((45, 5), 0.25, np.float32)
     for weight_format in _native.Format:
+        is_stored = weight_format.name in STORED_FORMATS
+        linear = _native.Linear(weight_format, levels, None, 32, scales, None, None) if is_stored else floats
         products = np.zeros((2, len(inputs), len(weights)), np.float32)
         for instruction_set, out in zip((name, "portable"), products, strict=True):
             _native.multiply(_native.Machine(instruction_set, 1), weight_format, linear, inputs, out)

@@ -2,18 +2,26 @@
 
 from dataclasses import is_dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from engine.backends.cpu import _native  # type: ignore[attr-defined]
+from engine.backends.cpu.levels import as_stored
 from engine.models.architecture import Architecture
-from engine.models.linear import Linear
+from engine.models.linear import GroupedLinear, Linear
 from engine.models.weights import DecoderWeights
 
 _ROLES = ("head", "qkv", "output", "gate_up", "down")
 # Where a precision is not one format throughout. At 4 bits, these roles would add the most to perplexity.
 _MIXED = {"int4": {"head": "int5", "qkv": "int5"}}
+# Any other precision asks for more exact products, or for another quantization.
+_KEEPS_LEVELS = ("bfloat16", "float16")
+
+
+class Packed(NamedTuple):
+    weights: Any
+    kept_share: float  # of the matrices that the checkpoint has quantized
 
 
 def formats(precision: str) -> Any:
@@ -29,24 +37,31 @@ def description(part: Any) -> Any:
     return list(map(description, part)) if isinstance(part, tuple) else part
 
 
-def pack(machine: Any, shape: Architecture, precision: str, source: DecoderWeights) -> Any:
+def pack(machine: Any, shape: Architecture, precision: str, source: DecoderWeights) -> Packed:
     """The source's vocabulary is cut or padded to that of `shape`."""
-    weights, vocabulary = _native.Weights(machine, description(shape), formats(precision)), slice(shape.vocab_size)
-    weights.add_embedding([_linear(source.embedding().part(vocabulary, slice(None)))])
-    weights.add_head(
-        [] if shape.tied_head else [_linear(source.head().part(vocabulary, slice(None)))], source.final_norm().tolist()
-    )
+    kept: list[bool] = []
+
+    def matrix(*parts: Linear) -> list[Any]:
+        stored = as_stored(parts) if precision in _KEEPS_LEVELS else None
+        kept.extend(stored is not None for part in parts if isinstance(part, GroupedLinear))
+        return stored or list(map(_linear, parts))
+
+    weights = _native.Weights(machine, description(shape), formats(precision))
+    vocabulary = slice(shape.vocab_size), slice(None)
+    weights.add_embedding(matrix(source.embedding().part(*vocabulary)))
+    weights.add_head([] if shape.tied_head else matrix(source.head().part(*vocabulary)), source.final_norm().tolist())
     for index in range(len(shape.layers)):
         vectors, linears, mlps = source.layer(index)
         weights.add_layer(
             _native.LayerVectors(**{role: vector.tolist() for role, vector in vectors.items()}),
-            **{role: list(map(_linear, parts)) for role, parts in linears.items()},
+            router=list(map(_linear, linears.pop("router", []))),
+            **{role: matrix(*parts) for role, parts in linears.items()},
         )
         del linears  # before more is read
         for mlp in mlps:
-            weights.add_mlp(*(list(map(_linear, parts)) for parts in mlp))
+            weights.add_mlp(*(matrix(*parts) for parts in mlp))
             del mlp
-    return weights
+    return Packed(weights, sum(kept) / max(1, len(kept)))
 
 
 def _linear(stored: Linear) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from engine.errors import ModelLoadError
 from engine.models.checkpoint import Checkpoint
 from engine.models.files import reading
 from engine.models.huggingface import MemoryReader
@@ -19,6 +20,7 @@ _SCHEMES: dict[str, type[Scheme]] = {
     "gptq": Gptq,
     "mxfp4": Mxfp4,
 }
+_QUANTIZED_PARTS = (".qweight", ".weight_scale", ".weight_scale_inv", "_proj_blocks")
 
 
 def stored_tensors(checkpoint: Checkpoint) -> Tensors:
@@ -27,11 +29,18 @@ def stored_tensors(checkpoint: Checkpoint) -> Tensors:
     stated = (getattr(config, "quantization_config", None) for config in configs)
     settings: Any = next(filter(None, stated), None)
     if settings is None:
+        if any(name.endswith(".qweight") for name in checkpoint.tensors.names):
+            raise ModelLoadError(
+                f"{checkpoint.name} has AWQ or GPTQ weights, but its config.json has no quantization_config; "
+                "copy its quantize_config.json there, and add the quant_method"
+            )
         return checkpoint.tensors
     if isinstance(checkpoint.reader, MemoryReader):  # its library may have repacked the weights for a kernel
         raise UnsupportedSchemeError("a reader for quantized models in memory")
     method = settings.get("quant_method") if isinstance(settings, dict) else settings
     if (scheme := _SCHEMES.get(str(method).lower())) is None:
         raise UnsupportedSchemeError(f"the quantization {method!r}")
+    if not any(name.endswith(_QUANTIZED_PARTS) for name in checkpoint.tensors.names):
+        raise UnsupportedSchemeError(f"the quantization {method!r} in a checkpoint with no quantized matrix")
     with reading(f"the quantization_config of {checkpoint.name}"):
         return scheme(checkpoint.tensors, settings)

@@ -31,11 +31,17 @@ void Mixture::run(const Experts& experts, const LayerWeights& weights, const Row
   machine_.for_each_row(rows, [&](int row) { choose(experts, logits_[row], &choices_[row * active]); });
   sort_by_expert(weights);
 
+  // A checkpoint's own levels may differ from expert to expert, in format or in the order of the inputs.
+  const Matrix& first = *gate_ups_[0].matrix;
+  const bool alike = std::ranges::all_of(gate_ups_, [&](auto& each) { return each.matrix->encodes_like(first); });
   machine_.for_each_row(rows, [&](int row) {
-    weights.mlps[0].gate_up.encode(kernels, in[row]);
-    for (int i = 0; i < active; ++i) std::copy_n(in[row], in.stride, sorted_[choices_[row * active + i].row]);
+    if (alike) first.encode(kernels, in[row]);
+    for (const Choice& choice : std::span(&choices_[row * active], active)) {
+      std::copy_n(in[row], in.stride, sorted_[choice.row]);
+      if (!alike) weights.mlps[choice.expert].gate_up.encode(kernels, sorted_[choice.row]);
+    }
   });
-  const bool narrow = weights.mlps[0].down.takes_bfloat16(kernels);
+  const bool narrow = std::ranges::all_of(downs_, [&](auto& each) { return each.matrix->takes_bfloat16(kernels); });
   Matrix::multiply(machine_, gate_ups_, sorted_, narrow ? Epilogue::gate_to_bfloat16 : Epilogue::gate, gated_,
                    *downs_[0].matrix, activation_);
   if (!narrow) {

@@ -33,7 +33,7 @@ struct Region {
 
 // Up to kMaxPanelRows rows times one panel, or one row times kStreams panels.
 struct PanelJob {
-  Format format;
+  Storage storage;
   Epilogue epilogue;
   Activation activation;
   const char* panel;
@@ -93,10 +93,10 @@ struct Kernels {
   bool encodes_bfloat16;  // the integer formats always need `encode`
   // Up to kGroup inputs of a panel, from and to [input][column]. `values` is zero past `inputs`.
   void (*pack)(Format format, const float* values, int inputs, char* to);
-  void (*unpack)(Format format, const char* from, int inputs, float* values);
-  void (*read_column)(Format format, const char* panel, int column, int inputs, float* out);
-  // Rewrites a row in place, as the multiplier of `format` takes it.
-  void (*encode)(Format format, float* row, int size);
+  void (*unpack)(Storage storage, const char* from, int inputs, float* values);
+  void (*read_column)(Storage storage, const char* panel, int column, int inputs, float* out);
+  // Rewrites a row in place, as the multiplier of `storage` takes it.
+  void (*encode)(Storage storage, float* row, int size);
   void (*multiply_panel)(const PanelJob& job);
   void (*rms_norm)(const float* in, const float* weight, float epsilon, int size, float* out);
   void (*add_scaled)(const float* in, float scale, int size, float* sum);

@@ -4,7 +4,9 @@
 //
 //   float32, float16   [input][column]
 //   bfloat16           [input / 2][column][2]
-//   int8               per group of 128 inputs: a float scale per column, then [input / 2][column][2]
+//   int8, float8       per group of up to 128 inputs: any float offset per column, a float scale per column,
+//                      then [input / 2][column][2]
+//   w4a16, float4      such groups of [input / 8][column], with a word's even inputs in its low half
 //   w8a8               per group of 64: a bfloat16 scale per column, then 16 lines of [column][4 inputs]
 //   int4               per group of 32: such scales, then 4 lines, each with two steps in its low and high nibbles
 //   int5               as int4, then a line whose bit s is the fifth bit of step s
@@ -24,7 +26,7 @@
 
 namespace tideloop {
 
-enum class Format { float32, float16, bfloat16, int8, w8a8, int4, int5 };
+enum class Format { float32, float16, bfloat16, float8, float4, w4a16, int8, w8a8, int4, int5 };
 
 constexpr int kPanel = 32;
 constexpr int kBlockTokens = kPanel;
@@ -37,11 +39,15 @@ LOCAL constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 LOCAL constexpr int least(int a, int b) { return a < b ? a : b; }
 LOCAL constexpr int most(int a, int b) { return a > b ? a : b; }
 
-LOCAL constexpr bool is_float(Format format) { return format < Format::int8; }
-LOCAL constexpr bool takes_int8(Format format) { return format > Format::int8; }  // as its inputs
+LOCAL constexpr bool is_float(Format format) { return format < Format::float8; }  // with no scales
+// As its inputs.
+LOCAL constexpr bool takes_int8(Format format) { return format > Format::int8; }
+LOCAL constexpr bool takes_int16(Format format) { return format > Format::float8 && !takes_int8(format); }
+// Only a checkpoint's own levels can fill these.
+LOCAL constexpr bool is_stored_only(Format format) { return !is_float(format) && format < Format::int8; }
 
 LOCAL constexpr int weight_bits(Format format) {
-  constexpr int kBits[] = {32, 16, 16, 8, 8, 4, 5};
+  constexpr int kBits[] = {32, 16, 16, 8, 4, 4, 8, 8, 4, 5};
   return kBits[int(format)];
 }
 
@@ -51,11 +57,35 @@ LOCAL constexpr int group_bytes(Format format) {
   return kShortScaleBytes + group_size(format) * kPanel * weight_bits(format) / 8;
 }
 
-LOCAL constexpr size_t panel_bytes(Format format, int inputs) {
-  const size_t groups = ceil_div(inputs, group_size(format));
-  if (takes_int8(format)) return groups * group_bytes(format);
-  return (is_float(format) ? 0 : groups * kScaleBytes) + size_t(round_up(inputs, 2)) * kPanel * weight_bits(format) / 8;
+// A format, with what a checkpoint's own levels may vary. A weight is its level times the scale, plus the offset.
+struct Storage {
+  Format format;
+  int group = kGroup;  // 16, 32, 64 or 128
+  bool has_offsets = false;
+};
+
+LOCAL constexpr bool operator==(Storage a, Storage b) {
+  return a.format == b.format && a.group == b.group && a.has_offsets == b.has_offsets;
 }
+
+// What a group has before its levels.
+LOCAL constexpr int header_bytes(Storage storage) {
+  return is_float(storage.format) ? 0 : (1 + storage.has_offsets) * kScaleBytes;
+}
+
+LOCAL constexpr size_t panel_bytes(Storage storage, int inputs) {
+  const Format format = storage.format;
+  if (takes_int8(format)) return size_t(ceil_div(inputs, group_size(format))) * group_bytes(format);
+  const size_t groups = is_float(format) ? 0 : ceil_div(inputs, storage.group), bits = weight_bits(format);
+  return groups * header_bytes(storage) + round_up(inputs, bits == 4 ? 8 : 2) * bits * kPanel / 8;
+}
+
+LOCAL constexpr size_t panel_bytes(Format format, int inputs) { return panel_bytes(Storage{format}, inputs); }
+
+// The 4-bit floats, doubled so that they are integers.
+constexpr int8_t kFloat4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+// An 8-bit float with four bits of exponent is read as the float16 with these bits, which is 256 times smaller.
+constexpr uint16_t kFloat8Bits = 0xbf80;
 
 // Calls the task with the format as its template argument.
 template <int Index = 0, class Task>

@@ -9,27 +9,34 @@
 
 namespace tideloop {
 
-// A linear layer as the checkpoint stores it: [outputs][inputs].
+// A linear layer as the checkpoint stores it: [outputs][inputs], of floats or of levels that take a byte each.
 struct Linear {
-  Format format;
+  Storage storage;
   int outputs;
   int inputs;
   const void* data;
-  const float* bias;  // or null
+  const float* bias;              // or null
+  const float* scales = nullptr;  // for levels: [outputs][groups]
+  const float* offsets = nullptr;
+  const int32_t* order = nullptr;  // the input that each level belongs to, if they are not in order
 };
 
 using Parts = std::vector<Linear>;  // which share an input, and become one matrix
 
 class Matrix {
  public:
-  static size_t bytes(Format format, int outputs, int inputs) {
-    return ceil_div(outputs, kPanel) * panel_bytes(format, inputs);
+  static size_t bytes(Storage storage, int outputs, int inputs) {
+    return ceil_div(outputs, kPanel) * panel_bytes(storage, inputs);
+  }
+  // Levels are kept as they are. Floats take `format`.
+  static Storage storage_for(const Parts& parts, Format format) {
+    return !parts.empty() && parts[0].scales ? parts[0].storage : Storage{format};
   }
 
   Matrix() = default;
   // `memory` is zeroed, and outlives the matrix.
-  Matrix(Format format, int outputs, int inputs, char* memory)
-      : format_(format), outputs_(outputs), inputs_(inputs), data_(memory) {}
+  Matrix(Storage storage, int outputs, int inputs, char* memory)
+      : storage_(storage), outputs_(outputs), inputs_(inputs), data_(memory) {}
 
   // The parts' outputs follow each other, or with `interleave` take turns at 16 columns.
   void pack(Machine& machine, const Parts& parts, bool interleave = false);
@@ -39,7 +46,10 @@ class Matrix {
   // One output's weights: an embedding.
   void read_column(const Kernels& kernels, int column, float* out) const;
 
-  bool takes_bfloat16(const Kernels& kernels) const { return format_ == Format::bfloat16 && kernels.encodes_bfloat16; }
+  bool takes_bfloat16(const Kernels& kernels) const {
+    return storage_.format == Format::bfloat16 && kernels.encodes_bfloat16;
+  }
+  bool encodes_like(const Matrix& other) const { return storage_ == other.storage_ && order_ == other.order_; }
   // Rewrites inputs in place, as `multiply` takes them.
   void encode(const Kernels& kernels, float* row) const;
   void encode(Machine& machine, const Rows& in, int rows) const;
@@ -66,18 +76,20 @@ class Matrix {
   Tasks divide(const Kernels& kernels, int first_row, int rows, int threads) const;
   PanelJob job(const Tasks& tasks, int task, const Rows& in, Epilogue epilogue, const Activation& activation,
                const Rows& out) const;
-  bool is_encoded(const Kernels& kernels) const { return !is_float(format_) || takes_bfloat16(kernels); }
+  bool is_encoded(const Kernels& kernels) const { return storage_.format > Format::float8 || takes_bfloat16(kernels); }
   char* at(int panel, int input) const {
-    return data_ + panel * panel_bytes(format_, inputs_) + panel_bytes(format_, input);
+    return data_ + panel * panel_bytes(storage_, inputs_) + panel_bytes(storage_, input);
   }
   template <class Read>
   void fill(Machine& machine, const Read& read);
+  void copy_levels(const Linear& part, int row, int column);
 
-  Format format_ = Format::float32;
+  Storage storage_{Format::float32};
   int outputs_ = 0;
   int inputs_ = 0;
   char* data_ = nullptr;
   std::vector<float> bias_;
+  std::vector<int32_t> order_;  // see Linear
 };
 
 }  // namespace tideloop

@@ -19,11 +19,36 @@ using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu, Traits...>;
 using FloatMatrix = Array<float, nb::ndim<2>>;
 using ByteMatrix = Array<const uint8_t, nb::ndim<2>>;  // NumPy lacks most of our formats
 
-static void make_linear(Linear* linear, Format format, ByteMatrix weight, std::optional<Array<const float>> bias) {
+using Floats = Array<const float>;
+using OptionalFloats = std::optional<Floats>;
+
+static void make_linear(Linear* linear, Format format, ByteMatrix weight, OptionalFloats bias) {
   const size_t outputs = weight.shape(0), inputs = weight.shape(1) * 8 / weight_bits(format);
   if (!is_float(format) || !outputs || !inputs || (bias && bias->size() != outputs))
     throw nb::value_error("not a linear layer");
-  new (linear) Linear{format, int(outputs), int(inputs), weight.data(), bias ? bias->data() : nullptr};
+  new (linear) Linear{{format}, int(outputs), int(inputs), weight.data(), bias ? bias->data() : nullptr};
+}
+
+static void make_grouped(Linear* linear, Format format, ByteMatrix levels, OptionalFloats bias, int group,
+                         Floats scales, OptionalFloats offsets, std::optional<Array<const int32_t>> order) {
+  const size_t outputs = levels.shape(0), inputs = levels.shape(1);
+  auto fits = [](const auto& array, size_t size) { return !array || array->size() == size; };
+  auto data = [](const auto& array) { return array ? array->data() : nullptr; };
+  const bool has_kernel =
+      (takes_int16(format) || (format == Format::float8 && !offsets)) && group >= 16 && kGroup % group == 0;
+  if (!has_kernel || !outputs || !inputs || scales.size() != outputs * ceil_div(inputs, group) ||
+      !fits(bias, outputs) || !fits(offsets, scales.size()) || !fits(order, inputs) ||
+      (order && std::any_of(order->data(), order->data() + inputs, [&](size_t each) { return each >= inputs; }))) {
+    throw nb::value_error("not a linear layer");
+  }
+  new (linear) Linear{{format, group, bool(offsets)},
+                      int(outputs),
+                      int(inputs),
+                      levels.data(),
+                      data(bias),
+                      scales.data(),
+                      data(offsets),
+                      data(order)};
 }
 
 // An array that its owner keeps alive throughout the call. Never a converted copy, which nobody would.
@@ -74,8 +99,9 @@ static void multiply(Machine& machine, Format format, const Linear& source, Floa
   if (!count || out.shape(0) != count || int(in.shape(1)) != source.inputs || int(out.shape(1)) != source.outputs) {
     throw nb::value_error("the shapes do not fit");
   }
-  const Pages pages(Matrix::bytes(format, source.outputs, source.inputs));
-  Matrix matrix(format, source.outputs, source.inputs, pages.data());
+  const Storage storage = Matrix::storage_for({source}, format);
+  const Pages pages(Matrix::bytes(storage, source.outputs, source.inputs));
+  Matrix matrix(storage, source.outputs, source.inputs, pages.data());
   matrix.pack(machine, Parts{source});
   const Rows inputs = rows_of(in), results = rows_of(out);
   matrix.encode(machine, inputs, count);
@@ -127,6 +153,9 @@ NB_MODULE(_native, module) {
       .value("float32", Format::float32)
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
+      .value("float8", Format::float8)
+      .value("float4", Format::float4)
+      .value("w4a16", Format::w4a16)
       .value("int8", Format::int8)
       .value("w8a8", Format::w8a8)
       .value("int4", Format::int4)
@@ -138,7 +167,10 @@ NB_MODULE(_native, module) {
   // It points into its arrays, so they are kept alive and never converted.
   nb::class_<Linear>(module, "Linear")
       .def("__init__", make_linear, "format"_a, "weight"_a.noconvert(), "bias"_a.noconvert().none(),
-           nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
+           nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+      .def("__init__", make_grouped, "format"_a, "levels"_a.noconvert(), "bias"_a.noconvert().none(), "group"_a,
+           "scales"_a.noconvert(), "offsets"_a.noconvert().none(), "order"_a.noconvert().none(), nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 4>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>(), nb::keep_alive<1, 8>());
   nb::class_<LayerVectors>(module, "LayerVectors")
       .def(nb::init<Vector, Vector, Vector, Vector, Vector, Vector, Vector>(), "attention_norm"_a = Vector(),
            "attention_post_norm"_a = Vector(), "mlp_norm"_a = Vector(), "mlp_post_norm"_a = Vector(),
@@ -150,6 +182,7 @@ NB_MODULE(_native, module) {
       .def("add_embedding", &Weights::add_embedding, Released())
       .def("add_head", &Weights::add_head, Released())
       .def("copy_part", &Weights::copy_part, nb::keep_alive<1, 2>(), Released())
+      .def("bytes", nb::overload_cast<>(&Weights::bytes, nb::const_))
       .def("is_complete", &Weights::is_complete);
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<Machine&, const Weights&, CacheLayout, Format, int>(), nb::keep_alive<1, 2>())

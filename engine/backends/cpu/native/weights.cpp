@@ -17,14 +17,15 @@ static int router_size(const Layer& layer) { return layer.experts() ? layer.expe
 
 size_t Weights::bytes(const Architecture& shape, Formats formats) {
   const int hidden = shape.hidden_size;
-  size_t bytes = (shape.tied_head ? 1 : 2) * Matrix::bytes(formats.head, shape.vocab_size, hidden);
+  size_t bytes = (shape.tied_head ? 1 : 2) * Matrix::bytes({formats.head}, shape.vocab_size, hidden);
   for (const Layer& layer : shape.layers) {
-    bytes += Matrix::bytes(formats.qkv, shape.qkv_size(), hidden) +
-             Matrix::bytes(formats.output, hidden, shape.query_size()) +
-             Matrix::bytes(kRouterFormat, router_size(layer), hidden);
+    bytes += Matrix::bytes({formats.qkv}, shape.qkv_size(), hidden) +
+             Matrix::bytes({formats.output}, hidden, shape.query_size()) +
+             Matrix::bytes({kRouterFormat}, router_size(layer), hidden);
     for (int index = 0; index < layer.num_mlps(); ++index) {
       const int size = layer.mlp_size(index);
-      bytes += Matrix::bytes(formats.gate_up, gate_up_size(size), hidden) + Matrix::bytes(formats.down, hidden, size);
+      bytes +=
+          Matrix::bytes({formats.gate_up}, gate_up_size(size), hidden) + Matrix::bytes({formats.down}, hidden, size);
     }
   }
   return bytes;
@@ -43,14 +44,15 @@ Weights::Weights(Machine& machine, Architecture architecture, Formats formats)
   }
 }
 
-Matrix Weights::allocate(Format format, int outputs, int inputs) {
-  Matrix matrix(format, outputs, inputs, pages_.data() + used_);
-  used_ += Matrix::bytes(format, outputs, inputs);
+Matrix Weights::allocate(Format format, int outputs, int inputs, const Parts& parts) {
+  const Storage storage = Matrix::storage_for(parts, format);
+  Matrix matrix(storage, outputs, inputs, pages_.data() + used_);
+  used_ += Matrix::bytes(storage, outputs, inputs);
   require(used_ <= pages_.size());
   return matrix;
 }
 
-LayerWeights& Weights::allocate_layer(LayerVectors vectors) {
+LayerWeights& Weights::allocate_layer(LayerVectors vectors, const Parts& qkv, const Parts& output) {
   require(!final_norm.empty() && !is_complete() && !lacks_mlp());
   const Layer& layer = shape.layers[layers.size()];
   const int hidden = shape.hidden_size;
@@ -65,41 +67,41 @@ LayerWeights& Weights::allocate_layer(LayerVectors vectors) {
   expect(vectors.key_norm, qk_norm != QkNorm::none, qk_norm == QkNorm::head ? shape.head_size : shape.key_size());
   expect(vectors.sinks, layer.attention.sinks, shape.num_heads);
   return layers.emplace_back(LayerWeights{std::move(vectors),
-                                          allocate(formats_.qkv, shape.qkv_size(), hidden),
-                                          allocate(formats_.output, hidden, shape.query_size()),
+                                          allocate(formats_.qkv, shape.qkv_size(), hidden, qkv),
+                                          allocate(formats_.output, hidden, shape.query_size(), output),
                                           allocate(kRouterFormat, router_size(layer), hidden),
                                           {}});
 }
 
-MlpWeights& Weights::allocate_mlp() {
+MlpWeights& Weights::allocate_mlp(const Parts& gate_up, const Parts& down) {
   require(lacks_mlp());
   std::vector<MlpWeights>& mlps = layers.back().mlps;
   const int size = shape.layers[layers.size() - 1].mlp_size(mlps.size());
-  return mlps.emplace_back(MlpWeights{allocate(formats_.gate_up, gate_up_size(size), shape.hidden_size),
-                                      allocate(formats_.down, shape.hidden_size, size)});
+  return mlps.emplace_back(MlpWeights{allocate(formats_.gate_up, gate_up_size(size), shape.hidden_size, gate_up),
+                                      allocate(formats_.down, shape.hidden_size, size, down)});
 }
 
 void Weights::add_embedding(const Parts& parts) {
-  embedding = allocate(formats_.head, shape.vocab_size, shape.hidden_size);
+  embedding = allocate(formats_.head, shape.vocab_size, shape.hidden_size, parts);
   embedding.pack(machine_, parts);
 }
 
 void Weights::add_head(const Parts& parts, Vector norm) {
   require(used_ > 0 && layers.empty() && parts.empty() == shape.tied_head && int(norm.size()) == shape.hidden_size);
-  head = shape.tied_head ? embedding : allocate(formats_.head, shape.vocab_size, shape.hidden_size);
+  head = shape.tied_head ? embedding : allocate(formats_.head, shape.vocab_size, shape.hidden_size, parts);
   if (!shape.tied_head) head.pack(machine_, parts);
   final_norm = std::move(norm);
 }
 
 void Weights::add_layer(LayerVectors vectors, const Parts& qkv, const Parts& output, const Parts& router) {
-  LayerWeights& layer = allocate_layer(std::move(vectors));
+  LayerWeights& layer = allocate_layer(std::move(vectors), qkv, output);
   layer.qkv.pack(machine_, qkv);
   layer.output.pack(machine_, output);
   layer.router.pack(machine_, router);
 }
 
 void Weights::add_mlp(const Parts& gate_up, const Parts& down) {
-  MlpWeights& mlp = allocate_mlp();
+  MlpWeights& mlp = allocate_mlp(gate_up, down);
   mlp.gate_up.pack(machine_, gate_up, true);
   mlp.down.pack(machine_, down);
 }

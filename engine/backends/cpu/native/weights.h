@@ -8,7 +8,7 @@ namespace tideloop {
 
 using Vector = std::vector<float>;
 
-// The head's is the embedding's too.
+// For matrices of floats. The head's is the embedding's too.
 struct Formats {
   Format head, qkv, output, gate_up, down;
 };
@@ -30,6 +30,7 @@ struct LayerWeights {
 
 class Weights {
  public:
+  // Levels that are kept as stored take less. They may replace only the formats of 16 bits or more.
   static size_t bytes(const Architecture& shape, Formats formats);
 
   Weights(Machine& machine, Architecture shape, Formats formats);
@@ -44,7 +45,7 @@ class Weights {
   void copy_part(const Weights& source);
 
   bool is_complete() const { return layers.size() == shape.layers.size() && !lacks_mlp(); }
-  size_t bytes() const { return pages_.size(); }
+  size_t bytes() const { return used_; }
 
   const Architecture shape;
   std::vector<LayerWeights> layers;
@@ -55,9 +56,9 @@ class Weights {
   bool lacks_mlp() const {
     return !layers.empty() && int(layers.back().mlps.size()) < shape.layers[layers.size() - 1].num_mlps();
   }
-  Matrix allocate(Format format, int outputs, int inputs);
-  LayerWeights& allocate_layer(LayerVectors vectors);
-  MlpWeights& allocate_mlp();
+  Matrix allocate(Format format, int outputs, int inputs, const Parts& parts = {});
+  LayerWeights& allocate_layer(LayerVectors vectors, const Parts& qkv = {}, const Parts& output = {});
+  MlpWeights& allocate_mlp(const Parts& gate_up = {}, const Parts& down = {});
 
   Machine& machine_;
   const Formats formats_;

@@ -1,6 +1,7 @@
 """Runs a build of the extension over odd shapes, with NumPy alone: `python exercise.py FOLDER`."""
 
 import sys
+from functools import partial
 from itertools import product
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import _native
 
 random = np.random.default_rng(0)
 VOCAB, HIDDEN, MLP, HEADS, KV_HEADS, HEAD = 131, 135, 77, 6, 2, 38
-DRAFT = _native.Format.int5
+DRAFT, STORED = _native.Format.int5, ("float8", "float4", "w4a16")
 
 
 def linear(outputs, inputs):
@@ -19,7 +20,19 @@ def linear(outputs, inputs):
     return _native.Linear(_native.Format.float32, weight.view(np.uint8), random.standard_normal(outputs, np.float32))
 
 
+def levels(weight_format, outputs, inputs):
+    """With every group size, with and without offsets, and with the inputs in any order."""
+    group = 16 << outputs % 4
+    scales = 0.01 * random.standard_normal((outputs, -(-inputs // group)), np.float32)
+    offsets = scales if weight_format.name != "float8" and inputs % 2 else None
+    values, order = random.integers(256, size=(outputs, inputs), dtype=np.uint8), np.int32(random.permutation(inputs))
+    return _native.Linear(weight_format, values, None, group, scales, offsets, order)
+
+
 def build(name, machine, weight_format):
+    is_stored = weight_format.name in STORED
+    matrix = partial(levels, weight_format) if is_stored else linear
+    weight_format = _native.Format.float16 if is_stored else weight_format
     queries, keys, rope = HEADS * HEAD, KV_HEADS * HEAD, _native.Rope([0.1] * (HEAD // 2 - 3), 1.1)
     windowed = _native.Attention(45, rope, _native.QkNorm.HEAD, 0.2, 0, False, None)
     full = _native.Attention(0, rope, _native.QkNorm.PROJECTION, 0.2, 5, True, _native.LengthScaling(0.1, 9))
@@ -27,14 +40,14 @@ def build(name, machine, weight_format):
     sizes, activation = (VOCAB, HIDDEN, HEADS, KV_HEADS, HEAD), _native.Activation(1.7, 0.1, 7, 1)
     shape = _native.Architecture(*sizes, 1e-5, False, layers, activation, True, True, 2, 0.5, 30)
     weights, copy = (_native.Weights(machine, shape, _native.Formats(*[each] * 5)) for each in (weight_format, DRAFT))
-    weights.add_embedding([linear(VOCAB, HIDDEN)])
-    weights.add_head([linear(VOCAB, HIDDEN)], [1.0] * HIDDEN)
+    weights.add_embedding([matrix(VOCAB, HIDDEN)])
+    weights.add_head([matrix(VOCAB, HIDDEN)], [1.0] * HIDDEN)
     for own_sizes, mlps in [((queries, keys, HEADS), [MLP] * 5 + [19]), ((HEAD, HEAD, 0), [90])]:
         vectors = _native.LayerVectors(*([1.0] * size for size in (*[HIDDEN] * 4, *own_sizes)))
         qkv, router = [linear(size, HIDDEN) for size in (queries, keys, keys)], [linear(6, HIDDEN)] * (len(mlps) > 1)
-        weights.add_layer(vectors, qkv, [linear(HIDDEN, queries)], router)
+        weights.add_layer(vectors, qkv, [matrix(HIDDEN, queries)], router)
         for mlp in mlps:
-            weights.add_mlp([linear(mlp, HIDDEN)] * 2, [linear(HIDDEN, mlp)])
+            weights.add_mlp([matrix(mlp, HIDDEN)] * 2, [matrix(HIDDEN, mlp)])
     while not copy.is_complete():
         copy.copy_part(weights)
     own = ("float32", "bfloat16") if _native.multiplies_bfloat16(name) else ("float32",)
@@ -86,7 +99,8 @@ for name, weight_format in product(_native.instruction_sets(), _native.Format):
     machine = _native.Machine(name, 3)
     for rows, outputs, size in [(1, 1, 1), (1, 300, 131), (3, 33, 127), (7, 65, 257), (13, 31, 2101), (201, 33, 35)]:
         inputs, out = np.ones((rows, size), np.float32), np.zeros((rows, outputs), np.float32)
-        _native.multiply(machine, weight_format, linear(outputs, size), inputs, out)
+        source = levels(weight_format, outputs, size) if weight_format.name in STORED else linear(outputs, size)
+        _native.multiply(machine, weight_format, source, inputs, out)
         assert np.isfinite(out).all()
     (decoder, weights, copy), start = build(name, machine, weight_format), np.zeros(2, int)
     for counts in [(1, 2), (70, 13), (1, 1), (1, 1)]:

@@ -5,7 +5,7 @@ import torch
 from engine.backends.cpu import _native
 from engine.backends.cpu import instruction_set as selection
 
-FORMATS = [each.name for each in _native.Format]
+FORMATS = [each.name for each in _native.Format if each.name not in selection.STORED_FORMATS]
 BYTE_FORMATS = {"w8a8": (64, 0.006), "int5": (32, 0.043), "int4": (32, 0.087)}  # group size, error of normal weights
 # (rows, outputs, inputs): odd everywhere, and past each tile, panel, group, chunk and row block.
 SIZES = [(1, 1, 1), (2, 31, 3), (3, 33, 127), (5, 64, 129), (7, 65, 257), (13, 97, 64), (25, 40, 2101), (401, 33, 35)]

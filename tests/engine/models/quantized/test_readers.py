@@ -144,7 +144,7 @@ def test_a_scheme_that_we_do_not_implement_is_named(name, settings, lacking):
         ("gptq-v2", {"dynamic": ["mlp"]}, {}, "the quantization_config of gptq-v2"),
         ("gptq-act-order", {}, {"g_idx": lambda _: None}, "g_idx, which desc_act needs"),
         ("gptq-act-order", {}, {"g_idx": lambda groups: groups + 1}, "names a group that has no scale"),
-        ("fp8-block", {}, {"weight_scale_inv": lambda _: None}, "stored as torch.float8_e4m3fn"),
+        ("fp8-block", {}, {"weight_scale_inv": lambda _: None}, "with no quantized matrix"),
         ("fp8-block", {}, {"weight": lambda weight: weight.float()}, "stored as torch.float32"),
         ("compressed-w4a16-zeros", {}, {"weight_zero_point": lambda _: None}, "lacks the tensor .*weight_zero_point"),
         ("compressed-nvfp4", {}, {"weight_global_scale": lambda _: None}, "lacks the tensor .*weight_global_scale"),

@@ -13,13 +13,12 @@ namespace {
 
 // How much of a panel all rows pass over before the next part, so that it stays in cache.
 constexpr int kChunkBytes = 128 * 1024;
-// An encoded row has, for each group of inputs, a float scale and then the int16 values.
-constexpr int kInputGroupBytes = 4 + 2 * kGroup;
 
-void encode_int16(float* row, int size) {
+// An encoded row has, for each group of inputs, an InputHeader and then the int16 values.
+void encode_int16(float* row, int size, int group) {
   char* out = reinterpret_cast<char*>(row);
-  for (int start = 0; start < size; start += kGroup, out += kInputGroupBytes) {
-    const int count = least(kGroup, round_up(size - start, kPanel));
+  for (int start = 0; start < size; start += group, out += sizeof(InputHeader) + group * sizeof(int16_t)) {
+    const int count = least(group, round_up(size - start, kLanes > 8 ? kLanes : 8));
     Floats largest{}, poison{};
     for (int i = 0; i < count; i += kLanes) {
       Floats values = load(row + start + i);
@@ -28,16 +27,18 @@ void encode_int16(float* row, int size) {
     }
     const float limit = largest_lane(largest), factor = limit > 1e-30f ? 32767 / limit : 0;
     int16_t values[kGroup];
-    for (int i = 0; i < count; ++i) values[i] = int16_t(bits_of(row[start + i] * factor + kRounder));
-    store(out, limit / 32767 + sum_lanes(poison));
-    __builtin_memcpy(out + 4, values, count * sizeof(int16_t));
+    int sum = 0;
+    for (int i = 0; i < count; ++i) sum += values[i] = int16_t(bits_of(row[start + i] * factor + kRounder));
+    const float scale = limit / 32767 + sum_lanes(poison);
+    store(out, InputHeader{scale, sum * scale});
+    __builtin_memcpy(out + sizeof(InputHeader), values, count * sizeof(int16_t));
   }
 }
 
-void encode(Format format, float* row, int size) {
-  with_format(format, [&]<Format F>() {
+void encode(Storage storage, float* row, int size) {
+  if (takes_int16(storage.format)) return encode_int16(row, size, storage.group);
+  with_format(storage.format, [&]<Format F>() {
     if constexpr (F == Format::bfloat16) encode_bfloat16(row, size);
-    if constexpr (F == Format::int8) encode_int16(row, size);
     if constexpr (takes_int8(F)) encode_int8<F>(row, size);
   });
 }
@@ -45,17 +46,24 @@ void encode(Format format, float* row, int size) {
 template <class M>
 void multiply_chunks(const PanelJob& job, float* sums) {
   constexpr int kStepBytes = kPanel * M::kColumnBytes;
-  constexpr int kChunkSteps = M::kScaled ? kGroup / M::kInputs : kChunkBytes / kStepBytes;
-  const int steps = ceil_div(job.inputs, M::kInputs);
+  const int chunk_steps = M::kScaled ? job.storage.group / M::kInputs : kChunkBytes / kStepBytes;
+  const int steps = ceil_div(job.inputs, M::kInputs), header = M::kScaled ? header_bytes(job.storage) : 0;
+  const size_t apart = job.spacing * panel_bytes(job.storage, job.inputs);
   Product product{job.panel, 0, reinterpret_cast<const char*>(job.in), 4 * job.in_stride, sums, kPanel, false};
-  for (int done = 0; done < steps; done += kChunkSteps) {
-    if (M::kScaled) product.weights += kScaleBytes, product.in += 4;
-    product.steps = least(kChunkSteps, steps - done);
+  product.has_offsets = job.storage.has_offsets;
+  for (int done = 0; done < steps; done += chunk_steps) {
+    product.weights += header;
+    product.in += kTakesInt16<M> * sizeof(InputHeader);
+    product.steps = least(chunk_steps, steps - done);
     const int bytes = product.steps * kStepBytes;
-    const char* next_chunk = done + kChunkSteps < steps ? product.weights + bytes : job.next_panel;
+    const char* next_chunk = done + chunk_steps < steps ? product.weights + bytes : job.next_panel;
     const char* upcoming = job.rows > 1 ? next_chunk : product.weights + kStreamingDistance;
+    // A tile fetches only as many bytes as it has levels.
+    for (int stream = 0; stream < (job.spacing ? kStreams : 1); ++stream) {
+      for (int line = 0; line < header; line += 64) __builtin_prefetch(upcoming + stream * apart + bytes + line, 0, 2);
+    }
     if (job.spacing) {
-      multiply_streams<M>(product, job.spacing * panel_bytes(job.format, job.inputs), upcoming);
+      multiply_streams<M>(product, apart, upcoming);
     } else {
       multiply_rows<M>(job.rows, product, upcoming, done ? Region{} : job.read_ahead);
     }
@@ -97,10 +105,13 @@ void multiply_panel(const PanelJob& shared) {
     for (int i = 0; i < output_floats(job.epilogue); i += 16) __builtin_prefetch(out + i, 1, 2);
   }
   using Bfloat16 = std::conditional_t<kHasBfloat16Dot, Bfloat16Dot, WidenedBfloat16>;
-  with_format(job.format, [&]<Format F>() {
+  with_format(job.storage.format, [&]<Format F>() {
     if constexpr (F == Format::float32) multiply_chunks<Float32>(job, sums);
     if constexpr (F == Format::float16) multiply_chunks<Float16>(job, sums);
     if constexpr (F == Format::bfloat16) multiply_chunks<Bfloat16>(job, sums);
+    if constexpr (F == Format::float8) multiply_chunks<Float8>(job, sums);
+    if constexpr (F == Format::float4) multiply_chunks<Float4>(job, sums);
+    if constexpr (F == Format::w4a16) multiply_chunks<Int4>(job, sums);
     if constexpr (F == Format::int8) multiply_chunks<Int8>(job, sums);
     if constexpr (takes_int8(F)) multiply_bytes<F>(job, sums);
   });

@@ -107,21 +107,34 @@ void pack_as(const float* __restrict values, int inputs, char* __restrict to) {
     }
   } else if constexpr (F == Format::float16) {
     for (int i = 0; i < inputs * kPanel; ++i) halves[i] = to_float16(values[i]);
-  } else {
+  } else if constexpr (F == Format::float32) {
     __builtin_memcpy(to, values, inputs * kPanel * sizeof(float));
   }
 }
 
+// `levels` are those of a group, in a format with float scales.
 template <Format F>
-INLINE float weight_at(const char* panel, int column, int input) {
-  const size_t plain = size_t(input) * kPanel + column, paired = size_t(input / 2 * kPanel + column) * 2 + input % 2;
-  if constexpr (F == Format::float32) return load<float>(panel + 4 * plain);
-  if constexpr (F == Format::float16) return from_float16(load<uint16_t>(panel + 2 * plain));
-  if constexpr (F == Format::bfloat16) return from_bfloat16(load<uint16_t>(panel + 2 * paired));
-  const int index = input % group_size(F);
-  const char* group = panel + panel_bytes(F, input - index);
-  if constexpr (F == Format::int8) {
-    return int8_t(group[kScaleBytes + (index / 2 * kPanel + column) * 2 + index % 2]) * load<float>(group + 4 * column);
+INLINE float level_at(const char* levels, int column, int index) {
+  if constexpr (weight_bits(F) == 4) {
+    const int nibble =
+        load<uint16_t>(levels + index / 8 * kLineBytes + 4 * column + index % 2 * 2) >> index % 8 / 2 * 4;
+    return F == Format::float4 ? kFloat4[nibble & 15] : int8_t(nibble << 4) >> 4;
+  }
+  const int8_t byte = levels[(index / 2 * kPanel + column) * 2 + index % 2];
+  return F == Format::float8 ? from_float16(byte * 128 & kFloat8Bits) : byte;
+}
+
+// In the group that starts at `group`. A format with no scales may start one at any even input.
+template <Format F>
+INLINE float weight_at(Storage storage, const char* group, int column, int index) {
+  const size_t plain = size_t(index) * kPanel + column, paired = size_t(index / 2 * kPanel + column) * 2 + index % 2;
+  if constexpr (F == Format::float32) return load<float>(group + 4 * plain);
+  if constexpr (F == Format::float16) return from_float16(load<uint16_t>(group + 2 * plain));
+  if constexpr (F == Format::bfloat16) return from_bfloat16(load<uint16_t>(group + 2 * paired));
+  if constexpr (!takes_int8(F)) {
+    const char* levels = group + header_bytes(storage);
+    const float scaled = level_at<F>(levels, column, index) * load<float>(levels - kScaleBytes + 4 * column);
+    return storage.has_offsets ? scaled + load<float>(group + 4 * column) : scaled;
   }
   const int level = step_weights<F, uint32_t>(group + kShortScaleBytes + 4 * column, index / 4) >> index % 4 * 8 & 0xff;
   const uint16_t scale = load<uint16_t>(group + column % (kPanel / 2) * 4 + column / (kPanel / 2) * 2);
@@ -132,18 +145,28 @@ void pack(Format format, const float* values, int inputs, char* to) {
   with_format(format, [&]<Format F>() { pack_as<F>(values, inputs, to); });
 }
 
-void unpack(Format format, const char* from, int inputs, float* __restrict values) {
-  with_format(format, [&]<Format F>() {
-    for (int i = 0; i < inputs; ++i) {
-      for (int column = 0; column < kPanel; ++column) values[i * kPanel + column] = weight_at<F>(from, column, i);
+// Calls `task(input, weight_of)` for each input, where `weight_of(column)` gives a weight.
+template <class Task>
+INLINE void for_each_input(Storage storage, const char* panel, int inputs, const Task& task) {
+  with_format(storage.format, [&]<Format F>() {
+    const int size = takes_int8(F) ? group_size(F) : storage.group;
+    for (int first = 0; first < inputs; first += size) {
+      const char* group = panel + panel_bytes(storage, first);
+      for (int i = 0; i < least(size, inputs - first); ++i) {
+        task(first + i, [=](int column) { return weight_at<F>(storage, group, column, i); });
+      }
     }
   });
 }
 
-void read_column(Format format, const char* panel, int column, int inputs, float* out) {
-  with_format(format, [&]<Format F>() {
-    for (int i = 0; i < inputs; ++i) out[i] = weight_at<F>(panel, column, i);
+void unpack(Storage storage, const char* from, int inputs, float* __restrict values) {
+  for_each_input(storage, from, inputs, [=](int input, auto weight_of) {
+    for (int column = 0; column < kPanel; ++column) values[input * kPanel + column] = weight_of(column);
   });
+}
+
+void read_column(Storage storage, const char* panel, int column, int inputs, float* out) {
+  for_each_input(storage, panel, inputs, [=](int input, auto weight_of) { out[input] = weight_of(column); });
 }
 
 }  // namespace

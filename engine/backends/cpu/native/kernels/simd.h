@@ -39,6 +39,7 @@ constexpr bool kHasBfloat16Dot = false;
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
+typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 
 // Not memcpy, for which the compiler takes a tile's accumulators through the stack.
 template <class T>
@@ -124,6 +125,31 @@ INLINE Ints dot_int16(Words a, Words b, Ints sum) {
 }
 
 #endif
+
+// One vector's worth of 8-bit floats, from the first or second byte of each pair. See kFloat8Bits.
+INLINE Floats widen_float8(const void* from, int byte) {
+  typedef int16_t Pairs __attribute__((vector_size(kLanes * 2)));
+  const Pairs halves = load<Pairs>(from) << (8 - 8 * byte) >> 1 & int16_t(kFloat8Bits);
+  return widen_float16(&halves);
+}
+
+// One nibble of each 16 bits, as a signed number.
+INLINE Words widen_int4(Words words, int nibble) { return Words(Shorts(words) << (12 - 4 * nibble) >> 12); }
+
+// The same, through kFloat4.
+INLINE Words widen_float4(Words words, int nibble) {
+#if defined(USE_AVX512)
+  const __m512i table = _mm512_cvtepi8_epi16(_mm256_broadcastsi128_si256(load<__m128i>(kFloat4)));
+  return Words(_mm512_permutexvar_epi16(__m512i(words >> 4 * nibble), table));
+#elif defined(USE_AVX2)
+  const Words high_bytes = (nibble < 2 ? words << (8 - 4 * nibble) : words >> (4 * nibble - 8)) & 0x0f000f00;
+  const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(kFloat4));
+  return Words(Shorts(_mm256_shuffle_epi8(table, __m256i(high_bytes))) >> 8);
+#else  // codes 5, 6 and 7 are 1, 2 and 5 below their values
+  const Shorts code = Shorts(widen_int4(words, nibble)), sign = code >> 15, low = code & 7;
+  return Words(((low + ((low - 4) & (4 - low) >> 15) + (2 & (6 - low) >> 15)) ^ sign) - sign);
+#endif
+}
 
 // Adds the products of each lane's four unsigned weights and four signed inputs to sum, which `byte_sums` then reads.
 // AVX2 keeps two int16 sums in a lane for Narrow weights, which have room for a whole group.

@@ -52,6 +52,31 @@ struct Int8 : Bfloat16Dot {
   static INLINE Ints add(Words input, Words weights, Ints sum) { return dot_int16(input, weights, sum); }
 };
 
+struct Int4 : Int8 {
+  static constexpr int kInputs = 8, kParts = 4, kColumnBytes = 4, kInputBytes = 16;
+  static INLINE Words weights(const char* from, int part) { return widen_int4(load<Words>(from), part); }
+  static INLINE Words input(const char* from, int part) { return Int8::input(from + 4 * part, 0); }
+};
+
+struct Float4 : Int4 {
+  static INLINE Words weights(const char* from, int part) { return widen_float4(load<Words>(from), part); }
+};
+
+struct Float8 : WidenedBfloat16 {
+  static constexpr int kColumnBytes = 2;
+  static constexpr bool kScaled = true;
+  static INLINE Floats weights(const char* from, int part) { return widen_float8(from, part); }
+};
+
+// What precedes each group of int16 inputs.
+struct InputHeader {
+  float scale;
+  float sum;  // of the inputs, for the weights' offsets
+};
+
+template <class M>
+constexpr bool kTakesInt16 = __is_base_of(Int8, M);
+
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kTileRows = kAccumulators / 2;
 
@@ -79,6 +104,7 @@ struct Product {
   float* out;
   size_t out_stride;
   bool accumulate;
+  bool has_offsets = false;
 };
 
 // A pointer for every third row, as an address can add one or two strides to it. Left alone, the compiler
@@ -138,10 +164,15 @@ INLINE void store_sums(const Product& p, int column, typename M::Sum (&sums)[Row
   UNROLLED for (int r = 0; r < Rows; ++r, next_row(row, p.out_stride)) UNROLLED for (int v = 0; v < Vectors; ++v) {
     float* out = row + v * kLanes;
     if constexpr (M::kScaled) {  // a group's scales lie just before its numbers, in both operands
-      Floats scale =
-          load(p.weights - kScaleBytes + 4 * (column + v * kLanes)) * load<float>(p.in + r * p.in_stride - 4);
-      Floats sum = __builtin_convertvector(sums[r][v], Floats);
-      store(out, multiply_add(sum, scale, p.accumulate ? load(out) : Floats{}));
+      const char* scales = p.weights - kScaleBytes + 4 * (column + v * kLanes);
+      Floats scale = load(scales), before = p.accumulate ? load(out) : Floats{};
+      if constexpr (kTakesInt16<M>) {
+        const char* header = p.in + r * p.in_stride - sizeof(InputHeader);
+        scale *= load<float>(header + offsetof(InputHeader, scale));
+        const Floats inputs = splat(load<float>(header + offsetof(InputHeader, sum)));
+        if (p.has_offsets) before = multiply_add(load(scales - kScaleBytes), inputs, before);
+      }
+      store(out, multiply_add(__builtin_convertvector(sums[r][v], Floats), scale, before));
     } else {
       store(out, sums[r][v]);
     }
