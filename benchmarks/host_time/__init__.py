@@ -1,4 +1,4 @@
-"""The host's time for a step of the cuda backend, measured without a GPU. It imports no engine, so any can be chosen."""
+"""The host's time for a step of the cuda backend, without a GPU. This imports no engine, so any can be chosen."""
 
 import os
 import sys

@@ -25,13 +25,14 @@ COLUMNS = ("Step", "Checkout", "Engine, ms", "Range", "Of the other's", "Readers
 
 def rows(name: str, times: dict[str, list[StepTime]]) -> list[list[str]]:
     medians = {side: StepTime(*map(statistics.median, zip(*rounds, strict=True))) for side, rounds in times.items()}
+    other = medians.get("other")
     return [
         [
             name,
             side,
             f"{median.engine_seconds * 1e3:.2f}",
             f"{min(times[side]).engine_seconds * 1e3:.2f} to {max(times[side]).engine_seconds * 1e3:.2f}",
-            f"{median.engine_seconds / medians['other'].engine_seconds:.2f}" if side == "this" and "other" in times else "",
+            f"{median.engine_seconds / other.engine_seconds:.2f}" if other and side == "this" else "",
             f"{median.reader_seconds * 1e3:.2f}" if LOADS[name].streamed else "",
             f"{median.launches:.0f}",
             f"{median.waits:.0f}",

@@ -50,6 +50,11 @@ class Backend(Protocol):
         """Runs the model and samples. Logits are made in slices, so any number of rows fits."""
 
 
+def cache_windows(backend: Backend) -> tuple[int, ...]:
+    """The window of each of its cache groups. Most backends have one group, which keeps every block."""
+    return getattr(backend, "cache_windows", (0,))
+
+
 class StepLimits(NamedTuple):
     """The most that one step can hold."""
 

@@ -2,15 +2,19 @@
 
 import numpy as np
 
-from engine.backends.protocol import BLOCK_SIZE, MAX_DRAFTS, Batch, GpuBackend, StepLimits
+from engine.backends.protocol import BLOCK_SIZE, MAX_DRAFTS, Batch, GpuBackend, StepLimits, cache_windows
 from engine.params import MAX_TOP_N
 from engine.sampling.rows import SAMPLE, SamplingRows
 
 _WARM_UP_TOKENS = MAX_DRAFTS + 2  # a prompt, whose head runs outside the graph
 
 
-def trial_batch(spans: list[range], tables: list[list[int]], vocab_size: int) -> Batch:
-    """Sequence i runs the positions `spans[i]` in the blocks `tables[i]`. Every token gets logits."""
+def trial_batch(spans: list[range], tables: list[list[int]], vocab_size: int, groups: int = 1) -> Batch:
+    """Sequence i runs the positions `spans[i]` in the blocks `tables[i]`. Every token gets logits.
+
+    With several cache groups, each number in a table stands for that many blocks.
+    """
+    tables = [[block * groups + group for block in table for group in range(groups)] for table in tables]
     positions = np.concatenate(spans)
     arrays = (
         np.random.default_rng(len(positions)).integers(vocab_size, size=len(positions)),
@@ -44,7 +48,7 @@ def trial_rows(count: int, *, edited: bool) -> SamplingRows:
 
 def warm_up(backend: GpuBackend, vocab_size: int) -> None:
     """cuBLAS makes a handle and a workspace for each thread, on that thread's first product outside a graph."""
-    batch = trial_batch([range(_WARM_UP_TOKENS)], [[0]], vocab_size)
+    batch = trial_batch([range(_WARM_UP_TOKENS)], [[0]], vocab_size, len(cache_windows(backend)))
     backend.step(batch, trial_rows(_WARM_UP_TOKENS, edited=True))
 
 
@@ -55,12 +59,12 @@ def cache_budget(backend: GpuBackend, limits: StepLimits, vocab_size: int, utili
     spans = spans[: limits.sequences]
     each = -(-length // BLOCK_SIZE)
     tables = [list(range(index * each, (index + 1) * each)) for index in range(len(spans))]
-    batch = trial_batch(spans, tables, vocab_size)
-    backend.allocate_cache(each * len(spans))
+    batch = trial_batch(spans, tables, vocab_size, len(cache_windows(backend)))
+    backend.allocate_cache(len(batch.blocks))
     try:
         backend.step(batch, trial_rows(len(batch.tokens), edited=True))
         # Torch keeps what the step freed, so this is the peak, with graphs, kernels and cuBLAS's workspaces.
-        used = backend.device.free_at_start - backend.free_memory() - each * len(spans) * backend.block_bytes
+        used = backend.device.free_at_start - backend.free_memory() - len(batch.blocks) * backend.block_bytes
     finally:
         backend.release_cache()
     return min(int(utilization * backend.device.free_at_start) - used, backend.free_memory())

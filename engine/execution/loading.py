@@ -7,7 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from engine.backends.protocol import BLOCK_SIZE, Backend, DraftingBackend, GpuBackend, RemoteBackend, StepLimits
+from engine.backends.protocol import (
+    BLOCK_SIZE,
+    Backend,
+    DraftingBackend,
+    GpuBackend,
+    RemoteBackend,
+    StepLimits,
+    cache_windows,
+)
 from engine.backends.select import select_backend, step_limits, transformers_backend
 from engine.backends.trial import cache_budget
 from engine.config import EngineConfig
@@ -110,12 +118,8 @@ def _preparer(checkpoint: Checkpoint, config: EngineConfig) -> Preparer:
     return Preparer(Tokenizer(pretrained), checkpoint.vocab_size, max_seq_len, eos_ids, generation_config)
 
 
-def _cache_windows(backend: Backend) -> tuple[int, ...]:
-    return getattr(backend, "cache_windows", (0,))
-
-
 def _blocks_for(tokens: int, backend: Backend, limits: StepLimits) -> int:
-    return most_blocks(tokens, _cache_windows(backend), BLOCK_SIZE, limits.tokens)
+    return most_blocks(tokens, cache_windows(backend), BLOCK_SIZE, limits.tokens)
 
 
 def _longest_sequence(num_blocks: int, backend: Backend, limits: StepLimits) -> int:
@@ -144,7 +148,7 @@ def _size_gpu_pool(backend: GpuBackend, config: EngineConfig, limits: StepLimits
         )
     prefix_bytes = budget if config.prefix_cache_bytes is None else config.prefix_cache_bytes
     allowance = -(-prefix_bytes // backend.block_bytes)
-    return BlockPool(budget // backend.block_bytes, BLOCK_SIZE, allowance, _cache_windows(backend))
+    return BlockPool(budget // backend.block_bytes, BLOCK_SIZE, allowance, cache_windows(backend))
 
 
 def _size_pool(backend: Backend, config: EngineConfig, limits: StepLimits, set_aside: int = 0) -> BlockPool:
@@ -152,7 +156,7 @@ def _size_pool(backend: Backend, config: EngineConfig, limits: StepLimits, set_a
     if prefix_bytes is None:
         prefix_bytes = config.kv_cache_bytes or max(MIN_PREFIX_CACHE_BYTES, backend.weight_bytes // 8)
     allowance = -(-prefix_bytes // backend.block_bytes)
-    windows = _cache_windows(backend)
+    windows = cache_windows(backend)
     if config.kv_cache_bytes is None:
         most_useful = config.max_batch_size * _blocks_for(limits.seq_len, backend, limits) + allowance
         on_gpu = isinstance(backend, GpuBackend) and backend.device.is_gpu

@@ -27,7 +27,7 @@ def record(
 ) -> list[Outcome]:
     """Most rows are decodes whose token can neither stop nor fail their request, and those take a shorter way."""
     recorder = _Recorder(inputs, rows, sampled, scheduler, builder)
-    now, advance, outcomes = recorder.now, scheduler.advance, []
+    now, block_size, outcomes = recorder.now, scheduler.pool.block_size, []
     unusual = {FAILED, *builder.possible_termination_ids()}
     has_details = recorder.wants_log_prob
     if recorder.exported:
@@ -38,7 +38,10 @@ def record(
         if has_details[row] or token in unusual or token in request.stop_token_ids:
             outcomes.append(recorder.chunk(request, 1, row, row + 1))
             continue
-        advance(request, 1)
+        if (request.computed + 1) % block_size:  # the scheduler has nothing to do until a block is full
+            request.computed += 1
+        else:
+            scheduler.advance(request, 1)
         try:
             outcomes.append(Outcome(request, [token], request.record_token(token, now, False)))
         except Exception as cause:

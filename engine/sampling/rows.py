@@ -15,6 +15,7 @@ class SamplingRows(NamedTuple):
 
     The token is the first, in id order, at which the kept probability passes `draw` of its total.
     Log-probs are those of the model's own logits, before any of this.
+    A token may be listed in several edits, of which at most one has a scale other than 1.
     """
 
     target: NDArray[np.int32]  # a prompt token to score, or SAMPLE

@@ -108,19 +108,18 @@ class Scheduler(Generic[S]):
         It is empty if blocks run out: a sequence in flight cannot be preempted, so that is left to the next `plan`.
         """
         plan: Plan[S] = Plan()
-        budget = self.max_step_tokens
+        budget, chunks, size = self.max_step_tokens, plan.chunks, self.pool.block_size
         for sequence in self.running:
-            count = min(len(sequence.token_ids) - sequence.computed - in_flight[sequence], budget)
-            if not count:
-                if not sequence.goes_on():
-                    continue
-                if not self._grow(sequence, extra_tokens=1):
+            length = len(sequence.token_ids)
+            if left := length - sequence.computed - in_flight[sequence]:
+                if not self._grow(sequence):
                     return Plan()
-                count = 1
-            elif not self._grow(sequence):
-                return Plan()
-            plan.chunks[sequence] = count
-            budget -= count
+                budget -= chunks.setdefault(sequence, min(left, budget))
+            elif sequence.goes_on():
+                if not length % size and not self._grow(sequence, extra_tokens=1):
+                    return Plan()
+                chunks[sequence] = 1
+                budget -= 1
         self._admit(plan, budget)
         return plan
 

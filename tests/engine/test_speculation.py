@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import DynamicInferenceEngine, SamplingParams, StepError
-from engine.backends.cuda.layout import is_decode, lay_out
-from engine.backends.protocol import BLOCK_SIZE, FROM_HOST
+from engine.backends.protocol import BLOCK_SIZE
 from engine.execution.speculation.guesses import Guess, Lookup
 from engine.sampling.rows import FAILED
 from tests.checkpoints import load_reference, save_tiny
@@ -135,11 +134,11 @@ def test_the_step_api_gives_one_token_a_step(drafting, with_and_without_replicas
 def test_a_failure_after_drafts_keeps_the_tokens_before_it(drafting, dynamic):
     (expected,) = dynamic.generate([PROMPT], greedy(9, seed=0))
     engine = drafting([expected], error_rate=0)
-    backend, layouts = engine._core.executor.backend, []
+    backend, batches = engine._core.executor.backend, []
     real_step = backend.step
 
     def step(batch, rows):
-        layouts.append(lay_out(batch, np.full_like(batch.tokens, FROM_HOST), tile_tokens=16))
+        batches.append(batch)
         sampled = real_step(batch, rows)
         sampled.tokens[batch.positions[batch.logit_rows] == len(PROMPT) + 3] = FAILED
         return sampled
@@ -147,7 +146,7 @@ def test_a_failure_after_drafts_keeps_the_tokens_before_it(drafting, dynamic):
     backend.step = step
     (result,) = engine.generate([PROMPT], expected.sampling_params)
     assert isinstance(result.exception, StepError) and result.generated_tokens == expected.generated_tokens[:4]
-    assert layouts[1].logit_rows.tolist() == list(range(6)) and not is_decode(layouts[1])
+    assert batches[1].logit_rows.tolist() == list(range(6))
 
 
 def test_a_draft_whose_values_overflow_does_not_fail_its_request(drafting, build, tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 from engine.backends.cuda.layout import NO_TABLE, TILE_FIELDS, Layout
 from engine.backends.cuda.transfer import aligned
-from engine.backends.protocol import DRAFTING_STEP_TOKENS, FROM_HOST, StepLimits
+from engine.backends.protocol import DRAFTING_STEP_TOKENS, FROM_HOST, MAX_DRAFTS, StepLimits
 
 # A larger step takes so long that its launches no longer matter.
 LARGEST_DECODE_BUCKET, LARGEST_MIXED_BUCKET = 1024, 2048
@@ -17,12 +17,12 @@ _PADDING = {"sources": FROM_HOST, "token_tables": NO_TABLE}  # elsewhere 0
 _WORD = 4
 
 
-def bucket_sizes(largest: int, least_step: int) -> list[int]:
+def bucket_sizes(largest: int) -> list[int]:
     """Past 256 tokens the products take time in proportion to them, so padding then adds an eighth at most."""
-    sizes, size = [], least_step
+    sizes, size = [], 8
     while size < largest:
         sizes.append(size)
-        size += max(least_step, 2 ** (size.bit_length() - 1) // (4 if size < 256 else 8))
+        size += max(8, 2 ** (size.bit_length() - 1) // (4 if size < 256 else 8))
     return [*sizes, largest]
 
 
@@ -52,11 +52,12 @@ class Bucket:
 class Buckets:
     def __init__(self, limits: StepLimits, tile_tokens: int) -> None:
         decodes = min(max(limits.sequences, DRAFTING_STEP_TOKENS), limits.tokens, LARGEST_DECODE_BUCKET)
-        sizes = [*(size for size in (1, 2, 4) if size < decodes), *bucket_sizes(decodes, 8)]
+        sizes = [*(size for size in (1, 2, 4) if size < decodes), *bucket_sizes(decodes)]
         self._decode = [Bucket(size, size, 0) for size in sizes]
         self._mixed = [
             Bucket(size, min(size, limits.sequences), size // tile_tokens + min(limits.sequences, MOST_PROMPTS))
-            for size in bucket_sizes(min(limits.tokens, LARGEST_MIXED_BUCKET), 32)
+            for size in bucket_sizes(min(limits.tokens, LARGEST_MIXED_BUCKET))
+            if size > 1 + MAX_DRAFTS  # shorter chunks are laid out as decodes
         ]
         # The largest first, so that the graphs of the others fit in its memory.
         self.all = sorted([*self._decode, *self._mixed], key=_tokens, reverse=True)

@@ -38,7 +38,7 @@ def start_checked(
     backend = CudaBackend(shape, device, dtype, room, quantization)
     try:
         backend.load_weights(weights)
-        backend.allocate_cache(_BLOCKS)
+        backend.allocate_cache(_BLOCKS * len(backend.cache_windows))
         with backend.device.in_use():
             _check_decoder(backend, shape, getattr(torch, dtype), min(len(_PROMPTS), limits.sequences))
             _check_sampler(backend.device, shape.vocab_size, getattr(torch, dtype))
@@ -52,7 +52,8 @@ def start_checked(
 
 def _check_decoder(backend: CudaBackend, shape: Architecture, dtype: torch.dtype, sequences: int) -> None:
     assert backend.decoder is not None
-    decoder, cache = backend.decoder, empty_cache(shape, _BLOCKS, backend.device.where, dtype)
+    groups = len(backend.cache_windows)
+    decoder, cache = backend.decoder, empty_cache(shape, _BLOCKS * groups, backend.device.where, dtype)
     lengths = _PROMPTS[:sequences]
     decodes = [range(length + 2, length + 3) for length in lengths[:-1]]
     steps = (
@@ -62,7 +63,7 @@ def _check_decoder(backend: CudaBackend, shape: Architecture, dtype: torch.dtype
         ("a mixed step as a CUDA graph", [*decodes, range(lengths[-1] + 2, lengths[-1] + 2 + _CHUNK)], True),
     )
     for name, spans, backend.use_graphs in steps:
-        batch = trial_batch(spans, _TABLES[:sequences], shape.vocab_size)
+        batch = trial_batch(spans, _TABLES[:sequences], shape.vocab_size, groups)
         expected = decoder.logits(decoder.forward(TorchOperations(shape, batch, cache)))
         backend.launch(None, Forward(batch, np.full_like(batch.tokens, FROM_HOST)))
         error = _distance(backend.logits(slice(len(batch.tokens))), expected)

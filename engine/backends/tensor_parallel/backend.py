@@ -31,6 +31,7 @@ class TensorParallelBackend(Group):
         configs = _rank_configs(device, dtype, config)
         self.weight_bytes = shape.parameters * torch_dtype.itemsize
         self.block_bytes = size * RankShard(shape, 0, size).narrow(shape).kv_bytes(BLOCK_SIZE, torch_dtype)
+        self.cache_windows = shape.cache_layout.windows
         self._memories = size if is_gpu else 1
         super().__init__(size)
         try:

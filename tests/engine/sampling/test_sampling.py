@@ -108,7 +108,8 @@ def test_frequencies_match_the_exact_distribution(build, reference, options, war
 def test_draws_are_uniform_and_independent_across_seeds_and_positions():
     keys = np.array([draw_key(seed) for seed in range(-75, 75)], np.uint64)
     draws = uniform_draws(keys[:, None], np.arange(150, dtype=np.int32))
-    assert draws[[0, 82], [0, 149]].tolist() == [0.19343213449850738, 0.051023205801597804]  # a seed's answer must never change
+    # What a seed draws must never change.
+    assert draws[[0, 82], [0, 149]].tolist() == [0.19343213449850738, 0.051023205801597804]
     assert len(np.unique(draws)) == draws.size
     assert stats.kstest(draws.ravel(), "uniform").pvalue > 1e-3
     for first, second in [(draws[1:], draws[:-1]), (draws[:, 1:], draws[:, :-1])]:

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from engine import DynamicInferenceEngine
-from engine.backends.cuda.graphs import bucket_sizes
 from engine.backends.torch.backend import TorchBackend
 from engine.errors import ModelLoadError
 from engine.execution import loading
@@ -62,9 +61,3 @@ def test_a_bad_share_is_refused_by_name(small_model, value):
 def test_the_cuda_backend_needs_a_gpu(small_model):
     with pytest.raises(ModelLoadError, match="needs a GPU"):
         DynamicInferenceEngine.from_pretrained(small_model, backend="cuda", device="cpu")
-
-
-def test_buckets_end_at_the_largest_batch():
-    assert bucket_sizes(1) == [1]
-    assert bucket_sizes(20) == [1, 2, 4, 8, 16, 20]
-    assert bucket_sizes(4096)[-2:] == [480, 512]

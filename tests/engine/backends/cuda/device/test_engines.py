@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from engine import DynamicInferenceEngine, SamplingParams, StaticInferenceEngine
 from engine.backends import select
 from engine.backends.cuda import operations, sampler
-from engine.backends.cuda.graphs import DecodeGraphs
+from engine.backends.cuda.graphs import Graphs
 from engine.backends.cuda.transfer import Mirror
 from engine.errors import ModelLoadError
 from tests.checkpoints import load_reference, reference_greedy, reference_log_probs, save_tiny
@@ -41,13 +41,13 @@ def reference(small_model):
 
 
 def test_greedy_tokens_through_padded_buckets_with_one_upload_a_step(engine, reference, monkeypatch):
-    buckets, uploads, replay, upload = [], [], DecodeGraphs.replay, Mirror.upload
-    monkeypatch.setattr(DecodeGraphs, "replay", lambda self, size: (buckets.append(size), replay(self, size)))
+    buckets, uploads, replay, upload = [], [], Graphs.replay, Mirror.upload
+    monkeypatch.setattr(Graphs, "replay", lambda self, bucket: (buckets.append(bucket.tokens), replay(self, bucket)))
     monkeypatch.setattr(Mirror, "upload", lambda self, arrays: uploads.append(1) or upload(self, arrays))
     counts, steps = [6, 4, 2], engine.stats().steps
     results = engine.generate(PROMPTS, [greedy(count) for count in counts])
     assert tokens_of(results) == [reference_greedy(reference, *pair) for pair in zip(PROMPTS, counts, strict=True)]
-    assert buckets == [4, 2, 2, 1, 1]
+    assert buckets == [24, 16, 4, 2, 2, 1, 1]
     assert len(uploads) == engine.stats().steps - steps + 1
     assert engine.stats().backend == "cuda"
 
@@ -67,9 +67,9 @@ def test_sampling_and_penalties_match_the_torch_backend(engine, small_model):
 @pytest.mark.parametrize("level", [1, 2])
 def test_wake_up_restores_the_graphs(engine, reference, level):
     engine.sleep(level)
-    assert engine._core.executor.backend._graphs.bucket_for(1) is None
+    assert not engine._core.executor.backend._graphs
     engine.wake_up()
-    assert engine._core.executor.backend._graphs.bucket_for(1) == 1
+    assert engine._core.executor.backend._graphs
     assert tokens_of(engine.generate([[7]], greedy(3))) == [reference_greedy(reference, [7], 3)]
 
 
@@ -78,7 +78,7 @@ def test_out_of_memory_fails_the_step_and_the_engine_lives_on(engine, reference,
         raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
 
     with monkeypatch.context() as patch:
-        patch.setattr(operations, "activate", exhausted)
+        patch.setattr(Graphs, "replay", exhausted)
         (result,) = engine.generate([[3, 4]], greedy(2))
     assert result.finish_reason == "error" and "out of memory" in result.error
     assert tokens_of(engine.generate([[3, 4]], greedy(2))) == [reference_greedy(reference, [3, 4], 2)]
@@ -122,7 +122,7 @@ def wrong_activation(patch):
 
 
 def idle_graphs(patch):
-    patch.setattr(DecodeGraphs, "replay", lambda self, bucket: None)
+    patch.setattr(Graphs, "replay", lambda self, bucket: None)
 
 
 def idle_sampler(patch):
