@@ -7,6 +7,7 @@ import pytest
 
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams, StaticInferenceEngine
 from tests.checkpoints import load_reference, reference_log_probs, save_tiny
+from tests.families import CHECKPOINTS
 
 SCORED = SamplingParams(top_k=1, num_tokens_to_generate=20, termination_id=-1, return_log_probs=True, top_n_logprobs=3)
 PRECISIONS = [
@@ -33,6 +34,11 @@ def prompts_of(*lengths):
     return [[generator.randrange(3, 515) for _ in range(length)] for length in lengths]
 
 
+def error_bound(precision):
+    bounds = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2, "int8": 8e-2, "w8a8": 0.15, "int4": 0.6}
+    return bounds[[*precision.values()][-1]]
+
+
 def answer(result):
     return result.generated_tokens, result.generated_log_probs, result.generated_top_n_ids, result.prompt_log_probs
 
@@ -50,9 +56,7 @@ def test_each_path_agrees_with_the_torch_backend(odd_model, instruction_set, pre
         np.concatenate([result.prompt_log_probs + result.generated_log_probs for result in results])
         - np.concatenate([result.prompt_log_probs for result in expected])
     )
-    bounds = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2, "int8": 8e-2, "w8a8": 0.15, "int4": 0.6}
-    bound = bounds[[*precision.values()][-1]]
-    assert errors.mean() < bound and errors.max() < 10 * bound
+    assert errors.mean() < error_bound(precision) and errors.max() < 10 * error_bound(precision)
 
 
 @each_precision
@@ -87,6 +91,27 @@ def test_answers_never_depend_on_load(odd_model, instruction_set, precision):
         assert engine.stats().preemptions > 0
     with load(StaticInferenceEngine, max_batch_size=3) as engine:
         assert list(map(answer, engine.generate(prompts, params))) == expected
+
+
+@pytest.fixture(scope="module", params=["gpt-oss-odd", "qwen2-moe-odd", "gemma2-odd"])
+def other_family(request, tmp_path_factory):
+    family, options = CHECKPOINTS[request.param]
+    folder = save_tiny(tmp_path_factory.mktemp(family), family, **options)
+    (prompt,) = prompts_of(70)
+    return folder, prompt, reference_log_probs(load_reference(folder), prompt)[range(69), prompt[1:]]
+
+
+@each_precision
+def test_experts_and_soft_caps_are_right_and_do_not_depend_on_load(other_family, instruction_set, precision):
+    model, prompt, expected = other_family
+    params = dataclasses.replace(SCORED, num_tokens_to_generate=4)
+    with DynamicInferenceEngine.from_pretrained(model, backend="cpu", num_threads=3, **precision) as engine:
+        crowded, *_ = engine.generate([prompt, *prompts_of(3, 60)], params)
+    alone = {"num_threads": 1, "max_batch_size": 1, "max_step_tokens": 1}
+    with DynamicInferenceEngine.from_pretrained(model, backend="cpu", **alone, **precision) as engine:
+        assert answer(*engine.generate([prompt], params)) == answer(crowded)
+    # The median, as rounding sends a few tokens to other experts.
+    assert np.median(np.abs(crowded.prompt_log_probs - expected.numpy())) < error_bound(precision)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

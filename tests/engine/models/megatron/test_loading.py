@@ -35,6 +35,7 @@ def assert_generates_the_same(path, name, **options):
     truth = expected(name)
     params = SamplingParams(num_tokens_to_generate=12, top_k=1, return_log_probs=True, termination_id=-1)
     with DynamicInferenceEngine.from_pretrained(path, dtype="float32", device="cpu", **options) as engine:
+        assert engine.stats().backend == ("transformers" if name in ("nemotron", "gpt") else "cpu")
         (result,) = engine.generate([truth["prompt"]], params)
     assert result.generated_tokens == truth["generated"]
     assert result.prompt_log_probs + result.generated_log_probs == pytest.approx(truth["log_probs"], abs=2e-4)
