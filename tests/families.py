@@ -68,6 +68,8 @@ CHECKPOINTS = {
     "phi4-mini": ("phi3", odd(72, 3, 3, 51) | TIED | long_rope(9, 128, partial_rotary_factor=0.75)),
     "granite": ("granite", MULTIPLIERS | TIED),
     "granite-odd": ("granite", MULTIPLIERS | odd(54, 3, 1, 35) | BIASES | {"mlp_bias": True}),
+    "granite-moe": ("granitemoe", MULTIPLIERS | TIED | {"num_local_experts": 6, "num_experts_per_tok": 4}),
+    "granite-moe-odd": ("granitemoe", MULTIPLIERS | odd(54, 3, 1, 35) | BIASES | {"num_local_experts": 3}),
     "olmo2": ("olmo2", {}),
     "olmo2-odd": ("olmo2", odd(70, 5, 5, 99) | BIASES | TIED),
     "olmo3": ("olmo3", layers("ssf") | typed_ropes(YARN)),

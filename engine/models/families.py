@@ -32,6 +32,7 @@ class Family(NamedTuple):
 FAMILIES = {
     "llama": Family(),
     "granite": Family(),
+    "granitemoe": Family(),
     "mistral": Family("all"),
     "ministral": Family("typed"),
     "ministral3": Family("all"),
@@ -53,7 +54,7 @@ MULTIMODAL = ("gemma3", "llava", "mistral3")
 # "dynamic" scaling starts only past max_position_embeddings, where the checkpoint has already replaced it.
 ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
 ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": TANH_GELU, "gelu_new": TANH_GELU}
-_GEMMAS = ("gemma2", "gemma3_text")
+_GEMMAS, _GRANITES = ("gemma2", "gemma3_text"), ("granite", "granitemoe")
 
 
 def unsupported_feature(config: Any) -> str | None:
@@ -74,7 +75,7 @@ def unsupported_feature(config: Any) -> str | None:
         "a head count that is no multiple of the KV heads": text.num_attention_heads % text.num_key_value_heads > 0,
         "bidirectional attention": getattr(text, "use_bidirectional_attention", False),
         "settings for single layers": getattr(text, "is_heterogeneous", False),
-        "an attention_multiplier that is not positive": family == "granite" and text.attention_multiplier <= 0,
+        "an attention_multiplier that is not positive": family in _GRANITES and text.attention_multiplier <= 0,
         # transformers skips these two caps and other engines apply them. No released model has either.
         "attn_logit_softcapping in Gemma 3": family == "gemma3_text" and text.attn_logit_softcapping,
         "final_logit_softcapping in a multimodal model": is_multimodal and _logit_soft_cap(text),
@@ -112,7 +113,7 @@ def describe(config: Any, max_seq_len: int | None = None) -> Architecture:
     )
     if name in _GEMMAS:
         return replace(shape, embedding_scale=config.hidden_size**0.5)
-    if name == "granite":
+    if name in _GRANITES:
         return replace(shape, embedding_scale=config.embedding_multiplier, residual_scale=config.residual_multiplier)
     if name == "gpt_oss":
         return replace(shape, activation=Activation(slope=config.swiglu_alpha, limit=config.swiglu_limit, up_offset=1))
@@ -121,7 +122,7 @@ def describe(config: Any, max_seq_len: int | None = None) -> Architecture:
 
 def logit_scale(config: Any) -> float:
     """It costs nothing as a factor of the final norm, so it is no part of the description."""
-    return 1 / config.logits_scaling if config.model_type == "granite" else 1
+    return 1 / config.logits_scaling if config.model_type in _GRANITES else 1
 
 
 def _activation_name(config: Any) -> str:
@@ -137,7 +138,7 @@ def _common_attention(config: Any, head_size: int) -> Attention:
     plain = Attention(window=0, rope=None, qk_norm=FAMILIES[name].qk_norm, scale=head_size**-0.5)
     if name in _GEMMAS:
         return replace(plain, scale=config.query_pre_attn_scalar**-0.5, soft_cap=config.attn_logit_softcapping or 0)
-    if name == "granite":
+    if name in _GRANITES:
         return replace(plain, scale=config.attention_multiplier)
     if name == "ministral3" and (rate := rope.get("llama_4_scaling_beta")):
         return replace(plain, length_scaling=LengthScaling(rate, rope["original_max_position_embeddings"]))
@@ -146,7 +147,7 @@ def _common_attention(config: Any, head_size: int) -> Attention:
 
 def _mlp(config: Any, index: int) -> DenseMlp | Experts:
     name = config.model_type
-    if name in ("mixtral", "gpt_oss"):
+    if name in ("granitemoe", "mixtral", "gpt_oss"):
         return Experts(config.intermediate_size, config.num_local_experts, config.num_experts_per_tok)
     may_be_sparse = (
         name in ("qwen2_moe", "qwen3_moe") and config.num_experts > 0 and index not in config.mlp_only_layers

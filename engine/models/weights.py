@@ -1,19 +1,20 @@
 """Our decoder's weights by role, read a layer at a time so that a backend never holds them twice."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 
-from engine.models.architecture import Architecture, Experts, QkNorm
+from engine.models.architecture import Experts, QkNorm
 from engine.models.checkpoint import Checkpoint
 from engine.models.configuration import sequence_limit
 from engine.models.families import FAMILIES, describe, logit_scale, unsupported_feature
 from engine.models.linear import GroupedLinear, Linear, QuantizedTensors, read_floats, read_linear
 from engine.models.quantized import UnsupportedSchemeError, stored_tensors
 from engine.models.quantized.floats import read_mxfp4_experts
+from engine.models.shard import Shard
 
 # Where the text model and its head lie: alone, and in a multimodal model as it is saved and as it is in memory.
 _PREFIXES = {
@@ -31,7 +32,15 @@ _NORMS[True, True] = _NORMS[False, True] | {
     "attention_norm": "input_layernorm",
     "mlp_norm": "pre_feedforward_layernorm",
 }
-_ROUTERS = ("mlp.gate", "mlp.router", "block_sparse_moe.gate")
+_ROUTERS = (
+    "mlp.gate",
+    "mlp.router",
+    "block_sparse_moe.gate",
+    "block_sparse_moe.router",
+    "block_sparse_moe.router.layer",
+)
+# The tensors of all experts' gate and up, and of their down: in transformers' memory, and in Granite's files.
+_STACKS = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"))
 _ALL = slice(None)
 
 
@@ -44,37 +53,6 @@ class LayerWeights(NamedTuple):
     vectors: dict[str, torch.Tensor]  # in float32: the norms, and the attention sinks
     linears: dict[str, list[Linear]]  # "qkv", "output" and any "router"; the parts of each share one input
     mlps: Iterator[Mlp]  # one, or one for each expert, read when it is taken
-
-
-class Shard:
-    """The part of a model that one decoder holds: here, all of it. Tensor parallelism overrides each method."""
-
-    def narrow(self, whole: Architecture) -> Architecture:
-        """As this shard's KV cache and kernels see the model."""
-        return whole
-
-    def share(self, dimension: str, size: int) -> range:
-        """This shard's part of the vocabulary, the queries, keys or heads, or an MLP."""
-        return range(size)
-
-    def embed(self, look_up: Callable[[torch.Tensor], torch.Tensor], tokens: torch.Tensor) -> torch.Tensor:
-        """`look_up` takes row numbers in this shard's own embedding."""
-        return look_up(tokens)
-
-    def pieces(self, rows: int) -> list[slice]:
-        """The runs of a step's rows that take turns, so that one's sum overlaps with another's products."""
-        return [slice(rows)]
-
-    def start_sum(self, overlapped: bool, partial: torch.Tensor) -> Callable[[], torch.Tensor]:
-        """Completes a projection whose inputs are divided among the shards. The returned function waits for that."""
-        return lambda: partial
-
-    def mean(self, own: torch.Tensor) -> torch.Tensor:
-        """Over the shards."""
-        return own
-
-    def logits(self, hidden: torch.Tensor, head: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        return torch.mm(hidden, head.T, out=out)
 
 
 def missing_from_decoder(checkpoint: Checkpoint) -> str | None:
@@ -158,11 +136,11 @@ class DecoderWeights:
         }
         if not isinstance(mlp, Experts):
             return LayerWeights(self._vectors(index), linears, (self._mlp(f"{prefix}.mlp", n) for n in mlp.sizes))
-        router = next((f"{prefix}.{name}" for name in _ROUTERS if f"{prefix}.{name}" in self._modules), None)
-        linears["router"] = [self._linear(router := router or f"{prefix}.{_ROUTERS[0]}", mlp.count, hidden)]
+        router = next((name for name in _ROUTERS if f"{prefix}.{name}" in self._modules), _ROUTERS[0])
+        linears["router"] = [self._linear(f"{prefix}.{router}", mlp.count, hidden)]
         if mlp.shared_size:
             linears["router"].append(self._linear(f"{prefix}.mlp.shared_expert_gate", 1, hidden))
-        return LayerWeights(self._vectors(index), linears, self._experts(router.rpartition(".")[0], mlp))
+        return LayerWeights(self._vectors(index), linears, self._experts(f"{prefix}.{router.partition('.')[0]}", mlp))
 
     def _vectors(self, index: int) -> dict[str, torch.Tensor]:
         shape, prefix = self.architecture, f"{self._prefix}layers.{index}"
@@ -183,16 +161,17 @@ class DecoderWeights:
         return vectors
 
     def _experts(self, module: str, experts: Experts) -> Iterator[Mlp]:
-        if f"{module}.experts" in self._modules:
+        stacks = ([f"{module}.{name}" for name in names] for names in _STACKS)
+        if stack := next((names for names in stacks if names[0].rpartition(".")[0] in self._modules), None):
             own = self._own("mlp", experts.size)
-            for gate, up, down in self._stacked_experts(f"{module}.experts", experts):
+            for gate, up, down in self._stacked_experts(stack, experts):
                 yield Mlp([gate.part(own, _ALL), up.part(own, _ALL)], [down.part(_ALL, own)])
         else:
             yield from (self._mlp(f"{module}.experts.{index}", experts.size) for index in range(experts.count))
         if experts.shared_size:
             yield self._mlp(f"{module}.shared_expert", experts.shared_size)
 
-    def _stacked_experts(self, module: str, experts: Experts) -> Iterator[tuple[Linear, Linear, Linear]]:
+    def _stacked_experts(self, names: list[str], experts: Experts) -> Iterator[tuple[Linear, Linear, Linear]]:
         """Each expert's gate, up and down. gpt-oss has them transposed, and its gate and up take turns."""
         size, hidden, is_transposed = experts.size, self.architecture.hidden_size, self._stacks_transposed
 
@@ -205,7 +184,7 @@ class DecoderWeights:
             return map(Linear, read_floats(self._tensors, name, experts.count, inputs, outputs).transpose(1, 2), biases)
 
         gate, up = (slice(0, None, 2), slice(1, None, 2)) if is_transposed else (slice(size), slice(size, None))
-        stacks = unstack(f"{module}.gate_up_proj", 2 * size, hidden), unstack(f"{module}.down_proj", hidden, size)
+        stacks = unstack(names[0], 2 * size, hidden), unstack(names[1], hidden, size)
         for both, down in zip(*stacks, strict=True):
             yield both.part(gate, _ALL), both.part(up, _ALL), down
 

@@ -12,7 +12,7 @@ from torch import distributed
 from torch.nn import functional
 
 from engine.models.architecture import Architecture, DenseMlp, Experts
-from engine.models.weights import Shard
+from engine.models.shard import Shard
 
 # With fewer rows, a product waits for its weights, and two pieces would read them twice.
 MIN_PIECE_ROWS = 256
