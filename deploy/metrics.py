@@ -1,6 +1,7 @@
 """An engine's figures in Prometheus's text format."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
@@ -11,9 +12,11 @@ from deploy.health import Health
 if TYPE_CHECKING:
     from engine import InferenceEngine, InferenceRequest
 
+_READY = "1 while the model takes new requests"
 _OUTCOMES = ("stop", "length", "abort", "timeout", "error")
 # From a GPU's token to the default request timeout.
 _BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_PROCESS = ProcessCollector(registry=None)
 
 
 class Metrics:
@@ -31,17 +34,19 @@ class Metrics:
         self._per_token = self._histogram("time_per_token", "A request's mean time between two tokens")
         self._duration = self._histogram("request_duration", "From submission to the end")
         registry.register(self)
-        ProcessCollector(registry=registry)
         engine.add_observer(self._record)
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return _page(self.families())
+
+    def families(self) -> list[Metric]:
+        return list(self._registry.collect())
 
     def collect(self) -> Iterator[Metric]:
         """The figures that the engine keeps itself. The registry calls this at each scrape."""
         stats = self._engine.stats()
         for name, meaning, value in (
-            ("ready", "1 while the server takes new requests", self._health.unready_reason() is None),
+            ("ready", _READY, self._health.unready_reason() is None),
             ("stalled_seconds", "Time with work to do and no finished step", self._engine.stalled_seconds),
             ("replicas", "Copies of the model that are up", stats.replicas),
             ("requests_running", "Requests in the batch", stats.running),
@@ -74,3 +79,25 @@ class Metrics:
             self._duration.observe(result.latency)
         if len(times := result.token_times) > 1:
             self._per_token.observe((times[-1] - times[0]) / (len(times) - 1))
+
+
+def render_labelled(by_model: Mapping[str, Metrics | None]) -> bytes:
+    """Several models on one page, told apart by the label `model`. None is one that could not be loaded."""
+    merged: dict[str, Metric] = {}
+    for label, metrics in by_model.items():
+        for family in metrics.families() if metrics else [GaugeMetricFamily("tideloop_ready", _READY, 0)]:
+            samples = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type)).samples
+            samples.extend(each._replace(labels={"model": label, **each.labels}) for each in family.samples)
+    return _page(list(merged.values()))
+
+
+@dataclass
+class _Collected:
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def _page(families: list[Metric]) -> bytes:
+    return generate_latest(_Collected(families)) + generate_latest(_PROCESS)

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deploy.openai.errors import ApiError, from_engine
 from deploy.openai.reply import event
+from deploy.served_models import ModelNotLoadedError, UnknownModelError
 from engine import EngineError
 
 logger = logging.getLogger(__name__)
@@ -134,6 +135,10 @@ def _as_api_error(exchange: Exchange, cause: Exception) -> ApiError:
         return ApiError(503, "the server is shutting down")
     if isinstance(cause, ApiError):
         return cause.with_traceback(None)
+    if isinstance(cause, UnknownModelError):
+        return ApiError(404, str(cause), "model", "model_not_found")
+    if isinstance(cause, ModelNotLoadedError):
+        return ApiError(503, str(cause))
     if isinstance(cause, EngineError):
         return from_engine(cause, {})
     logger.error("%r met a fault in the server", exchange.id, exc_info=cause)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NoReturn
@@ -13,8 +13,6 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
-from deploy.health import Health
-from deploy.metrics import Metrics
 from deploy.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from deploy.openai.chat import chat_job
 from deploy.openai.completions import completion_job
@@ -30,6 +28,7 @@ from deploy.openai.responses.job import response_job
 from deploy.openai.responses.store import ResponseStore
 from deploy.openai.run import Run
 from deploy.openai.strict_json import StrictJsonRoute
+from deploy.served_models import Selection, ServedModels
 from engine import InferenceEngine
 from engine.text.lazy_tokenizer import class_name
 
@@ -41,23 +40,11 @@ LARGE_WORK_THREADS = 2
 
 class Routes:
     def __init__(
-        self,
-        engine: InferenceEngine,
-        model_names: Sequence[str],
-        request_timeout: float,
-        health: Health,
-        metrics: Metrics,
-        triton_problem: Callable[[], str | None] | None,
-        sampling_defaults: dict[str, Any],
+        self, models: ServedModels, request_timeout: float, triton_problem: Callable[[], str | None] | None
     ) -> None:
-        self._engine = engine
-        self._tokenizer = engine.tokenizer
-        self._defaults = sampling_defaults
+        self._models = models
         self._store = ResponseStore()
-        self._names = list(dict.fromkeys(model_names))
         self._request_timeout = request_timeout
-        self._health = health
-        self._metrics = metrics
         self._triton_problem = triton_problem or (lambda: "no Triton server runs beside this API")
         self._large_work = ThreadPoolExecutor(LARGE_WORK_THREADS, "tideloop-openai-large")
         self._created = int(time.time())
@@ -112,75 +99,76 @@ class Routes:
         return {"id": response_id, "object": "response.deleted", "deleted": True}
 
     async def models(self) -> Json:
-        return {"object": "list", "data": [await self.model(name) for name in self._names]}
+        return {"object": "list", "data": list(map(self._card, self._models.selections()))}
 
     async def model(self, name: str) -> Json:
-        return {
-            "id": self._known(name),
-            "object": "model",
-            "created": self._created,
-            "owned_by": "tideloop",
-            "max_model_len": self._engine.max_seq_len,
-        }
+        return self._card(self._models.find(name))
 
     async def tokenize(self, body: TokenizeBody, request: Request) -> Response:
-        self._known(body.model)
+        engine = self._models.find(body.model).model.engine
         if (body.prompt is None) == (not body.messages):
             raise invalid("prompt", "or messages is required, and not both")
         threads = await self._threads_for(request)
-        data = await asyncio.get_running_loop().run_in_executor(threads, self._tokenized, body)
+        data = await asyncio.get_running_loop().run_in_executor(threads, _tokenized, engine, body)
         return Response(data, media_type="application/json")
 
     async def detokenize(self, body: DetokenizeBody) -> Json:
-        self._known(body.model)
-        if len(body.tokens) > (limit := max(MAX_DETOKENIZED, self._engine.max_seq_len)):
+        engine = self._models.find(body.model).model.engine
+        if len(body.tokens) > (limit := max(MAX_DETOKENIZED, engine.max_seq_len)):
             raise invalid("tokens", f"has {len(body.tokens)} entries; the limit is {limit}")
-        if max(body.tokens, default=0) >= (size := max(self._tokenizer.size, self._engine.vocab_size)):
+        if max(body.tokens, default=0) >= (size := max(engine.tokenizer.size, engine.vocab_size)):
             raise invalid("tokens", f"has a token id outside 0 to {size - 1}")
-        return {"prompt": await asyncio.to_thread(self._tokenizer.decode, body.tokens)}
+        return {"prompt": await asyncio.to_thread(engine.tokenizer.decode, body.tokens)}
 
-    async def tokenizer_info(self) -> Json:
+    async def tokenizer_info(self, model: str | None = None) -> Json:
         """With this, lm-eval needs no tokenizer of its own."""
         names = ("bos_token", "eos_token", "pad_token", "chat_template")
-        pretrained = self._tokenizer.pretrained
+        pretrained = self._models.find(model).model.engine.tokenizer.pretrained
         kind = None if pretrained is None else class_name(pretrained)
         return {"tokenizer_class": kind, **{name: getattr(pretrained, name, None) for name in names}}
 
-    async def health(self) -> Json:
-        _refuse_if(self._health.unready_reason())
-        return {"status": "ok"}
+    async def health(self, model: str | None = None) -> Json:
+        """Of one model, or else of the server, which is ready while any model is."""
+        _refuse_if((self._models if model is None else self._models.named(model)).unready_reason())
+        if model is not None or len(self._models) == 1:
+            return {"status": "ok"}
+        return {"status": "ok", "models": {each.label: each.unready_reason() or "ok" for each in self._models}}
 
-    async def triton_health(self) -> Json:
-        _refuse_if(self._health.problem() or self._triton_problem())
+    async def triton_health(self, model: str | None = None) -> Json:
+        _refuse_if((self._models if model is None else self._models.named(model)).problem() or self._triton_problem())
         return {"status": "Triton server is reachable and ready"}
 
     async def metrics(self) -> Response:
-        return Response(self._metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(self._models.render_metrics(), media_type=CONTENT_TYPE_LATEST)
 
     async def _generate(self, job: Callable[[B, InferenceEngine, str], Job], body: B, request: Request) -> Response:
-        make_job = partial(job, with_defaults(body, self._defaults), self._engine, self._known(body.model))
-        _refuse_if(self._health.problem())
+        model, name, _ = self._models.find(body.model)
+        make_job = partial(job, with_defaults(body, model.sampling_defaults), model.engine, name)
+        _refuse_if(model.problem())
         deadline = request.state.arrival + self._request_timeout
-        run = Run(self._engine, body, make_job, deadline, await self._threads_for(request), self._large_work)
+        run = Run(model.engine, body, make_job, deadline, await self._threads_for(request), self._large_work)
         return EventStream(run) if body.stream else Response(await run.whole(to_json), media_type="application/json")
 
     async def _threads_for(self, request: Request) -> Executor | None:
         return self._large_work if len(await request.body()) > LARGE_BODY_BYTES else None
 
-    def _tokenized(self, body: TokenizeBody) -> bytes:
-        if body.prompt is None:
-            tokens = chat_tokens(self._tokenizer, body, self._engine.chat_template.prepare(chat_request(body)).tokens)
-        else:
-            tokens = encode_prompt(self._engine, body.prompt, body.add_special_tokens is not False)
-        names = self._tokenizer.token_names(tokens) if body.return_token_strs else None
-        limit = self._engine.max_seq_len
-        return to_json({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names})
+    def _card(self, selection: Selection) -> Json:
+        return {
+            "id": selection.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "tideloop",
+            "max_model_len": selection.model.engine.max_seq_len,
+        }
 
-    def _known(self, name: str | None) -> str:
-        if name is not None and name not in self._names:
-            message = f"model {name[:200]!r} does not exist; this server has {', '.join(self._names)}"
-            raise ApiError(404, message, "model", "model_not_found")
-        return name or self._names[0]
+
+def _tokenized(engine: InferenceEngine, body: TokenizeBody) -> bytes:
+    if body.prompt is None:
+        tokens = chat_tokens(engine.tokenizer, body, engine.chat_template.prepare(chat_request(body)).tokens)
+    else:
+        tokens = encode_prompt(engine, body.prompt, body.add_special_tokens is not False)
+    names = engine.tokenizer.token_names(tokens) if body.return_token_strs else None
+    return to_json({"count": len(tokens), "max_model_len": engine.max_seq_len, "tokens": tokens, "token_strs": names})
 
 
 def _not_stored(response_id: str) -> ApiError:

@@ -17,6 +17,7 @@ from deploy.openai.defaults import checked_defaults
 from deploy.openai.errors import ApiError
 from deploy.openai.gate import Exchange, Gate
 from deploy.openai.routes import Routes
+from deploy.served_models import ServedModel, ServedModels
 from deploy.settings import LOOPBACK, check_api_key
 from engine import InferenceEngine
 from engine.coerce import as_float
@@ -28,11 +29,14 @@ PREPARING_THREADS = 2
 
 
 class OpenAIServer:
-    """`model_names` are the names that the engine answers to. Port 0 takes a free one, which `port` then holds."""
+    """`model_names` are the names that the engine answers to. Port 0 takes a free one, which `port` then holds.
+
+    The launcher passes `ServedModels` for `engine`, whose models have their own names, health, metrics and defaults.
+    """
 
     def __init__(
         self,
-        engine: InferenceEngine,
+        engine: InferenceEngine | ServedModels,
         *,
         model_names: Sequence[str] = ("llm",),
         address: str = LOOPBACK,
@@ -52,12 +56,17 @@ class OpenAIServer:
         self.address = address
         self.port = port
         self.failure: ServerError | None = None
-        self._engine = engine
         self._exchanges: set[Exchange] = set()
-        health = health or Health(engine)
-        defaults = checked_defaults(engine) if use_generation_config else {}
-        metrics = metrics or Metrics(engine, health)
-        routes = Routes(engine, model_names, request_timeout, health, metrics, triton_problem, defaults)
+        if isinstance(engine, ServedModels):
+            self._models = engine
+        else:
+            health = health or Health(engine)
+            defaults = checked_defaults(engine) if use_generation_config else {}
+            lone = ServedModel(
+                model_names[0], model_names, engine, health, metrics or Metrics(engine, health), defaults
+            )
+            self._models = ServedModels([lone])
+        routes = Routes(self._models, request_timeout, triton_problem)
         self.app = routes.app()
         self.app.add_middleware(Gate, api_key=api_key, exchanges=self._exchanges)
         allow_origins(self.app, cors_origins)
@@ -74,7 +83,8 @@ class OpenAIServer:
         if self._thread is not None:
             raise ServerError("this OpenAI server was started before; make a new one")
         # Worked out on first use, these would hold up the first requests.
-        _ = self._engine.tokenizer.vocabulary(), self._engine.chat_template.description
+        for model in self._models.loaded:
+            _ = model.engine.tokenizer.vocabulary(), model.engine.chat_template.description
         family = socket.AF_INET6 if ":" in self.address else socket.AF_INET
         try:
             listener = socket.create_server((self.address, self.port), family=family, backlog=BACKLOG)
