@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 from engine.coerce import check_fields, integer, number, one_of
 
+DEFAULT_BATCH_SIZE = 64  # the cuda backend's follows its GPU's memory
+
 
 def is_revision(value: Any) -> bool:
     """It also names a file in the hub's cache."""
@@ -24,7 +26,7 @@ class EngineConfig:
     quantization: Annotated[str | None, one_of(None, "int8", "int4", "w8a8")] = None
     speculation: Annotated[str, one_of("auto", "off", "lookup", "self")] = "auto"
     draft_model: Any = None
-    max_batch_size: Annotated[int, integer(1, 2**16)] = 64
+    max_batch_size: Annotated[int | None, integer(1, 2**16)] = None
     max_seq_len: Annotated[int | None, integer(2)] = None
     rope_scaling: dict[str, Any] | None = None
     kv_cache_bytes: Annotated[int | None, integer(1, 2**48)] = None
@@ -37,6 +39,7 @@ class EngineConfig:
     data_parallel_size: Annotated[int, integer(1, 1024)] = 1
     tensor_parallel_size: Annotated[int, integer(1, 64)] = 1
     ray_address: str | None = None
+    engine_process: Annotated[str | None, one_of(None, "same", "own", "auto")] = None
     trust_remote_code: bool = False
     tokenizer: Any = None
     adapter: Any = None
@@ -55,5 +58,7 @@ class EngineConfig:
         if not isinstance(self.rope_scaling, dict | None):
             raise ValueError(f"rope_scaling must be a dict, as in config.json; got {self.rope_scaling!r}")
         check_fields(self, EngineConfig)
+        if self.engine_process == "same" and (self.data_parallel_size > 1 or self.ray_address is not None):
+            raise ValueError("engine_process='same' cannot apply: each replica runs in a process of its own")
         if self.draft_model is not None and self.speculation != "auto":
             raise ValueError(f"draft_model needs speculation='auto', not {self.speculation!r}")

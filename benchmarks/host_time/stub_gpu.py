@@ -66,7 +66,7 @@ def install() -> None:
     def no_context(*arguments: Any, **options: Any) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    replacements = {
+    replacements: dict[object, dict[str, Any]] = {
         Device: {"__init__": start_as_gpu},
         InterpretedFunction: {"run": _counting("launches")},
         torch: {"mm": _mm, "zeros": lambda *size, pin_memory=False, **options: zeros(*size, **options)},

@@ -14,8 +14,8 @@ STATS = EngineStats(0, 0, 0, 0, 0, 0, 0, 0, 0, backend="simulated")
 
 
 def main(connection: Connection) -> None:
-    connection.recv_bytes()
-    connection.send_bytes(pickle.dumps(Ready("simulated", 2**31, STATS)))
+    start = pickle.loads(connection.recv_bytes())
+    connection.send_bytes(pickle.dumps(Ready("simulated", 2**31, start.config.max_batch_size, STATS)))
     remaining: dict[int, int] = {}
     next_step = time.monotonic()
     while True:

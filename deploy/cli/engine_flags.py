@@ -45,7 +45,7 @@ def load_engine(flags: argparse.Namespace) -> "InferenceEngine":
     from engine import DynamicInferenceEngine, EngineError, StaticInferenceEngine
     from engine.nemo_options import default_seq_len
 
-    options = engine_options(flags)
+    options = {"engine_process": "auto", **engine_options(flags)}
     engine_class = DynamicInferenceEngine if flags.engine == "dynamic" else StaticInferenceEngine
     try:
         if getattr(flags, "megatron_checkpoint", None) is not None and flags.max_seq_len is None:
@@ -80,7 +80,7 @@ def _add_engine_group(parser: argparse.ArgumentParser) -> None:
     add(
         "--speculation",
         choices=("auto", "off", "lookup", "self"),
-        help="how to guess tokens ahead on a CPU, which never changes an answer (default: auto)",
+        help="how to guess tokens ahead (default: auto, which on a GPU guesses only with --draft_model)",
     )
     add("--draft_model", metavar="MODEL", help="a smaller model with the same vocabulary, to make those guesses")
     add(
@@ -96,14 +96,14 @@ def _add_engine_group(parser: argparse.ArgumentParser) -> None:
         help="dynamic lets requests join the running batch; static finishes each batch first (default: dynamic)",
     )
     for names, default, meaning in (
-        (("-mbs", "--max_batch_size"), 64, "prompts that run at once (default: 64)"),
+        (("-mbs", "--max_batch_size"), None, "prompts that run at once (default: 64; on a GPU up to 1024)"),
         (
             ("--max_seq_len", "-imsl", "--inference_max_seq_length"),
             None,
             "tokens in a prompt and its answer together (default: the model's)",
         ),
         (("--max_queued_requests",), 16384, "prompts that may wait; more are refused (default: 16384)"),
-        (("--max_step_tokens",), None, "tokens in one step (default: 512 on a CPU, 4096 on a GPU)"),
+        (("--max_step_tokens",), None, "tokens in one step (default: 512 on a CPU, 4096 or 8192 on a GPU)"),
         (("--kv_cache_bytes",), None, "size of the KV cache (default: chosen by the engine)"),
     ):
         add(*names, type=positive_int, default=default, metavar="N", help=meaning)
@@ -140,4 +140,9 @@ def _add_hardware_flags(parser: argparse.ArgumentParser) -> None:
         ),
     ):
         add(*names, type=positive_int, metavar="N", help=meaning)
+    add(
+        "--engine_process",
+        choices=("auto", "own", "same"),
+        help="whether the model runs in a process of its own (default: auto, which on a GPU is own)",
+    )
     add("--ray_address", metavar="ADDRESS", help="run the model on this Ray cluster (default: on this machine)")

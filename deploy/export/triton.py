@@ -15,7 +15,7 @@ from deploy.export.formats import MODEL_OPTIONS
 from deploy.export.huggingface import write_huggingface
 from deploy.export.triton_settings import DRAFT_FOLDER, SETTINGS_FILE, WEIGHTS_FOLDER, ServedSettings
 from deploy.settings import check_model_name
-from engine.config import EngineConfig
+from engine.config import DEFAULT_BATCH_SIZE, EngineConfig
 from engine.execution.speculation.sources import open_draft_model
 from engine.models.checkpoint import Checkpoint, ModelSource
 from engine.models.configuration import sequence_limit
@@ -60,5 +60,5 @@ def write_triton(
         settings = ServedSettings.checked(options | {"draft_model": DRAFT_FOLDER})
     (version / "model.py").write_text(_MODEL_PY)
     (version / SETTINGS_FILE).write_text(json.dumps(settings.as_json(), indent=2) + "\n")
-    max_rows = config.max_batch_size if wire.batched else 0
+    max_rows = (config.max_batch_size or DEFAULT_BATCH_SIZE) if wire.batched else 0
     write_model_config(folder / name / "config.pbtxt", wire.inputs, wire.outputs, max_rows, wire.decoupled)

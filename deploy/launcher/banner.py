@@ -12,7 +12,7 @@ from engine import EngineError, InferenceEngine
 def banner(engine: InferenceEngine, servers: FrontEnds, flags: argparse.Namespace, seconds: float) -> str:
     http, grpc, metrics, openai = flags.listeners
     facts = {
-        "engine": f"{flags.engine}, {flags.max_batch_size} prompts at once, {engine.max_seq_len} tokens each",
+        "engine": f"{flags.engine}, {engine.max_batch_size} prompts at once, {engine.max_seq_len} tokens each",
         "backend": engine.description,
         "chat": _chat(engine),
         "sampling": _sampling(engine, applied=flags.generation_config == "auto"),

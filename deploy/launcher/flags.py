@@ -73,7 +73,10 @@ def build_parser(prog: str = "python -m deploy.serve_triton") -> ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "positional_model", nargs="?", metavar="MODEL", help="a hub id, or a Hugging Face, Megatron or NeMo checkpoint"
+        "positional_model",
+        nargs="?",
+        metavar="MODEL",
+        help="a hub id, a GGUF file, or a Hugging Face, Megatron or NeMo checkpoint",
     )
     parser.set_defaults(notes=[])
     add_engine_flags(parser, model_required=False)

@@ -111,7 +111,7 @@ def _deploy_triton(
         model=LLMDeployable(engine, request_timeout=flags.request_timeout, primary_format=flags.primary_format),
         triton_model_name=flags.triton_model_name,
         triton_model_version=flags.triton_model_version,
-        max_batch_size=flags.max_batch_size,
+        max_batch_size=engine.max_batch_size,
         address=flags.triton_http_address,
         http_port=flags.triton_port,
         grpc_port=flags.grpc_port,
@@ -119,7 +119,7 @@ def _deploy_triton(
         api_key=flags.api_key,
         # Above what the engine holds, so that the limit that clients meet is the one the user set.
         max_requests_in_flight=2
-        * (flags.max_queued_requests + flags.max_batch_size * engine.config.data_parallel_size),
+        * (flags.max_queued_requests + engine.max_batch_size * engine.config.data_parallel_size),
         max_request_bytes=flags.max_request_bytes,
         admin_routes=flags.triton_admin_routes,
         pytriton_log_verbose=int(flags.debug_mode),

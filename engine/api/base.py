@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from engine.api.chat import ChatMethods
 from engine.api.stream import Stream
 from engine.api.submit import checked_id, generate, new_request, submit
+from engine.backends.select import check_gpu_is_usable
 from engine.chat.formats import check_formats
 from engine.coerce import as_int
 from engine.concurrency.sync_async import Closeable, Procedure, run_async, run_blocking, wait_until
@@ -20,7 +21,7 @@ from engine.execution.executor import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL, Executo
 from engine.execution.loading import LoadedModel, load_model
 from engine.execution.local_executor import LocalExecutor
 from engine.params import SamplingParams
-from engine.replicas.fleet import Fleet
+from engine.replicas.fleet import Fleet, needs_fleet
 from engine.replicas.pool import ReplicaPool
 from engine.result import EngineStats, InferenceRequest, RequestId
 from engine.runtime.channel import Channel, current_task
@@ -42,7 +43,8 @@ class InferenceEngine(ChatMethods, Closeable):
         executor = (
             ReplicaPool(model) if isinstance(model, Fleet) else LocalExecutor(model, config, self._scheduler_type)
         )
-        self.config = config
+        self.config = dataclasses.replace(config, max_batch_size=model.max_batch_size)
+        self.max_batch_size = model.max_batch_size
         self.tokenizer = model.preparer.tokenizer
         self.max_seq_len = model.preparer.max_seq_len
         self.vocab_size = model.preparer.vocab_size
@@ -63,7 +65,9 @@ class InferenceEngine(ChatMethods, Closeable):
         """Loads a hub id or a folder. The options are the fields of `EngineConfig`."""
         config = EngineConfig(**options)
         check_formats(config.tool_format, config.reasoning_format)  # before the slow part
-        if config.data_parallel_size > 1 or config.ray_address is not None:
+        if config.ray_address is None:
+            check_gpu_is_usable(config)
+        if needs_fleet(model, config):
             return cls(Fleet(model, config, cls._scheduler_type), config)
         return cls(load_model(model, config), config)
 

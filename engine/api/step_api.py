@@ -44,7 +44,7 @@ class SteppableEngine(InferenceEngine):
 
     def __init__(self, model: LoadedModel | Fleet, config: EngineConfig) -> None:
         super().__init__(model, config)
-        self._memory = config.max_queued_requests + config.max_batch_size
+        self._memory = config.max_queued_requests + model.max_batch_size
         self._added: OrderedDict[RequestId, SteppedChannel] = OrderedDict()
         self._ids = itertools.count()  # for requests that come without one
         self._unfinished: set[Request] = set()

@@ -13,6 +13,7 @@ BLOCK_SIZE = 32  # tokens per KV block
 FROM_HOST = -1  # as a token's source: the batch has the token itself
 MAX_DRAFTS = 16  # of one request in one step
 DRAFTING_STEP_TOKENS = 128  # on a GPU, a step of up to this many takes little longer than reading the weights
+DRAFT_PROMPT_TOKENS = 512  # on a GPU, how many of a prompt's tokens a draft model reads in a step
 
 
 class Batch(NamedTuple):
@@ -82,11 +83,17 @@ class RemoteBackend(Backend, Protocol):
 
 
 @runtime_checkable
-class DraftingBackend(Backend, Protocol):
-    """Optional. Such a backend gives a token the same bits in any batch, and may write a position again."""
+class InvariantBackend(Backend, Protocol):
+    """Optional. Such a backend gives a token the same bits in any batch, so timing may size its steps."""
 
     attention_balance: float  # the position at which a token's attention takes as long as its products
-    copy_bytes: int  # of the smaller copy of its weights, which drafts unless there is a draft model
+
+
+@runtime_checkable
+class DraftingBackend(Backend, Protocol):
+    """Optional. Such a backend may write a position again."""
+
+    copy_bytes: int  # of the smaller copy of its weights, which drafts unless there is a draft model; 0 if it has none
 
     def use_draft_model(self, weights: Any, /) -> None:
         """Before each `load_weights`. Each block gains a part for that model."""

@@ -3,12 +3,13 @@
 import gc
 import logging
 import traceback
+from dataclasses import replace
 
 import torch
 
 from engine.backends.protocol import Backend, StepLimits
-from engine.backends.torch.device import DeviceLostError
-from engine.config import EngineConfig
+from engine.backends.torch.device import DeviceLostError, unusable_gpu
+from engine.config import DEFAULT_BATCH_SIZE, EngineConfig
 from engine.errors import ModelLoadError, describe
 from engine.models.weights import DecoderWeights
 
@@ -16,6 +17,12 @@ logger = logging.getLogger(__name__)
 
 # Enough tokens to keep the multipliers busy. More would only lengthen the pause between streamed tokens.
 STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+# The cuda backend's default requests and tokens in a step, for a GPU with at least this many GiB.
+GPU_STEP_SIZES = {70: (1024, 8192), 20: (256, 4096), 0: (128, 4096)}
+
+
+class FirstStartError(ModelLoadError):
+    """The cuda backend cannot serve here, though the torch backend may."""
 
 
 def transformers_backend(config: EngineConfig, missing: str | None) -> Backend:
@@ -39,9 +46,7 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
     device, shape = choose_device(config), weights.shard.narrow(weights.architecture)
     dtype = weights.embedding().widened().format if config.dtype == "auto" else config.dtype
     if config.tensor_parallel_size > 1:
-        from engine.backends.tensor_parallel.backend import TensorParallelBackend
-
-        return TensorParallelBackend(weights, device, dtype, config)
+        return _start_ranks(weights, device, dtype, config)
     fallback_reason = None
     prefers_cuda = _prefers_cuda(device, config)
     if device.type == "cpu" and config.backend != "torch" and not prefers_cuda:
@@ -68,7 +73,7 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
         except Exception as error:
             fallback_reason = f"the cuda backend failed its first-start check ({describe(error)})"
             if config.backend == "cuda" or config.quantization:
-                raise ModelLoadError(fallback_reason) from error
+                raise FirstStartError(fallback_reason) from error
             # As text: a log record that kept the traceback would keep the weights on the GPU.
             details = traceback.format_exc()
             logger.warning("FALLING BACK TO THE TORCH BACKEND, several times slower: %s\n%s", fallback_reason, details)
@@ -84,7 +89,38 @@ def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
 
 def step_limits(config: EngineConfig, max_seq_len: int) -> StepLimits:
     tokens = config.max_step_tokens or STEP_TOKENS[choose_device(config).type]
-    return StepLimits(max(tokens, config.max_batch_size), config.max_batch_size, max_seq_len)
+    sequences = config.max_batch_size or DEFAULT_BATCH_SIZE
+    return StepLimits(max(tokens, sequences), sequences, max_seq_len)
+
+
+def with_gpu_defaults(config: EngineConfig) -> EngineConfig:
+    """For a model that our decoder covers. The other backends go through a step's requests one by one."""
+    device = choose_device(config)
+    if device.type != "cuda" or not _prefers_cuda(device, config):
+        return config
+    memory = torch.cuda.get_device_properties(device).total_memory / 2**30
+    sequences, tokens = next(sizes for least, sizes in GPU_STEP_SIZES.items() if memory >= least)
+    tokens = config.max_step_tokens or tokens
+    sequences = config.max_batch_size or min(sequences, max(tokens, DEFAULT_BATCH_SIZE))
+    return replace(config, max_batch_size=sequences, max_step_tokens=tokens)
+
+
+def _start_ranks(weights: DecoderWeights, device: torch.device, dtype: str, config: EngineConfig) -> Backend:
+    """No rank may fall back by itself, as the others would wait for it in a collective. All start again together."""
+    from engine.backends.tensor_parallel.backend import TensorParallelBackend
+
+    if config.backend != "auto" or not _prefers_cuda(device, config):
+        return TensorParallelBackend(weights, device, dtype, config)
+    try:
+        return TensorParallelBackend(weights, device, dtype, replace(config, backend="cuda"))
+    except (FirstStartError, DeviceLostError) as error:
+        if config.quantization or not any(isinstance(each, FirstStartError) for each in (error, error.__cause__)):
+            raise
+        reason = str(error)
+    logger.warning("FALLING BACK TO THE TORCH BACKEND, several times slower: %s", reason)
+    backend = TensorParallelBackend(weights, device, dtype, replace(config, backend="torch"))
+    backend.description += f", which is slow, because {reason}"
+    return backend
 
 
 def _prefers_cuda(device: torch.device, config: EngineConfig) -> bool:
@@ -104,10 +140,23 @@ def _start_cuda(
     return start_checked(weights, device, dtype, limits, quantization)
 
 
+def check_gpu_is_usable(config: EngineConfig) -> None:
+    """A GPU that is there and that torch cannot use is an error if it was asked for, and otherwise a warning."""
+    asked = str(config.device).startswith("cuda")
+    if not (asked or (config.device == "auto" and not _wants_cpu(config))) or not (problem := unusable_gpu()):
+        return
+    if asked:
+        raise ModelLoadError(f"device {config.device} cannot be used: {problem}")
+    logger.warning("THIS MACHINE HAS A GPU, BUT THE MODEL WILL RUN ON THE CPU: %s", problem)
+
+
+def _wants_cpu(config: EngineConfig) -> bool:
+    return config.backend == "cpu" or (config.quantization is not None and config.backend != "cuda")
+
+
 def choose_device(config: EngineConfig) -> torch.device:
     if config.device == "auto":
-        wants_cpu = config.backend == "cpu" or (config.quantization is not None and config.backend != "cuda")
-        return torch.device("cuda" if not wants_cpu and torch.cuda.is_available() else "cpu")
+        return torch.device("cuda" if not _wants_cpu(config) and torch.cuda.is_available() else "cpu")
     try:
         device = torch.device(config.device)
     except (RuntimeError, TypeError):

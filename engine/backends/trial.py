@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from engine.backends.protocol import BLOCK_SIZE, MAX_DRAFTS, Batch, GpuBackend, StepLimits, cache_windows
+from engine.backends.protocol import BLOCK_SIZE, Batch, GpuBackend, StepLimits, cache_windows
 from engine.params import MAX_TOP_N
 from engine.sampling.rows import SAMPLE, SamplingRows
-
-_WARM_UP_TOKENS = MAX_DRAFTS + 2  # a prompt, whose head runs outside the graph
 
 
 def trial_batch(spans: list[range], tables: list[list[int]], vocab_size: int, groups: int = 1) -> Batch:
@@ -46,20 +44,26 @@ def trial_rows(count: int, *, edited: bool) -> SamplingRows:
     )
 
 
-def warm_up(backend: GpuBackend, vocab_size: int) -> None:
-    """cuBLAS makes a handle and a workspace for each thread, on that thread's first product outside a graph."""
-    batch = trial_batch([range(_WARM_UP_TOKENS)], [[0]], vocab_size, len(cache_windows(backend)))
-    backend.step(batch, trial_rows(_WARM_UP_TOKENS, edited=True))
-
-
-def cache_budget(backend: GpuBackend, limits: StepLimits, vocab_size: int, utilization: float) -> int:
-    """The bytes left for the KV cache, of the engine's share of the memory, once the largest step has run."""
+def _largest_batch(backend: GpuBackend, limits: StepLimits, vocab_size: int) -> Batch:
     length = min(limits.tokens, limits.seq_len)
     spans = [range(min(length, limits.tokens - done)) for done in range(0, limits.tokens, length)]
     spans = spans[: limits.sequences]
     each = -(-length // BLOCK_SIZE)
     tables = [list(range(index * each, (index + 1) * each)) for index in range(len(spans))]
-    batch = trial_batch(spans, tables, vocab_size, len(cache_windows(backend)))
+    return trial_batch(spans, tables, vocab_size, len(cache_windows(backend)))
+
+
+def warm_up(backend: GpuBackend, limits: StepLimits, vocab_size: int, num_blocks: int) -> None:
+    """Compiles the kernels that only the largest step needs, and has cuBLAS set up this thread's handle."""
+    batch = _largest_batch(backend, limits, vocab_size)
+    # Nobody reads the result, so in a small pool the sequences may share blocks.
+    batch = batch._replace(blocks=batch.blocks % num_blocks, logit_rows=batch.logit_rows[-1:])
+    backend.step(batch, trial_rows(1, edited=True))
+
+
+def cache_budget(backend: GpuBackend, limits: StepLimits, vocab_size: int, utilization: float) -> int:
+    """The bytes left for the KV cache, of the engine's share of the memory, once the largest step has run."""
+    batch = _largest_batch(backend, limits, vocab_size)
     backend.allocate_cache(len(batch.blocks))
     try:
         backend.step(batch, trial_rows(len(batch.tokens), edited=True))

@@ -1,11 +1,14 @@
 """Loads a checkpoint into a backend and sizes its KV cache."""
 
+import contextlib
 import logging
 import os
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+
+import torch
 
 from engine.backends.protocol import (
     BLOCK_SIZE,
@@ -16,7 +19,7 @@ from engine.backends.protocol import (
     StepLimits,
     cache_windows,
 )
-from engine.backends.select import select_backend, step_limits, transformers_backend
+from engine.backends.select import select_backend, step_limits, transformers_backend, with_gpu_defaults
 from engine.backends.trial import cache_budget
 from engine.config import EngineConfig
 from engine.errors import ModelLoadError
@@ -41,9 +44,13 @@ class LoadedModel:
     backend: Backend
     pool: BlockPool
     preparer: Preparer
-    max_step_tokens: int
+    limits: StepLimits
     reload_weights: Callable[[], None]  # after the backend has released them
     drafters: tuple[str, ...] = ()
+
+    @property
+    def max_batch_size(self) -> int:
+        return self.limits.sequences
 
 
 def load_preparer(model: ModelSource, config: EngineConfig) -> Preparer:
@@ -51,13 +58,22 @@ def load_preparer(model: ModelSource, config: EngineConfig) -> Preparer:
     return _preparer(Checkpoint(model, config), config)
 
 
+@contextlib.contextmanager
+def _ordinary_tensors() -> Iterator[None]:
+    """A tensor that is made in the caller's inference mode could not be written on the engine's thread."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@_ordinary_tensors()
 def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
     if config.tensor_parallel_size > 1 and not isinstance(model, str | os.PathLike):  # each rank would get all of it
         raise ValueError("tensor_parallel_size needs a checkpoint on disk: call save_pretrained, and pass that folder")
     checkpoint = Checkpoint(model, config)
     preparer = _preparer(checkpoint, config)
-    limits = step_limits(config, preparer.max_seq_len)
     missing = missing_from_decoder(checkpoint)
+    config = config if missing else with_gpu_defaults(config)
+    limits = step_limits(config, preparer.max_seq_len)
     weights: Checkpoint | DecoderWeights
     if missing or config.backend == "transformers":
         weights, backend = checkpoint, transformers_backend(config, missing)
@@ -84,7 +100,7 @@ def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
         logger.warning("The KV cache holds %d tokens, so requests are limited to that length", capacity)
         preparer = replace(preparer, max_seq_len=capacity)
     reload = partial(_reload, backend, (checkpoint, weights), draft)
-    return LoadedModel(backend, pool, preparer, limits.tokens, reload, drafters)
+    return LoadedModel(backend, pool, preparer, limits, reload, drafters)
 
 
 def _reload(backend: Backend, model: _Opened, draft: _Opened | None) -> None:
@@ -158,7 +174,7 @@ def _size_pool(backend: Backend, config: EngineConfig, limits: StepLimits, set_a
     allowance = -(-prefix_bytes // backend.block_bytes)
     windows = cache_windows(backend)
     if config.kv_cache_bytes is None:
-        most_useful = config.max_batch_size * _blocks_for(limits.seq_len, backend, limits) + allowance
+        most_useful = limits.sequences * _blocks_for(limits.seq_len, backend, limits) + allowance
         on_gpu = isinstance(backend, GpuBackend) and backend.device.is_gpu
         share = KV_SHARE_OF_FREE_MEMORY / (1 if on_gpu else config.data_parallel_size)  # replicas share the host
         affordable = int((backend.free_memory() - set_aside * config.data_parallel_size) * share) // backend.block_bytes

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from engine.backends.protocol import DraftingBackend, GpuBackend, OverlappedBackend, RemoteBackend
+from engine.backends.protocol import DraftingBackend, GpuBackend, InvariantBackend, OverlappedBackend, RemoteBackend
 from engine.backends.trial import warm_up
 from engine.concurrency.engine_thread import EngineThread
 from engine.config import EngineConfig
@@ -25,18 +25,16 @@ PREFILL_SLOWDOWN = 4.0
 class LocalExecutor(Executor):
     def __init__(self, model: LoadedModel, config: EngineConfig, scheduler_type: type[Scheduler[Any]]) -> None:
         self.backend, self.preparer, self.description = model.backend, model.preparer, model.backend.description
-        self._reload_weights = model.reload_weights
-        self.scheduler: Scheduler[Request] = scheduler_type(model.pool, config.max_batch_size, model.max_step_tokens)
-        self.context = InferenceContext(config.max_batch_size, model.preparer.max_seq_len, self.stats)
+        self._reload_weights, self._limits = model.reload_weights, model.limits
+        self.scheduler: Scheduler[Request] = scheduler_type(model.pool, model.max_batch_size, model.limits.tokens)
+        self.context = InferenceContext(model.max_batch_size, model.preparer.max_seq_len, self.stats)
         self._builder = InputBuilder(self.context, model.preparer.eos_ids, model.preparer.vocab_size)
         self._slowdown = config.prefill_slowdown or PREFILL_SLOWDOWN
-        self._cost: StepCost | None = None
+        self._cost = StepCost(self.backend.attention_balance) if isinstance(self.backend, InvariantBackend) else None
         self._drafter: Drafter | None = None
-        if isinstance(self.backend, DraftingBackend):
-            self._cost = StepCost(self.backend.attention_balance)
-            if model.drafters:
-                cost = self._cost if config.speculation == "auto" else None
-                self._drafter = Drafter(model.drafters, self.backend, self.scheduler, self._builder, cost)
+        if isinstance(self.backend, DraftingBackend) and model.drafters:
+            cost = self._cost if config.speculation == "auto" else None
+            self._drafter = Drafter(model.drafters, self.backend, self.scheduler, self._builder, cost)
         self._overlapped = self.backend if isinstance(self.backend, OverlappedBackend) else None
         self._launched: StepInputs | None = None  # its forward pass is queued, and its sampling is not
         self._after_launch: Callable[[], None] = lambda: None
@@ -46,28 +44,33 @@ class LocalExecutor(Executor):
     def step(self) -> list[Outcome]:
         return self._run(None if self._launched else self._chunks(self.scheduler.plan()), launch_ahead=True)
 
-    def _timed_step(self, cost: StepCost) -> list[Outcome]:
-        """Where nobody counts steps, timing may size the prompt chunks and the drafts. Neither changes an answer."""
-        if self._launched is not None:
-            return self._run(None)
-        chunks = self._chunks(self.scheduler.plan(cost.step_tokens(self.scheduler.running, self._slowdown)))
-        if not chunks:
-            return []
-        if self._drafter is not None:
-            planned = sum(chunks.values())
-            try:
-                self._drafter.add_drafts(chunks)
-            except Exception as cause:
-                return fail(self.scheduler.running, cause)
-            self._drafted_tokens += sum(chunks.values()) - planned
-        work, prefill_tokens, started = cost.work(chunks), self._prefill_tokens, time.perf_counter()
-        outcomes = self._run(chunks)
-        if self._prefill_tokens == prefill_tokens:  # a prompt's tokens skip the head, so they would mislead
+    def _free_step(self) -> list[Outcome]:
+        """Where nobody counts steps, one may have drafts, and timing may size those and the prompt chunks."""
+        cost, drafter, chunks, drafts = self._cost, self._drafter, None, 0
+        if self._launched is None:
+            tokens = cost.step_tokens(self.scheduler.running, self._slowdown) if cost else None
+            if not (chunks := self._chunks(self.scheduler.plan(tokens))):
+                return []
+        try:
+            if drafter is not None and chunks:
+                planned = sum(chunks.values())
+                drafter.add_drafts(chunks)
+                drafts = sum(chunks.values()) - planned
+            # Drafts follow from the newest token, so a step that is to have some cannot be launched ahead.
+            launch_ahead = self._overlapped is not None and not drafts and not (drafter and drafter.expects_drafts())
+        except Exception as cause:
+            return fail(self.scheduler.running, cause)
+        work = cost.work(chunks) if cost and chunks else 0
+        prefill_tokens, started = self._prefill_tokens, time.perf_counter()
+        outcomes = self._run(chunks, launch_ahead)
+        if cost and self._prefill_tokens == prefill_tokens:  # a prompt's tokens skip the head, so they would mislead
             cost.observe(work, time.perf_counter() - started)
-        self._accepted_tokens += sum([len(outcome.tokens[1:]) for outcome in outcomes])
+        if drafts:
+            self._drafted_tokens += drafts
+            self._accepted_tokens += sum([len(outcome.tokens[1:]) for outcome in outcomes])
         return outcomes
 
-    def _run(self, chunks: dict[Request, int] | None, launch_ahead: bool = False) -> list[Outcome]:
+    def _run(self, chunks: dict[Request, int] | None, launch_ahead: bool) -> list[Outcome]:
         """An overlapped backend also starts the next step's forward pass, which runs while the host does the rest.
 
         Sampling is never started ahead, so penalties and writes to the context apply as they do without overlap.
@@ -119,7 +122,7 @@ class LocalExecutor(Executor):
     def _step_if_wanted(self) -> None:
         self._step_is_posted = False
         if self._keeps_stepping:
-            self._deliver(self.step() if self._cost is None else self._timed_step(self._cost))
+            self._deliver(self._free_step())
 
     def attach(self, thread: EngineThread, deliver: Deliver) -> None:
         self._thread, self._deliver = thread, deliver
@@ -128,7 +131,7 @@ class LocalExecutor(Executor):
 
     def warm_up(self) -> None:
         if self._overlapped is not None and isinstance(self.backend, GpuBackend) and self.backend.device.is_gpu:
-            warm_up(self.backend, self.preparer.vocab_size)
+            warm_up(self.backend, self._limits, self.preparer.vocab_size, self.scheduler.pool.num_blocks)
 
     def call_after_launch(self, function: Callable[[], None]) -> bool:
         self._after_launch = function

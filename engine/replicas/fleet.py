@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import os
+import pickle
 import queue
 from collections.abc import Callable
 from typing import Any
 
+from engine.backends.select import choose_device
 from engine.config import EngineConfig
 from engine.execution.loading import load_preparer
 from engine.replicas.local_transport import LocalTransport
@@ -16,6 +18,14 @@ from engine.replicas.supervisor import Event, Supervisor, Transport, Up
 from engine.scheduling.scheduler import Scheduler
 
 POLL_INTERVAL = 0.1
+
+
+def needs_fleet(model: Any, config: EngineConfig) -> bool:
+    """An engine in its own process is a fleet of one. There, no other thread holds the GIL when a GPU needs work."""
+    if config.data_parallel_size > 1 or config.ray_address is not None or config.engine_process == "own":
+        return True
+    is_on_disk = isinstance(model, str | os.PathLike) and isinstance(config.tokenizer, str | os.PathLike | None)
+    return config.engine_process == "auto" and is_on_disk and choose_device(config).type == "cuda"
 
 
 def _choose_transport(config: EngineConfig) -> Transport:
@@ -36,7 +46,6 @@ class Fleet:
         if not isinstance(model, str | os.PathLike):
             raise ValueError("replicas cannot share a model in memory: call its save_pretrained, and pass that folder")
         self.size = config.data_parallel_size
-        self.max_batch_size = config.max_batch_size
         self.on_event: Callable[[], None] = lambda: None  # called on a supervisor's thread
         self._events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
         transport = transport or _choose_transport(config)
@@ -56,8 +65,11 @@ class Fleet:
         kinds = " or ".join(dict.fromkeys(each.description for each in ready))
         self.description = f"{kinds}, in each of {self.size} replicas" if self.size > 1 else kinds
         self.first_stats = ready[0].stats
+        self.max_batch_size = max(each.max_batch_size for each in ready)
+        # Whichever GPU a successor gets, the front must have a row for each of its requests.
+        successor = start._replace(config=dataclasses.replace(start.config, max_batch_size=self.max_batch_size))
         for supervisor in self._supervisors:
-            supervisor.needed_seq_len = self.preparer.max_seq_len
+            supervisor.needed_seq_len, supervisor.start = self.preparer.max_seq_len, pickle.dumps(successor)
 
     def take_events(self, *, wait: bool = False) -> list[tuple[int, Event]]:
         """What has come so far, each with its replica's index. It waits only briefly."""

@@ -84,6 +84,7 @@ class Ready(NamedTuple):
 
     description: str
     max_seq_len: int
+    max_batch_size: int
     stats: EngineStats
 
 

@@ -59,14 +59,18 @@ class ReplicaRequest(Request):
             self.problem = StepError(f"the replica cannot take this request: {describe(error)}")
 
     def report_to(self, report: Report, tokens: list[int]) -> None:
-        report.keys += [self.id] * (len(tokens) or 1)
+        if len(tokens) == 1:
+            report.keys.append(self.id)
+            report.pieces.append(self.pieces[-1])
+        else:
+            report.keys += [self.id] * (len(tokens) or 1)
+            report.pieces += self.pieces[-len(tokens) :] if tokens else [""]
         report.tokens += tokens or [NO_TOKEN]
-        report.pieces += self.pieces[-len(tokens) :] if tokens else [""]
         if not self._reported_before:
             self._reported_before = True
             report.cached_tokens[self.id] = self.cached_tokens or 0
-        details = self.details
-        if any(details):
+        if self.log_probs.chosen or self.prompt_log_probs.chosen or self.logits or self.scores or self.prompt_logits:
+            details = self.details
             report.details[self.id] = [
                 each[count:] for each, count in zip(details, self._reported_details, strict=True)
             ]
@@ -116,7 +120,9 @@ class Replica:
         self._thread.start()
         run_blocking(self._thread.call(executor.warm_up))
         self._on_loaded()
-        self._send(Ready(executor.description, executor.preparer.max_seq_len, executor.stats()))
+        self._send(
+            Ready(executor.description, executor.preparer.max_seq_len, executor.context.capacity, executor.stats())
+        )
 
     def _unpack(self, add: Add) -> ReplicaRequest:
         request = ReplicaRequest(add)

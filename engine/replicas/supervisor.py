@@ -60,7 +60,7 @@ class Supervisor:
         self.needed_seq_len = 0  # a successor must hold the longest request that the engine accepts
         self._transport = transport
         self._index = index
-        self._start = pickle.dumps(start)
+        self.start = pickle.dumps(start)
         self._on_event = on_event
         self._link: Link | None = None
         self._up_since: float | None = None
@@ -96,7 +96,7 @@ class Supervisor:
         link = self._link = self._transport.start(self._index)
         cleanup.callback(link.close)
         outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        outbox.put(self._start)
+        outbox.put(self.start)
         sender = threading.Thread(target=_send_all, args=[outbox, link], name=f"{self._thread.name}-out", daemon=True)
         sender.start()
         cleanup.callback(sender.join)

@@ -195,7 +195,8 @@ class Scheduler(Generic[S]):
 
     def _cached_prefix(self, sequence: S) -> list[int]:
         """The table of the longest prefix for which each group has all that the next token sees."""
-        windows, found, hits = self.pool.windows, [], 0
+        found: list[int] = []
+        windows, hits = self.pool.windows, 0
         whole_from = [0] * len(windows)  # for each group, the block after the last one that is missing
         for index in range(sequence.reusable_tokens() // self.pool.block_size):
             for group, window in enumerate(windows):

@@ -7,26 +7,38 @@ import numpy as np
 import torch
 
 from engine.backends.cuda.buckets import Bucket, Buckets
+from engine.backends.cuda.draft_shard import DraftShard
 from engine.backends.cuda.graphs import Graphs
 from engine.backends.cuda.layout import Layout, lay_out
 from engine.backends.cuda.matrices import CudaMatrices
 from engine.backends.cuda.operations import CudaOperations, KernelSetup
 from engine.backends.cuda.sampler import Sampler
 from engine.backends.cuda.transfer import Mirror, packed_size
-from engine.backends.protocol import BLOCK_SIZE, FROM_HOST, Batch, Forward, StepLimits
+from engine.backends.protocol import (
+    BLOCK_SIZE,
+    DRAFT_PROMPT_TOKENS,
+    DRAFTING_STEP_TOKENS,
+    FROM_HOST,
+    Batch,
+    Forward,
+    StepLimits,
+)
 from engine.backends.torch.backend import DecoderBackend
-from engine.models.architecture import Architecture
+from engine.models.architecture import Architecture, CacheLayout
 from engine.models.weights import DecoderWeights
 from engine.sampling.rows import Sampled, SamplingRows
 
 # Holds the tables of 67 million tokens. A step with more is launched kernel by kernel.
 UPLOAD_BYTES = 8 * 2**20
 HEAD_IN_GRAPH = 256  # decode buckets up to this size; for the others, logits would take too much memory
+# The engine's thread gets its own cuBLAS handle and workspaces, after the loading thread has sized the cache.
+ENGINE_THREAD_BYTES = 128 * 2**20
 _NOTHING = torch.empty(0)
 
 
 class CudaBackend(DecoderBackend):
     name = "cuda"
+    copy_bytes = 0
 
     def __init__(
         self, shape: Architecture, where: torch.device, dtype: str, limits: StepLimits, quantization: str | None = None
@@ -41,6 +53,8 @@ class CudaBackend(DecoderBackend):
             self._inputs = Mirror(device, UPLOAD_BYTES)
             self._sampler = Sampler(device, shape.vocab_size, limits.tokens)
             self._graphs = Graphs(device)
+        self._dtype_name, self._quantization, self._cache_layout = dtype, quantization, shape.cache_layout
+        self._draft: CudaBackend | None = None
         self._cache: list[torch.Tensor] = []
         self._graph_logits = self._graph_hidden = _NOTHING  # where every graph leaves its result
         self._hidden: torch.Tensor | None = None  # of the last forward pass, unless that made its logits too
@@ -53,26 +67,57 @@ class CudaBackend(DecoderBackend):
             super().load_weights(weights)
 
     def release_weights(self) -> None:
+        if self._draft is not None:
+            self._draft.release_weights()
         self._setup = None
         super().release_weights()
 
+    def free_memory(self) -> int:
+        return super().free_memory() - ENGINE_THREAD_BYTES
+
+    def use_draft_model(self, weights: DecoderWeights) -> None:
+        """It gets a backend of its own. The two share one block table, in which no window frees its blocks."""
+        weights.shard = DraftShard(weights.architecture.vocab_size, self._shape.vocab_size)
+        if self._draft is None:
+            sequences = min(self._limits.sequences, DRAFTING_STEP_TOKENS)
+            tokens = min(self._limits.tokens, sequences + DRAFT_PROMPT_TOKENS)
+            shape, limits = (
+                weights.shard.narrow(weights.architecture),
+                StepLimits(tokens, sequences, self._limits.seq_len),
+            )
+            self._draft = CudaBackend(shape, self.device.where, self._dtype_name, limits, self._quantization)
+            self.block_bytes = self._use_one_group() + self._draft._use_one_group()
+        self._draft.load_weights(weights)
+
+    def prepare_draft(self) -> bool:
+        return self._draft is not None
+
+    def draft_step(self, batch: Batch, rows: SamplingRows) -> Sampled:
+        assert self._draft is not None
+        return self._draft.step(batch, rows)
+
     def allocate_cache(self, num_blocks: int) -> None:
         """Also captures the graphs, which hold the addresses of the cache and of the weights."""
-        assert self._buckets is not None
+        assert self._setup is not None and self._buckets is not None
+        self._setup.cache_layout = self._cache_layout
         shape, buckets = self._shape, self._buckets.all
         block = (shape.num_kv_heads, BLOCK_SIZE, shape.head_size)
         empty = partial(torch.empty, dtype=self._dtype, device=self.device.where)
         try:
             with self.device.in_use():
-                self._cache = list(empty(2 * shape.cache_layout.layers_per_block, num_blocks, *block))
+                self._cache = list(empty(2 * self._cache_layout.layers_per_block, num_blocks, *block))
                 self._graph_logits = empty(next(filter(_has_head, buckets)).tokens, shape.vocab_size)
                 self._graph_hidden = empty(buckets[0].tokens, shape.hidden_size)
                 self._graphs.capture(buckets, self._prepare_capture)
+            if self._draft is not None:
+                self._draft.allocate_cache(num_blocks)
         except BaseException:
             self.release_cache()
             raise
 
     def release_cache(self) -> None:
+        if self._draft is not None:
+            self._draft.release_cache()
         self.device.return_memory()  # a step that nobody collected may still be running
         self._graphs.clear()
         self._cache, self._graph_logits, self._graph_hidden, self._hidden = [], _NOTHING, _NOTHING, None
@@ -116,6 +161,13 @@ class CudaBackend(DecoderBackend):
         """Some rows of the forward pass that was launched last."""
         assert self.decoder is not None
         return self._graph_logits[rows] if self._hidden is None else self.decoder.logits(self._hidden[rows])
+
+    def _use_one_group(self) -> int:
+        """Returns the bytes that its layers then take of a block."""
+        shape = self._shape
+        self._cache_layout = CacheLayout.of([0] * len(shape.layers))
+        self.cache_windows = self._cache_layout.windows
+        return shape.kv_bytes(BLOCK_SIZE, self._dtype) // shape.cache_layout.layers_per_block * len(shape.layers)
 
     def _operations(self, layout: Layout[torch.Tensor]) -> CudaOperations:
         assert self._setup is not None

@@ -11,7 +11,6 @@ from engine.backends.protocol import BLOCK_SIZE, Batch
 from engine.backends.tensor_parallel.group import LOAD_TIMEOUT, Group
 from engine.backends.tensor_parallel.sharding import RankShard, check_size
 from engine.config import EngineConfig
-from engine.errors import ModelLoadError
 from engine.models.weights import DecoderWeights
 from engine.sampling.rows import Sampled, SamplingRows
 
@@ -37,8 +36,6 @@ class TensorParallelBackend(Group):
         try:
             with tempfile.NamedTemporaryFile(prefix="tideloop-ranks-") as rendezvous:
                 ranks = self.call("start", weights, configs, rendezvous.name, timeout=LOAD_TIMEOUT)
-            if len({rank.name for rank in ranks}) > 1:
-                raise ModelLoadError(f"the ranks chose different backends: {[rank.description for rank in ranks]}")
         except BaseException:
             self.close()
             raise

@@ -64,7 +64,7 @@ class Group:
                 rank, error = next(iter(raised.items()))
                 self._fail(f"tensor-parallel rank {rank} failed alone: {describe(error)}")
             if self._failure is not None:
-                raise DeviceLostError(self._failure)
+                raise DeviceLostError(self._failure) from next(iter(raised.values()), None)
         if raised:
             raise raised[0]
         return [results[rank].value for rank in range(len(self._ranks))]

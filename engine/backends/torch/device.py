@@ -1,6 +1,8 @@
 """The device that a backend's tensors live on: its memory, and what its errors mean."""
 
 import contextlib
+import glob
+import os
 import threading
 from collections.abc import Iterator
 
@@ -11,10 +13,29 @@ from engine.errors import EngineError, describe
 
 # A process captures one CUDA graph at a time, and must not free device memory meanwhile.
 CAPTURE_LOCK = threading.RLock()
+_GPU_FILES = "/dev/nvidia[0-9]*"
 
 
 class DeviceLostError(EngineError):
     """The GPU refuses all further work from this process."""
+
+
+def unusable_gpu() -> str | None:
+    """If this process is given an NVIDIA GPU that torch cannot use: why, and the fix."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden or torch.cuda.is_available() or not (glob.glob(_GPU_FILES) or torch.cuda.device_count()):
+        return None
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA; delete .venv and run `make install CUDA=1`"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return (
+            f"torch {torch.__version__} cannot start CUDA ({describe(error)}). It needs an NVIDIA driver for CUDA "
+            f"{torch.version.cuda}: update the driver, or install a build of torch for the CUDA version that "
+            "nvidia-smi shows"
+        )
+    return None
 
 
 class Device:

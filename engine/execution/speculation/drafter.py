@@ -8,7 +8,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from engine.backends.protocol import MAX_DRAFTS, DraftingBackend
+from engine.backends.protocol import (
+    DRAFT_PROMPT_TOKENS,
+    DRAFTING_STEP_TOKENS,
+    MAX_DRAFTS,
+    DraftingBackend,
+    OverlappedBackend,
+)
 from engine.errors import describe
 from engine.execution.speculation.guesses import AcceptanceRates, Guess, Kind, Lookup, forced_guess
 from engine.execution.step_cost import StepCost
@@ -27,6 +33,7 @@ GOOD_RATE = 0.7  # a free guess that is right this often is better than asking t
 CONFIDENCE_LEVELS = 6
 RETRY_STEPS = 100  # a model that has not been worth asking is measured again this often
 CATCH_UP_TOKENS = 64  # of a prompt, in each step, for a draft model with a cache of its own
+OVERLAP_PRICE = 0.25  # for each request, of a step that the host prepares while the GPU waits
 
 
 @dataclass
@@ -52,6 +59,9 @@ class Drafter:
         """`sources` are some of "lookup", and "self" or "model". With no `cost`, prices are fixed."""
         self.sources, self._backend, self._scheduler, self._builder = sources, backend, scheduler, builder
         self._cost = cost
+        self._step_tokens, self._catch_up_tokens = scheduler.max_step_tokens, CATCH_UP_TOKENS
+        if isinstance(backend, OverlappedBackend):
+            self._step_tokens, self._catch_up_tokens = min(self._step_tokens, DRAFTING_STEP_TOKENS), DRAFT_PROMPT_TOKENS
         self._rates = AcceptanceRates()
         self._model_costs: dict[int, float] = {}  # by the bit length of the batch's size
         self._steps_without_model = 0
@@ -63,13 +73,31 @@ class Drafter:
 
     def add_drafts(self, chunks: dict[Request, int]) -> None:
         """Lengthens the chunks of decoding requests, with the tokens and blocks that the plan left over."""
-        self._chunks, self._budget = chunks, self._scheduler.max_step_tokens - sum(chunks.values())
+        self._chunks, self._budget = chunks, self._step_tokens - sum(chunks.values())
         try:
             self._add_drafts(chunks)
         finally:
             self._chunks = {}  # or an idle engine would keep its last requests, and their logits
 
+    def expects_drafts(self) -> bool:
+        """Whether the step after the one that is being sampled is worth planning late, when it can have drafts."""
+        running = self._scheduler.running
+        if 2 * len(running) > self._step_tokens:
+            return False
+        if "model" in self.sources:
+            return True
+        gain = 0.0
+        for request in running:
+            if request.is_decoding and request.may_draft:
+                progress = self._begin(request)
+                if (guess := self._free_guess(request, progress)) is not None:
+                    progress.guesses.append(guess)  # so that the rates are learned from steps with no drafts too
+                    gain += self._rate(guess) ** 2  # this guess must be right, and then the first draft
+        return gain >= OVERLAP_PRICE * len(running)
+
     def _add_drafts(self, chunks: dict[Request, int]) -> None:
+        if self._cost is None and len(chunks) >= self._step_tokens:
+            return
         decoding = [request for request in chunks if request.is_decoding]
         if self._cost is not None:
             self._plain_work = self._work = self._cost.work(chunks)
@@ -144,7 +172,7 @@ class Drafter:
         row_price, gains = self._row_price(), {}
         always = self._cost is None or (self._steps_without_model > RETRY_STEPS and row_price < 0.5)
         for request, progress in drafting.items():
-            steps_to_catch_up = (request.computed - progress.computed) // CATCH_UP_TOKENS
+            steps_to_catch_up = (request.computed - progress.computed) // self._catch_up_tokens
             if steps_to_catch_up >= request.max_new_tokens - request.num_generated:
                 continue
             rate = self._rates.of(_any_confidence(request), FIRST_MODEL_RATE)
@@ -161,7 +189,7 @@ class Drafter:
             return {}
 
     def _run_model(self, drafting: dict[Request, _Progress]) -> dict[Request, Guess]:
-        started, spans, spare = time.perf_counter(), {}, CATCH_UP_TOKENS
+        started, spans, spare = time.perf_counter(), {}, self._catch_up_tokens
         for request, progress in drafting.items():
             if count := min(len(request.token_ids) - progress.computed, 1 + spare):
                 spans[request] = range(progress.computed, progress.computed + count)

@@ -2,7 +2,7 @@
 
 import logging
 
-from engine.backends.protocol import Backend, DraftingBackend
+from engine.backends.protocol import Backend, DraftingBackend, InvariantBackend
 from engine.config import EngineConfig
 from engine.errors import ModelLoadError
 from engine.models.checkpoint import Checkpoint, ModelSource
@@ -16,15 +16,17 @@ COPY_SHARE_OF_FREE_MEMORY = 0.5
 
 
 def refuse_unsupported(backend: Backend, config: EngineConfig) -> None:
-    if isinstance(backend, DraftingBackend):
-        return
-    asked = {
-        "speculation": config.speculation not in ("auto", "off"),
-        "draft_model": config.draft_model is not None,
-        "prefill_slowdown": config.prefill_slowdown is not None,
-    }
-    if name := next((name for name, is_set in asked.items() if is_set), None):
-        raise ValueError(f"{name}={getattr(config, name)!r} needs the cpu backend, not {backend.name}")
+    drafts = isinstance(backend, DraftingBackend)
+    has_copy = isinstance(backend, DraftingBackend) and backend.copy_bytes > 0
+    for name, is_refused, able in (
+        ("speculation", config.speculation == "self" and not has_copy, "cpu"),
+        ("speculation", config.speculation == "lookup" and not drafts, "cpu or cuda"),
+        ("draft_model", config.draft_model is not None and not drafts, "cpu or cuda"),
+        ("prefill_slowdown", config.prefill_slowdown is not None and not isinstance(backend, InvariantBackend), "cpu"),
+    ):
+        if is_refused:
+            here = backend.name if config.tensor_parallel_size == 1 else "tensor parallelism"
+            raise ValueError(f"{name}={getattr(config, name)!r} needs the {able} backend, not {here}")
 
 
 def open_draft_model(checkpoint: Checkpoint, source: ModelSource) -> Checkpoint:
@@ -53,6 +55,8 @@ def choose_sources(backend: Backend, config: EngineConfig) -> tuple[str, ...]:
     if config.draft_model is not None:
         return "lookup", "model"
     is_auto = config.speculation == "auto"
+    if is_auto and not isinstance(backend, InvariantBackend):  # there it could tip a near tie, so it must be asked for
+        return ()
     if config.speculation == "lookup" or (
         is_auto and (config.quantization or backend.weight_bytes < LEAST_BYTES_FOR_COPY)
     ):

@@ -131,7 +131,7 @@ def test_drafts_after_a_step_that_was_launched_ahead(load, monkeypatch):
         return Guess(token, ("told", 0), 1) if len(request.drafts) < 3 else None
 
     monkeypatch.setattr(Lookup, "guess", guess)
-    for name in ("attention_balance", "copy_bytes", "use_draft_model", "prepare_draft", "draft_step"):
+    for name in ("copy_bytes", "use_draft_model", "prepare_draft", "draft_step"):
         monkeypatch.setattr(OverlappedTorch, name, 1, raising=False)
     engine = load(True, speculation="lookup")
     engine.add_request("a", [3, 4], greedy(12))
