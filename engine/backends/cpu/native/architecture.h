@@ -33,6 +33,9 @@ struct Attention {
   bool operator==(const Attention&) const = default;
 };
 
+// Gate and up take turns at half a panel.
+inline int gate_up_size(int mlp_size) { return 2 * round_up(mlp_size, kPanel / 2); }
+
 struct DenseMlp {
   int size;
   bool operator==(const DenseMlp&) const = default;

@@ -26,6 +26,7 @@ Decoder::Decoder(Machine& machine, const Weights& weights, CacheLayout layout, F
       cache_(num_blocks * block_bytes(shape_, layout_, cache_format)),
       sampler_(machine, shape_.vocab_size),
       mixture_(machine, shape_),
+      adapters_(machine),
       tables_(layout_.windows.size()),
       hidden_(shape_.hidden_size),
       normed_(shape_.hidden_size),
@@ -55,25 +56,27 @@ void Decoder::step(const Weights& weights, const Batch& batch, const SamplingRow
   sampler_.check(sampling, out);
   require(sampling.target.size() == batch.logit_rows.size());
   read_batch(batch);
-  embed(weights.embedding, batch);
+  embed(weights.embedding);
   plan_attention();
+  plan_adapters();
   const bool reads_ahead = weights.bytes() / shape_.num_layers() <= kReadAheadLayerBytes;
   for (int index = 0; index < shape_.num_layers(); ++index) {
     const LayerWeights& layer = weights.layers[index];
-    normalize(layer.vectors.attention_norm, 0, rows(), layer.qkv);
-    layer.qkv.multiply(machine_, normed_, rows(), Epilogue::store, qkv_, layer.output);
+    const LoraProduct* lora = normalize_and_reduce(layer.vectors.attention_norm, index, Role::qkv, layer.qkv);
+    layer.qkv.multiply(machine_, normed_, rows(), Epilogue::store, qkv_, layer.output, {}, lora);
     machine_.read_ahead.stop();
     cache_keys_and_values(index, layer.vectors);
     // From here on, nothing reads a row that needs no logits.
-    if (index == shape_.num_layers() - 1) keep_only(batch.logit_rows);
+    if (index == shape_.num_layers() - 1) keep_logit_rows();
     if (rows() == 0) return;
     attend(index, layer.vectors.sinks);
     if (reads_ahead && index + 1 < shape_.num_layers()) start_read_ahead(index + 1);
-    layer.output.encode(machine_, mixed_, rows());
-    add_product(layer.output, mixed_, layer.vectors.attention_post_norm,
+    lora = reduce_and_encode(mixed_, index, Role::output, layer.output);
+    add_product(layer.output, mixed_, lora, layer.vectors.attention_post_norm,
                 shape_.layers[index].experts() ? layer.router : layer.mlps[0].gate_up);
     feed_forward(index, layer, index + 1 < shape_.num_layers() ? weights.layers[index + 1].qkv : weights.head);
   }
+  if (!batch.adapters.empty()) sort_by_logit_row();
   for (int first = 0; first < rows(); first += kLogitSlice) {
     const int count = least(kLogitSlice, rows() - first);
     normalize(weights.final_norm, first, count, weights.head);
@@ -102,13 +105,15 @@ void Decoder::read_batch(const Batch& batch) {
     tables_[group].resize(batch.blocks.size() / groups);
     for (size_t i = 0; i < tables_[group].size(); ++i) tables_[group][i] = batch.blocks[i * groups + group];
   }
+  require(batch.adapters.empty() || batch.adapters.size() + 1 == batch.token_starts.size());
   tokens_.clear();
   for (size_t sequence = 0; sequence + 1 < batch.token_starts.size(); ++sequence) {
+    const Lora* adapter = batch.adapters.empty() ? nullptr : batch.adapters[sequence];
     const int table = batch.block_starts[sequence] / groups, end = batch.block_starts[sequence + 1] / groups;
     int earliest = (end - table) * kBlockTokens;
     for (int row = batch.token_starts[sequence]; row < batch.token_starts[sequence + 1]; ++row) {
       require(batch.positions[row] >= 0 && table + batch.positions[row] / kBlockTokens < end);
-      tokens_.push_back({batch.positions[row], table});
+      tokens_.push_back({batch.positions[row], table, batch.tokens[row], -1, adapter});
       earliest = least(earliest, batch.positions[row]);
     }
     for (int group = 0; group < groups; ++group) {
@@ -116,12 +121,14 @@ void Decoder::read_batch(const Batch& batch) {
       for (int i = first; i < end; ++i) require(tables_[group][i] >= 0);
     }
   }
+  for (int index = 0; int row : batch.logit_rows) tokens_[row].logit_row = index++;
+  if (!batch.adapters.empty()) std::ranges::stable_sort(tokens_, {}, &Token::adapter);
 }
 
-void Decoder::embed(const Matrix& embedding, const Batch& batch) {
+void Decoder::embed(const Matrix& embedding) {
   for (Rows* buffer : {&hidden_, &normed_, &qkv_, &mixed_, &gated_, &update_, &angles_}) buffer->reserve(rows());
   machine_.for_each_row(rows(), [&](int row) {
-    embedding.read_column(machine_.kernels, batch.tokens[row], hidden_[row]);
+    embedding.read_column(machine_.kernels, tokens_[row].id, hidden_[row]);
     for (float& value : std::span(hidden_[row], hidden_.width)) value *= shape_.embedding_scale;
   });
   angles_of_ = nullptr;
@@ -150,6 +157,15 @@ void Decoder::plan_attention() {
   reserve(partials_, slot_floats_ * (splits_context_ ? jobs : threads));
 }
 
+void Decoder::plan_adapters() {
+  adapters_.clear();
+  for (int row = 0; row < rows(); ++row) {
+    const Lora* adapter = tokens_[row].adapter;
+    require(!adapter || (row > 0 && adapter == tokens_[row - 1].adapter) || adapter->shape == shape_);
+    adapters_.add(adapter, row);
+  }
+}
+
 void Decoder::start_read_ahead(int layer) {
   std::vector<int32_t>& wanted = machine_.read_ahead.blocks;
   wanted.clear();
@@ -163,15 +179,22 @@ void Decoder::start_read_ahead(int layer) {
   machine_.read_ahead.start({cache.base, cache.block_bytes / layout_.layers_per_block}, cache.block_bytes);
 }
 
-void Decoder::keep_only(std::span<const int32_t> kept) {
-  for (size_t row = 0; row < kept.size(); ++row) {
-    if (size_t(kept[row]) == row) continue;
-    tokens_[row] = tokens_[kept[row]];
-    std::copy_n(hidden_[kept[row]], hidden_.width, hidden_[row]);
-    std::copy_n(qkv_[kept[row]], shape_.query_size(), qkv_[row]);
+void Decoder::keep_logit_rows() {
+  int kept = 0;
+  for (int row = 0; row < rows(); ++row) {
+    if (tokens_[row].logit_row < 0 || kept++ == row) continue;
+    tokens_[kept - 1] = tokens_[row];
+    std::copy_n(hidden_[row], hidden_.width, hidden_[kept - 1]);
+    std::copy_n(qkv_[row], shape_.query_size(), qkv_[kept - 1]);
   }
-  tokens_.resize(kept.size());
+  tokens_.resize(kept);
   plan_attention();
+  plan_adapters();
+}
+
+void Decoder::sort_by_logit_row() {
+  for (int row = 0; row < rows(); ++row) std::copy_n(hidden_[row], hidden_.width, update_[tokens_[row].logit_row]);
+  std::copy_n(update_[0], rows() * update_.stride, hidden_[0]);
 }
 
 // With no weight, it only copies.
@@ -182,6 +205,19 @@ void Decoder::normalize(const Vector& weight, int first_row, int count, const Ma
     if (!weight.empty()) machine_.kernels.rms_norm(in, weight.data(), shape_.norm_epsilon, hidden_.width, normed_[row]);
     next.encode(machine_.kernels, normed_[row]);
   });
+}
+
+const LoraProduct* Decoder::normalize_and_reduce(const Vector& weight, int layer, Role role, const Matrix& matrix) {
+  // A matrix of nothing leaves the rows as floats.
+  static const Matrix kPlain;
+  normalize(weight, 0, rows(), adapters_.empty() ? matrix : kPlain);
+  return adapters_.empty() ? nullptr : reduce_and_encode(normed_, layer, role, matrix);
+}
+
+const LoraProduct* Decoder::reduce_and_encode(const Rows& in, int layer, Role role, const Matrix& matrix) {
+  const LoraProduct* lora = adapters_.reduce(layer, role, in, matrix);
+  matrix.encode(machine_, in, rows());
+  return lora;
 }
 
 HeadCache Decoder::head_cache(int layer, int kv_head) const {
@@ -203,7 +239,7 @@ void Decoder::cache_keys_and_values(int index, const LayerVectors& vectors) {
     }
   };
   machine_.for_each_row(rows(), [&](int row) {
-    const auto [position, table] = tokens_[row];
+    const int position = tokens_[row].position, table = tokens_[row].table;
     float *queries = qkv_[row], *keys = queries + shape_.query_size();
     for (int i = 0; needs_angles && i < pairs; ++i) {
       const float angle = position * angles_of_->frequencies[i];
@@ -280,19 +316,20 @@ void Decoder::feed_forward(int index, const LayerWeights& layer, const Matrix& n
     return add_update(layer.vectors.mlp_post_norm);
   }
   const auto& [gate_up, down] = layer.mlps[0];
-  normalize(layer.vectors.mlp_norm, 0, rows(), gate_up);
-  const bool narrow = down.takes_bfloat16(machine_.kernels);
+  const LoraProduct* lora = normalize_and_reduce(layer.vectors.mlp_norm, index, Role::gate_up, gate_up);
+  const bool narrow = down.takes_bfloat16(machine_.kernels) && adapters_.empty();
   gate_up.multiply(machine_, normed_, rows(), narrow ? Epilogue::gate_to_bfloat16 : Epilogue::gate, gated_, down,
-                   shape_.activation);
-  if (!narrow) down.encode(machine_, gated_, rows());
-  add_product(down, gated_, layer.vectors.mlp_post_norm, next);
+                   shape_.activation, lora);
+  lora = narrow ? nullptr : reduce_and_encode(gated_, index, Role::down, down);
+  add_product(down, gated_, lora, layer.vectors.mlp_post_norm, next);
 }
 
-void Decoder::add_product(const Matrix& matrix, const Rows& in, const Vector& post_norm, const Matrix& next) {
+void Decoder::add_product(const Matrix& matrix, const Rows& in, const LoraProduct* lora, const Vector& post_norm,
+                          const Matrix& next) {
   if (post_norm.empty() && shape_.residual_scale == 1) {
-    return matrix.multiply(machine_, in, rows(), Epilogue::add, hidden_, next);
+    return matrix.multiply(machine_, in, rows(), Epilogue::add, hidden_, next, {}, lora);
   }
-  matrix.multiply(machine_, in, rows(), Epilogue::store, update_, next);
+  matrix.multiply(machine_, in, rows(), Epilogue::store, update_, next, {}, lora);
   add_update(post_norm);
 }
 

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "experts.h"
+#include "lora.h"
 #include "sampler.h"
 #include "weights.h"
 
@@ -12,6 +13,7 @@ namespace tideloop {
 // As Batch in backends/protocol.py.
 struct Batch {
   std::span<const int32_t> tokens, positions, token_starts, blocks, block_starts, logit_rows;
+  std::span<const Lora* const> adapters;  // for each sequence its own or null; empty if none has one
 };
 
 class Decoder {
@@ -30,6 +32,9 @@ class Decoder {
   struct Token {
     int position;
     int table;  // where its sequence's blocks start, in each of `tables_`
+    int id;
+    int logit_row;  // or -1
+    const Lora* adapter;
   };
   // Rows with consecutive positions in one sequence, which attend together.
   struct Run {
@@ -40,16 +45,21 @@ class Decoder {
   const int32_t* blocks(int layer, int row) const { return &tables_[layout_.groups[layer]][tokens_[row].table]; }
   HeadCache head_cache(int layer, int kv_head) const;
   void read_batch(const Batch& batch);
-  void embed(const Matrix& embedding, const Batch& batch);
+  void embed(const Matrix& embedding);
   void plan_attention();
+  void plan_adapters();
   void start_read_ahead(int layer);
-  void keep_only(std::span<const int32_t> kept);
+  void keep_logit_rows();
+  void sort_by_logit_row();
   void normalize(const Vector& weight, int first_row, int count, const Matrix& next);
+  const LoraProduct* normalize_and_reduce(const Vector& weight, int layer, Role role, const Matrix& matrix);
+  const LoraProduct* reduce_and_encode(const Rows& in, int layer, Role role, const Matrix& matrix);
   void cache_keys_and_values(int index, const LayerVectors& vectors);
   AttentionJob attention_job(int layer, const Vector& sinks, int task, int slot) const;
   void attend(int layer, const Vector& sinks);
   void feed_forward(int index, const LayerWeights& layer, const Matrix& next);
-  void add_product(const Matrix& matrix, const Rows& in, const Vector& post_norm, const Matrix& next);
+  void add_product(const Matrix& matrix, const Rows& in, const LoraProduct* lora, const Vector& post_norm,
+                   const Matrix& next);
   void add_update(const Vector& post_norm);
 
   Machine& machine_;
@@ -60,8 +70,9 @@ class Decoder {
   Pages cache_;
   Sampler sampler_;
   Mixture mixture_;
+  LoraRows adapters_;
 
-  std::vector<Token> tokens_;
+  std::vector<Token> tokens_;                 // sorted by adapter
   std::vector<std::vector<int32_t>> tables_;  // for each group, all block tables end to end
   std::vector<Run> runs_;
   Rows hidden_, normed_, qkv_, mixed_, gated_, update_, angles_, logits_;

@@ -31,6 +31,20 @@ struct Region {
   size_t bytes;
 };
 
+// Rows of a step that share an adapter, and the panels of its `up` for one matrix.
+struct LoraRun {
+  const char* panels;
+  int rank, first_row, rows;
+};
+
+struct LoraProduct {
+  Format format;
+  const LoraRun* runs;
+  int count;
+  const float* in;  // for each row of the step, its input times its adapter's `down`
+  size_t in_stride;
+};
+
 // Up to kMaxPanelRows rows times one panel, or one row times kStreams panels.
 struct PanelJob {
   Storage storage;
@@ -46,7 +60,9 @@ struct PanelJob {
   size_t in_stride;
   float* out;
   size_t out_stride;
-  Region read_ahead;  // the next layer's keys and values, fetched if the rows leave time for it
+  Region read_ahead;           // the next layer's keys and values, fetched if the rows leave time for it
+  const LoraProduct* lora;     // or null
+  int first_row, panel_index;  // in the step and in the matrix
 };
 
 // One KV head of one layer, in any block.

@@ -149,11 +149,14 @@ PanelJob Matrix::job(const Tasks& tasks, int task, const Rows& in, Epilogue epil
           in.stride,
           out[row] + panel * output_floats(epilogue),
           out.stride,
-          {}};
+          {},
+          nullptr,
+          row,
+          panel};
 }
 
 void Matrix::multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out,
-                      const Matrix& next, const Activation& activation) const {
+                      const Matrix& next, const Activation& activation, const LoraProduct* lora) const {
   const int threads = machine.pool.size();
   const Tasks tasks = divide(machine.kernels, 0, rows, threads);
   machine.pool.run(tasks.count(), [&](int task, int thread) {
@@ -161,6 +164,7 @@ void Matrix::multiply(Machine& machine, const Rows& in, int rows, Epilogue epilo
     if (rows <= tasks.block_rows && task + 1 == tasks.per_block * (thread + 1) / threads) {
       own.next_panel = next.at(ceil_div(next.outputs_, kPanel) * thread / threads, 0);
     }
+    own.lora = lora;
     own.read_ahead = machine.read_ahead.take(thread);
     machine.kernels.multiply_panel(own);
   });

@@ -43,6 +43,7 @@ class Matrix {
   // From a matrix of the same shape in another format.
   void pack(Machine& machine, const Matrix& source);
 
+  const char* panels() const { return data_; }
   // One output's weights: an embedding.
   void read_column(const Kernels& kernels, int column, float* out) const;
 
@@ -56,7 +57,7 @@ class Matrix {
 
   // Each thread ends by fetching the start of its share of `next`.
   void multiply(Machine& machine, const Rows& in, int rows, Epilogue epilogue, const Rows& out, const Matrix& next,
-                const Activation& activation = {}) const;
+                const Activation& activation = {}, const LoraProduct* lora = nullptr) const;
 
   // Several matrices, each times its own rows, in one run of the threads.
   struct Group {

@@ -76,10 +76,12 @@ static Sampled sampled(nb::handle out) {
   return {field("tokens"), field("log_probs"), field("top_tokens"), field("top_log_probs"), field("logits")};
 }
 
-static void step(Decoder& decoder, const Weights& weights, nb::handle batch, nb::handle rows, nb::handle out) {
+static void step(Decoder& decoder, const Weights& weights, nb::handle batch, nb::handle rows, nb::handle out,
+                 const std::vector<const Lora*>& adapters) {
   auto field = [&](const char* name) { return Field{batch, name}; };
   const Batch flat{field("tokens"), field("positions"),    field("token_starts"),
-                   field("blocks"), field("block_starts"), field("logit_rows")};
+                   field("blocks"), field("block_starts"), field("logit_rows"),
+                   adapters};
   const SamplingRows sampling = sampling_rows(rows);
   const Sampled results = sampled(out);
   nb::gil_scoped_release released;
@@ -184,9 +186,18 @@ NB_MODULE(_native, module) {
       .def("copy_part", &Weights::copy_part, nb::keep_alive<1, 2>(), Released())
       .def("bytes", nb::overload_cast<>(&Weights::bytes, nb::const_))
       .def("is_complete", &Weights::is_complete);
+  nb::enum_<Role>(module, "Role")
+      .value("qkv", Role::qkv)
+      .value("output", Role::output)
+      .value("gate_up", Role::gate_up)
+      .value("down", Role::down);
+  nb::class_<Lora::Source>(module, "LoraSource")
+      .def(nb::init<int, Role, Linear, Parts>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>());
+  nb::class_<Lora>(module, "Lora")
+      .def(nb::init<Machine&, Architecture, Format, const std::vector<Lora::Source>&>(), Released());
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<Machine&, const Weights&, CacheLayout, Format, int>(), nb::keep_alive<1, 2>())
-      .def("step", step);
+      .def("step", step, "weights"_a, "batch"_a, "rows"_a, "out"_a, "adapters"_a.none() = nb::list());
   module.def("weight_bytes", nb::overload_cast<const Architecture&, Formats>(&Weights::bytes));
   module.def("block_bytes", Decoder::block_bytes);
   module.def("instruction_sets", instruction_sets);

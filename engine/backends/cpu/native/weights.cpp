@@ -12,7 +12,6 @@ static void require(bool condition) {
 constexpr Format kRouterFormat = Format::float32;
 constexpr size_t kCopyBytes = 32 << 20;
 
-static int gate_up_size(int mlp_size) { return 2 * round_up(mlp_size, kPanel / 2); }
 static int router_size(const Layer& layer) { return layer.experts() ? layer.experts()->total() : 0; }
 
 size_t Weights::bytes(const Architecture& shape, Formats formats) {

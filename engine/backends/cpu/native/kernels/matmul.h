@@ -73,6 +73,27 @@ void multiply_chunks(const PanelJob& job, float* sums) {
   }
 }
 
+// Adds to the sums of one panel.
+void add_lora(const PanelJob& job, int panel, float* sums) {
+  const LoraProduct& lora = *job.lora;
+  for (int i = 0; i < lora.count; ++i) {
+    const LoraRun& run = lora.runs[i];
+    const int first = most(run.first_row, job.first_row);
+    const int rows = least(run.first_row + run.rows, job.first_row + job.rows) - first;
+    if (rows <= 0) continue;
+    const size_t bytes = panel_bytes({lora.format}, run.rank);
+    const Product product{run.panels + panel * bytes,
+                          run.rank,
+                          reinterpret_cast<const char*>(lora.in + first * lora.in_stride),
+                          4 * lora.in_stride,
+                          sums + (first - job.first_row) * kPanel,
+                          kPanel,
+                          true};
+    (lora.format == Format::float32 ? multiply_rows<Float32> : multiply_rows<Float16>)(rows, product,
+                                                                                       product.weights + bytes, {});
+  }
+}
+
 INLINE Floats activate(const Activation& activation, Floats gate, Floats up) {
   const Floats limit = splat(activation.limit);
   gate = gate > limit ? limit : gate;
@@ -115,6 +136,9 @@ void multiply_panel(const PanelJob& shared) {
     if constexpr (F == Format::int8) multiply_chunks<Int8>(job, sums);
     if constexpr (takes_int8(F)) multiply_bytes<F>(job, sums);
   });
+  for (int i = 0; job.lora && i < (job.spacing ? kStreams : 1); ++i) {
+    add_lora(job, job.panel_index + i * job.spacing, sums + i * kPanel);
+  }
   for (int row = 0; row < job.rows; ++row) finish_row(job, 0, row, sums + row * kPanel);
   for (int i = 1; job.spacing && i < kStreams; ++i) finish_row(job, i * job.spacing, 0, sums + i * kPanel);
 }
