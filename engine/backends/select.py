@@ -44,7 +44,7 @@ def transformers_backend(config: EngineConfig, missing: str | None) -> Backend:
 def select_backend(weights: DecoderWeights, config: EngineConfig) -> Backend:
     """For a model that our decoder covers."""
     device, shape = choose_device(config), weights.shard.narrow(weights.architecture)
-    dtype = weights.embedding().widened().format if config.dtype == "auto" else config.dtype
+    dtype = weights.stored_dtype() if config.dtype == "auto" else config.dtype
     if config.tensor_parallel_size > 1:
         return _start_ranks(weights, device, dtype, config)
     fallback_reason = None

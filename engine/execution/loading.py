@@ -87,6 +87,9 @@ def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
             draft = draft_checkpoint, DecoderWeights(draft_checkpoint)
             backend.use_draft_model(draft[1])
         backend.load_weights(weights)
+        if isinstance(weights, DecoderWeights):
+            kept_share = 0.0 if config.quantization else getattr(backend, "kept_share", 0.0)
+            backend.description += weights.describe_storage(kept_share, is_requantized=config.quantization is not None)
         drafters = choose_sources(backend, config)
         set_aside = backend.copy_bytes if isinstance(backend, DraftingBackend) and "self" in drafters else 0
         pool = _make_pool(backend, config, limits, preparer.vocab_size, set_aside)

@@ -19,6 +19,10 @@ class CudaMatrices(Matrices):
         self.kept: set[str] = set()  # the formats that stay quantized
         self.widened: set[str] = set()  # and those that do not
 
+    @property
+    def kept_share(self) -> float:
+        return len(self.kept) / max(1, len(self.kept) + len(self.widened))
+
     def dense(self, role: str, parts: Sequence[Linear]) -> Matrix:
         order, ordered = sort_inputs(self._quantized(role, parts))
         if not self._keeps([ordered]):

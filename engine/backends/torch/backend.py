@@ -32,6 +32,7 @@ class DecoderBackend:
     def load_weights(self, weights: DecoderWeights) -> None:
         with self.device.in_use():
             self.decoder = Decoder(weights, self.matrices)
+        self.kept_share: float = getattr(self.matrices, "kept_share", 0.0)
 
     def release_weights(self) -> None:
         self.decoder = None

@@ -12,6 +12,7 @@ logger = logging.getLogger(__name__)
 
 # Below this, a step's time is not spent on reading weights, and a smaller copy would be no faster.
 LEAST_BYTES_FOR_COPY = 64 * 2**20
+LEAST_SAVING_OF_COPY = 2  # a factor, which weights of 8 bits or fewer do not reach
 COPY_SHARE_OF_FREE_MEMORY = 0.5
 
 
@@ -57,9 +58,8 @@ def choose_sources(backend: Backend, config: EngineConfig) -> tuple[str, ...]:
     is_auto = config.speculation == "auto"
     if is_auto and not isinstance(backend, InvariantBackend):  # there it could tip a near tie, so it must be asked for
         return ()
-    if config.speculation == "lookup" or (
-        is_auto and (config.quantization or backend.weight_bytes < LEAST_BYTES_FOR_COPY)
-    ):
+    is_worthwhile = backend.weight_bytes >= max(LEAST_BYTES_FOR_COPY, LEAST_SAVING_OF_COPY * backend.copy_bytes)
+    if config.speculation == "lookup" or (is_auto and not is_worthwhile):
         return ("lookup",)
     free = backend.free_memory() // config.data_parallel_size - (config.kv_cache_bytes or 0)
     if backend.copy_bytes <= free * COPY_SHARE_OF_FREE_MEMORY:
