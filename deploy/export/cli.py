@@ -43,7 +43,7 @@ def _given_options(parser: ArgumentParser, flags: argparse.Namespace) -> dict[st
 def _build_parser(prog: str) -> ArgumentParser:
     parser = ArgumentParser(prog=prog, description="Write a model in another format.", allow_abbrev=False)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub id, a Hugging Face folder, or a Megatron or NeMo checkpoint")
+    add("model", metavar="MODEL", help="a hub id, a Hugging Face folder, a GGUF file, or a Megatron or NeMo checkpoint")
     add("out", metavar="OUT", help="the folder to make")
     add("--format", choices=WRITERS, required=True, help="a folder for transformers, or a repository for Triton")
     add("--overwrite", action="store_true", help="replace the model in OUT, once the new one is written")

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from engine.backends.transformers.loading import load_module
 from engine.config import EngineConfig
 from engine.models.checkpoint import Checkpoint, ModelSource
+from engine.models.gguf.stacking import for_transformers
 from engine.models.huggingface import FolderReader, MemoryReader, read_tokenizer
 from engine.text.lazy_tokenizer import as_transformers
 
@@ -100,11 +101,9 @@ def _write_weights(checkpoint: Checkpoint, options: EngineConfig, folder: Path, 
 def _shards(checkpoint: Checkpoint, progress: bool) -> Iterator[dict[str, torch.Tensor]]:
     """Each is emptied when the next is asked for."""
     shard: dict[str, torch.Tensor] = {}
-    size = 0
-    for name in tqdm(
-        sorted(checkpoint.tensors.names), "Exporting", unit=" tensors", disable=not progress, mininterval=1
-    ):
-        tensor = checkpoint.tensors.read(name)
+    tensors, size = for_transformers(checkpoint.tensors, checkpoint.config.model_type), 0
+    for name in tqdm(sorted(tensors.names), "Exporting", unit=" tensors", disable=not progress, mininterval=1):
+        tensor = tensors.read(name)
         if checkpoint.adapter is not None:
             tensor = checkpoint.adapter.merge(name, tensor)
         if shard and size + tensor.nbytes > SHARD_BYTES:

@@ -14,6 +14,7 @@ from engine.errors import ModelLoadError
 from engine.models.adapter import ADAPTER_CONFIG, Adapter
 from engine.models.configuration import require_causal
 from engine.models.files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, find_folder, first_file, is_local, reading
+from engine.models.gguf.naming import choose, is_gguf, split_choice
 from engine.models.huggingface import FolderReader, MemoryReader, read_tokenizer
 from engine.models.megatron import is_megatron
 from engine.models.reader import ModelReader
@@ -32,9 +33,8 @@ class Checkpoint:
         self._model, self._paths = model, paths or {}
         self._options = options = options or EngineConfig()
         self.max_seq_len = options.max_seq_len
-        if options.revision and not paths and (not isinstance(model, str | os.PathLike) or is_local(os.fspath(model))):
-            source = os.fspath(model) if isinstance(model, str | os.PathLike) else "a model that is already loaded"
-            raise ValueError(f"revision cannot apply to {source}: it chooses among the versions of a hub id")
+        if options.revision and not paths:
+            _require_hub_id(model)
         self.adapter: Adapter | None = None
         if options.adapter is not None:
             self.adapter = Adapter(self._locate(options.adapter, ADAPTER_WEIGHTS), options.dtype)
@@ -42,7 +42,7 @@ class Checkpoint:
             self.name, self.reader = os.fspath(model), self._open(os.fspath(model), options.revision)
         else:
             self.name, self.reader = type(model).__name__, MemoryReader(model, options.trust_remote_code)
-        plain = self.reader.plain_config if isinstance(self.reader, FolderReader) else None
+        plain = getattr(self.reader, "plain_config", None)
         may_add_tokens = self.adapter is not None and self.adapter.changes_tables
         if may_add_tokens or options.rope_scaling is not None or dynamic_ropes(plain, options.max_seq_len):
             plain = None
@@ -102,8 +102,9 @@ class Checkpoint:
     ) -> Path:
         """Symbolic links are followed once for each opening, so that all its files come from one place."""
         name, trusted = os.fspath(source), self._options.trust_remote_code
-        path = self._paths.get(name) or Path(name).expanduser().absolute()
-        if not (name and path.is_dir()) and not is_megatron(path):
+        local = split_choice(name)[0] if MODEL_WEIGHTS[0] in weights else name
+        path = self._paths.get(name) or Path(local).expanduser().absolute()
+        if not (name and path.is_dir()) and not is_megatron(path) and not is_gguf(path):
             path = find_folder(self._paths.get(name, name), weights, revision=revision, with_code=trusted)
         self._paths[name] = path
         return path.resolve()
@@ -111,6 +112,10 @@ class Checkpoint:
     def _open(self, name: str, revision: str | None = None) -> ModelReader:
         """The one place that tells the formats apart."""
         folder = self._locate(name, MODEL_WEIGHTS + ADAPTER_WEIGHTS, revision or self._trained_revision(name))
+        if file := _gguf_file(name, self._paths[name]):
+            from engine.models.gguf.reader import GgufReader  # slow to import
+
+            return GgufReader(file)
         if is_megatron(self._paths[name]):
             from engine.models.megatron.checkpoint import MegatronCheckpoint  # slow to import
 
@@ -165,3 +170,22 @@ class Checkpoint:
         if (tokenizer := read_tokenizer(folder, trusted)) is None:
             raise ModelLoadError(f"{given} has no tokenizer")
         return tokenizer
+
+
+def _require_hub_id(model: ModelSource) -> None:
+    is_named = isinstance(model, str | os.PathLike)
+    if not is_named or is_local(split_choice(str(model))[0]):
+        source = model if is_named else "a model that is already loaded"
+        raise ValueError(f"revision cannot apply to {source}: it chooses among the versions of a hub id")
+
+
+def _gguf_file(name: str, path: Path) -> Path | None:
+    """Unless one is chosen, any other checkpoint in the same folder comes first."""
+    source, choice = split_choice(name)
+    if not path.is_dir():
+        return path.parent.resolve() / path.name if is_gguf(path) else None
+    if choice is None and (first_file(path, (*MODEL_WEIGHTS, ADAPTER_CONFIG)) or is_megatron(path)):
+        return None
+    with reading(folder := path.resolve()):
+        files = [file.relative_to(folder).as_posix() for file in (*folder.glob("*"), *folder.glob("*/*"))]
+    return next((folder / file for file in choose(source, files, choice)), None)

@@ -22,10 +22,6 @@ _FOREIGN_FORMATS = {
     ("*.nemo", "context/model.yaml", "latest_checkpointed_iteration.txt", "*.distcp"): (
         "a Megatron or NeMo checkpoint; download it, and give its path"
     ),
-    ("*.gguf",): (
-        "a GGUF model; convert it with transformers' "
-        "`AutoModelForCausalLM.from_pretrained(folder, gguf_file=name).save_pretrained(new_folder)`"
-    ),
     ("*.engine", "rank0.safetensors"): (
         "built for TensorRT-LLM and cannot be converted back; use the Hugging Face checkpoint that it was built from"
     ),
@@ -75,7 +71,10 @@ def is_local(name: str) -> bool:
 def find_folder(
     source: str | os.PathLike[str], weights: Sequence[str] = (), *, revision: str | None = None, with_code: bool = False
 ) -> Path:
-    """From the hub come the small files, and the first of `weights` that the repository has."""
+    """From the hub come the small files, and the first of `weights` that the repository has.
+
+    In place of a model's weights may come a GGUF model, and then the result is its file.
+    """
     name = os.fspath(source)
     path = Path(name).expanduser()
     if name and path.is_dir():

@@ -17,6 +17,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from engine.errors import ModelLoadError, describe
 from engine.models.files import MODEL_WEIGHTS, first_file, reading, refuse_foreign, shard_of_tensors
+from engine.models.gguf import naming
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ class _DelayedBar(tqdm):
 
 def download(name: str, revision: str | None, weights: Sequence[str], with_code: bool) -> Path:
     """The small files, and the first of `weights` that the repository has, with the shards that it names."""
-    repository = _Repository(name, revision or constants.DEFAULT_REVISION)
+    name, choice = naming.split_choice(name) if MODEL_WEIGHTS[0] in weights else (name, None)
+    repository = _Repository(name, revision or constants.DEFAULT_REVISION, choice)
     try:
         return repository.update(weights, with_code)
     except ModelLoadError:
@@ -52,8 +54,8 @@ def download(name: str, revision: str | None, weights: Sequence[str], with_code:
 class _Repository:
     """One revision of it, and its place in the cache that all of Hugging Face's libraries share."""
 
-    def __init__(self, name: str, revision: str) -> None:
-        self._name, self._revision = name, revision
+    def __init__(self, name: str, revision: str, gguf_choice: str | None) -> None:
+        self._name, self._revision, self._choice = name, revision, gguf_choice
         with reading(f"{name!r}, which is neither a folder nor a hub id"):
             self._cache = Path(constants.HF_HUB_CACHE).expanduser() / repo_folder_name(repo_id=name, repo_type="model")
         self._reference = self._cache / "refs" / revision
@@ -65,10 +67,11 @@ class _Repository:
         listing = api.model_info(self._name, revision=self._revision, timeout=HUB_TIMEOUT_SECONDS)
         commit, files = str(listing.sha), [file.rfilename for file in listing.siblings or ()]
         fetch = partial(api.hf_hub_download, self._name, revision=commit, tqdm_class=_DelayedBar)
-        large = _weight_files(files, weights, fetch)
+        gguf = naming.choose(self._name, files, self._choice) if self._wants_gguf(files, weights) else []
+        large, small = (gguf, []) if gguf else (_weight_files(files, weights, fetch), _small_files(files, with_code))
         if weights and not large:
             refuse_foreign(self._name, files)
-        if not (small := _small_files(files, with_code)):
+        if not small and not gguf:
             raise ModelLoadError(f"{self._name} is not a Hugging Face checkpoint: it has no config.json")
         with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
             for group in (small, large):  # in this order, so that a copy with all its weights is complete
@@ -76,13 +79,19 @@ class _Repository:
         # Only now, so that a failed update leaves the earlier copy in use. Nor may a tokenizer alone displace one.
         if commit != self._revision and (large or not first_file(self._snapshot(), MODEL_WEIGHTS)):
             self._refer_to(commit)
-        return self._cache / "snapshots" / commit
+        return self._cache.joinpath("snapshots", commit, *gguf[:1])
 
     def downloaded(self, weights: Sequence[str]) -> Path | None:
         folder = self._snapshot()
         files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        if self._wants_gguf(files, weights):
+            gguf = naming.choose(self._name, files, self._choice) if naming.models_among(files, self._choice) else []
+            return folder / gguf[0] if gguf and set(gguf) <= set(files) else None
         needed = _weight_files(files, weights, folder.joinpath) if weights else files
         return folder if needed and set(needed) <= set(files) else None
+
+    def _wants_gguf(self, files: Sequence[str], weights: Sequence[str]) -> bool:
+        return self._choice is not None or (MODEL_WEIGHTS[0] in weights and set(weights).isdisjoint(files))
 
     def _snapshot(self) -> Path:
         commit = self._reference.read_text().strip() if self._reference.is_file() else self._revision

@@ -18,6 +18,7 @@ from engine.models.adapter import Adapter
 from engine.models.checkpoint import Checkpoint
 from engine.models.configuration import long_rope_start
 from engine.models.files import reading, trim_heap
+from engine.models.gguf.stacking import for_transformers
 from engine.models.huggingface import FolderReader, MemoryReader
 from engine.models.reader import Tensors
 from engine.models.rope_scaling import global_ropes
@@ -46,7 +47,8 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
     settings: dict[str, Any] = {"device_map": None if device.type == "cpu" else {"": device}, "dtype": dtype}
     settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that they can be named below
     settings["generation_config"] = transformers.GenerationConfig()  # the checkpoint's has been read already
-    config, folder, tensors = _config(checkpoint, options), _folder_needed(checkpoint), checkpoint.reader.tensors
+    config, folder = _config(checkpoint, options), _folder_needed(checkpoint)
+    tensors = for_transformers(checkpoint.reader.tensors, config.model_type)
     # Its threads would read far ahead of the joining of experts, which takes half as much memory again.
     os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     with reading(checkpoint.name):

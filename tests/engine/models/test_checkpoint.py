@@ -62,7 +62,6 @@ def test_a_setting_that_needs_our_decoder_says_what_that_lacks(folder, change, f
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("model-q4.gguf", "gguf_file"),
         ("rank0.engine", "TensorRT-LLM"),
         ("consolidated.00.pth", "convert_llama_weights_to_hf"),
     ],
