@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from tqdm import tqdm
 
+from deploy.export.destination import ExportError
 from engine.backends.transformers.loading import load_module
 from engine.config import EngineConfig
 from engine.models.checkpoint import Checkpoint, ModelSource
@@ -31,6 +32,12 @@ def write_huggingface(model: ModelSource, folder: Path, *, progress: bool = True
     """`loading` has the engine's options that choose the model. A `dtype` is that of an adapter's merged weights."""
     options = EngineConfig(**loading)
     checkpoint, trust_remote_code = Checkpoint(model, options), options.trust_remote_code
+    configs = checkpoint.config, checkpoint.text_config
+    if checkpoint.adapter is not None and any(getattr(each, "quantization_config", None) for each in configs):
+        raise ExportError(
+            f"an adapter cannot be exported into the quantized weights of {checkpoint.name}; "
+            "export it with the unquantized model, or give it to the engine as adapter"
+        )
     pretrained = as_transformers(checkpoint.load_tokenizer())
     config = copy.deepcopy(checkpoint.config)
     if checkpoint.adapter is not None and checkpoint.adapter.changes_tables:  # both are written, and may differ

@@ -9,9 +9,9 @@ import torch
 
 from engine.errors import ModelLoadError
 from engine.models.files import ADAPTER_WEIGHTS, first_file, read_json, reading
-from engine.models.huggingface import FileTensors
 from engine.models.linear import GroupedLinear, QuantizedTensors, read_floats
 from engine.models.reader import Tensors
+from engine.models.tensor_files import FileTensors
 
 ADAPTER_CONFIG = "adapter_config.json"
 # The settings that this file honours or that cannot change its result. Any other that is on is left to PEFT.

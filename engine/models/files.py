@@ -9,6 +9,9 @@ from fnmatch import filter as matching
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from engine.errors import ModelLoadError, describe
 
 # Each in order of preference: a repository often has the same weights in several forms.
@@ -47,6 +50,21 @@ def reading(what: object) -> Iterator[None]:
 
 def first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """Differs once the file is replaced or written to."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def mapped_bytes(path: Path, opened: tuple[int, ...], offset: int, size: int) -> np.ndarray:
+    """They leave memory again as soon as they are dropped. `opened` is the file's stamp when `offset` was read."""
+    with reading(path):
+        if stamp(path) != opened:
+            raise ModelLoadError(f"{path} changed while it was being loaded")
+        # Unlike Python's, torch's mapping keeps no file open, and an export holds thousands.
+        return torch.from_file(str(path), shared=False, size=offset + size, dtype=torch.uint8).numpy()[offset:]
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,13 +2,11 @@
 
 import copy
 import logging
-import zipfile
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from engine.errors import ModelLoadError
 from engine.models.configuration import read_config
@@ -19,10 +17,10 @@ from engine.models.files import (
     read_json,
     reading,
     refuse_foreign,
-    shard_of_tensors,
 )
 from engine.models.plain_config import plain_config
 from engine.models.plain_tokenizer import plain_tokenizer
+from engine.models.tensor_files import FileTensors
 
 logger = logging.getLogger(__name__)
 
@@ -90,34 +88,6 @@ class MemoryReader:
             logger.warning("Prompts must be token ids, as no tokenizer was given and %s", error)
             return None
         return read_tokenizer(folder, self._trusted, self.config)
-
-
-class FileTensors:
-    """One file or an index of shards. Each is opened at once, so that a damaged one is named early."""
-
-    def __init__(self, path: Path) -> None:
-        index = shard_of_tensors(path) if path.suffix == ".json" else {}
-        self._files: dict[str, Path] = {}
-        self.stale: dict[str, Path] = {}  # copies of tensors for which the index names an earlier shard
-        for shard in sorted(set(index.values())) or [path.name]:
-            with reading(file := path.parent / shard):
-                names = safe_open(file, "pt").keys() if file.suffix == ".safetensors" else _unpickle(file)
-            for name in names:
-                is_stale = name in self._files and index.get(name, shard) != shard
-                (self.stale if is_stale else self._files)[name] = file
-        self.names = frozenset(self._files)
-
-    def read(self, name: str) -> torch.Tensor:
-        """Mapped from its file, which leaves memory again as soon as the tensor is dropped."""
-        with reading(file := self._files[name]):
-            if file.suffix == ".safetensors":
-                return safe_open(file, "pt").get_tensor(name)
-            return _unpickle(file)[name].detach()
-
-
-def _unpickle(path: Path) -> dict[str, torch.Tensor]:
-    """`weights_only` runs no code from the file."""
-    return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
 
 
 def read_tokenizer(folder: Path, trust_remote_code: bool, config: Any = None) -> Any:

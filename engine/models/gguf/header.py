@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from engine.errors import ModelLoadError
-from engine.models.files import reading
+from engine.models.files import mapped_bytes, reading, stamp
 from engine.models.gguf.naming import MAGIC, parts
 
 _SCALARS = {
@@ -30,6 +30,7 @@ class Stored(NamedTuple):
     """A tensor's place in a file."""
 
     file: Path
+    stamp: tuple[int, ...]
     offset: int
     shape: tuple[int, ...]  # in torch's order
     type: GGMLQuantizationType
@@ -41,12 +42,7 @@ class Stored(NamedTuple):
 
     def rows(self) -> np.ndarray:
         """Its bytes, mapped from the file. Each number of a vector is a row."""
-        with reading(self.file):
-            return (
-                np.memmap(self.file, np.uint8, "c", self.offset, (self.size,))
-                .reshape(self.shape[0], -1)
-                .view(np.ndarray)
-            )
+        return mapped_bytes(self.file, self.stamp, self.offset, self.size).reshape(self.shape[0], -1)
 
     def unstacked(self) -> list["Stored"]:
         size = self.size // self.shape[0]
@@ -80,6 +76,7 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
 class _Parser:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path, self._data, self._position = path, data, len(MAGIC)
+        self._stamp = stamp(path)
 
     def parse(self) -> tuple[dict[str, Any], dict[str, Stored]]:
         version, tensor_count, setting_count = self._numbers("IQQ")
@@ -101,7 +98,7 @@ class _Parser:
             raise ModelLoadError(f"{name} in {self._path} has the type {kind}, which the gguf package does not know")
         if not 1 <= dimensions <= 4 or 0 in shape or shape[0] % GGML_QUANT_SIZES[kind][0]:
             raise ModelLoadError(f"{self._path} is damaged: the shape of {name} is not valid")
-        return name, Stored(self._path, offset, tuple(reversed(shape)), GGMLQuantizationType(kind))
+        return name, Stored(self._path, self._stamp, offset, tuple(reversed(shape)), GGMLQuantizationType(kind))
 
     def _value(self) -> Any:
         (kind,), count = self._numbers("I"), 1

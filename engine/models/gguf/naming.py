@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from engine.errors import ModelLoadError
+from engine.models.files import reading
 
 MAGIC = b"GGUF"
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
@@ -14,10 +15,10 @@ _NO_MODEL = re.compile(r"mmproj|(^|/)\.|(^|/)imatrix[^/]*$|\.imatrix\.gguf$", re
 
 def is_gguf(path: Path) -> bool:
     """Also for a file without the suffix, as Ollama stores them."""
-    if not path.is_file() or not os.access(path, os.R_OK) or path.suffix.lower() == ".gguf":
-        return path.is_file() and path.suffix.lower() == ".gguf"
-    with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
+    if not path.is_file():
+        return False
+    with reading(path), path.open("rb") as file:
+        return path.suffix.lower() == ".gguf" or file.read(len(MAGIC)) == MAGIC
 
 
 def split_choice(name: str) -> tuple[str, str | None]:
@@ -36,7 +37,7 @@ def parts(file: str) -> list[str]:
 
 def models_among(files: Sequence[str], choice: str | None = None) -> list[str]:
     """The first file of each that fits the choice."""
-    if choice in files:
+    if choice and choice in files and choice.lower().endswith(".gguf"):
         return parts(choice)[:1]
     models = {parts(file)[0] for file in files if file.lower().endswith(".gguf") and not _NO_MODEL.search(file)}
     word = re.compile(rf"(^|[-._/]){re.escape(choice)}([-./]|$)" if choice else "", re.IGNORECASE)

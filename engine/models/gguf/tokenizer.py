@@ -135,10 +135,10 @@ class Vocabulary:
         backend.decoder = decoders.Sequence(stages + [decoders.Strip(" ", left=1)] * adds_space)
         return backend
 
-    def _merges(self) -> list[tuple[str, ...]]:
-        return [tuple(merge.split(" ", 1)) for merge in self._setting("merges", [])]
+    def _merges(self) -> list[tuple[str, str]]:
+        return [merge.partition(" ")[::2] for merge in self._setting("merges", [])]
 
-    def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, ...]]:
+    def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, str]]:
         """SentencePiece joins the pair whose result scores best, and of equal ones the leftmost."""
         scores = self._setting("scores", [0] * len(self._tokens))
         pieces = {token: scores[index] for token, index in ids.items() if self._types[index] == TokenType.NORMAL}

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from deploy.export import export
+from deploy.export import ExportError, export
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
 from engine.config import EngineConfig
 from engine.execution.loading import load_preparer
+from engine.models.tensor_files import FileTensors
 from tests.checkpoints import assert_matches, load_reference, random_prompts, save_adapter, save_tiny
 
 SCORED = SamplingParams(top_k=1, num_tokens_to_generate=4, termination_id=-1, return_log_probs=True)
@@ -148,6 +149,23 @@ def test_a_model_in_memory_is_served_and_left_as_it_was(family, backend, tmp_pat
     assert model.training and all(parameter.requires_grad for parameter in model.parameters())
     assert model.config._attn_implementation == untouched.config._attn_implementation
     torch.testing.assert_close(model.state_dict(), untouched.state_dict(), atol=0, rtol=0)
+
+
+def test_an_adapter_is_not_exported_into_quantized_weights(tiny_ids_model, tmp_path):
+    save_adapter(tiny_ids_model, tmp_path / "adapter")
+    path = shutil.copytree(tiny_ids_model, tmp_path / "base") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": {"quant_method": "fp8"}}))
+    with pytest.raises(ExportError, match="adapter cannot be exported into the quantized weights"):
+        export(path.parent, tmp_path / "out", adapter=tmp_path / "adapter")
+
+
+def test_safetensors_of_any_type_and_shape_are_read_as_saved(tmp_path):
+    values = torch.arange(6.0).view(2, 3)
+    types = (torch.uint8, torch.bool, torch.float8_e4m3fn, torch.bfloat16, torch.int32, torch.float64, torch.complex64)
+    saved = {str(dtype): values.to(dtype) for dtype in types} | {"scalar": torch.tensor(3.0), "empty": values[:0]}
+    save_file(saved, tmp_path / "model.safetensors", {"format": "pt"})
+    tensors = FileTensors(tmp_path / "model.safetensors")
+    torch.testing.assert_close({name: tensors.read(name) for name in tensors.names}, saved, atol=0, rtol=0)
 
 
 def test_the_tokenizer_can_come_from_elsewhere(tiny_ids_model, tiny_model):

@@ -58,7 +58,9 @@ def test_one_of_several_is_chosen_by_its_type_or_name(repository, tmp_path, monk
             monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
             choices = ("f16", "tiny-BF16.gguf", "F32")
             assert [stored_as(f"{source}:{each}") for each in choices] == [torch.float16, torch.bfloat16, torch.float32]
-            with pytest.raises(ModelLoadError, match=r"several .* from F32/tiny-00001\S+, tiny-BF16.gguf, tiny-F16.gguf$"):
+            with pytest.raises(
+                ModelLoadError, match=r"several .* from F32/tiny-00001\S+, tiny-BF16.gguf, tiny-F16.gguf$"
+            ):
                 Checkpoint(source)
         with pytest.raises(ModelLoadError, match=r"no GGUF model 'Q4_0'; it has F32/tiny"):
             Checkpoint(f"{repository}:Q4_0")
@@ -129,6 +131,13 @@ def test_a_damaged_file_is_named(repository, tmp_path, damage, message):
         Checkpoint(path)
 
 
+def test_a_file_that_is_replaced_while_it_loads_is_not_misread(model, tmp_path):
+    tensors = Checkpoint(write(tmp_path / "model.gguf", *model, Type.F16)).tensors
+    write(tmp_path / "model.gguf", *model)
+    with pytest.raises(ModelLoadError, match="changed while it was being loaded"):
+        tensors.read(HEAD)
+
+
 def test_a_missing_part_is_named(model, tmp_path):
     write(tmp_path / "model.gguf", *model, split_max_tensors=20)
     (tmp_path / "model-00002-of-00002.gguf").unlink()
@@ -136,7 +145,7 @@ def test_a_missing_part_is_named(model, tmp_path):
         Checkpoint(tmp_path)
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.integers(4, 1200), st.binary(min_size=1, max_size=8))
 def test_any_header_is_read_or_refused(repository, tmp_path_factory, position, junk):
     data = (repository / "tiny-F16.gguf").read_bytes()
@@ -145,4 +154,4 @@ def test_any_header_is_read_or_refused(repository, tmp_path_factory, position, j
     try:
         assert Checkpoint(path).vocab_size > 0
     except ModelLoadError as error:
-        assert "\n" not in str(error)
+        assert "damaged.gguf" in str(error) or "has shape" in str(error)

@@ -9,12 +9,14 @@ import torch
 from gguf import TokenType
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
 from engine.config import EngineConfig
 from engine.execution.loading import load_preparer
 from engine.models.checkpoint import Checkpoint
+from engine.models.files import find_folder
 from engine.text.lazy_tokenizer import as_transformers
 from tests.engine.models.gguf.support import Type, as_gguf, write
 from tests.serving import REPOSITORY
@@ -66,12 +68,13 @@ def test_a_real_model_chats_as_its_source_does(smollm, smol, tmp_path):
         assert engine.generation_config["temperature"] == 0.7
 
 
-def test_a_byte_level_tokenizer_gives_the_same_ids(smol, open_with):
+def test_a_byte_level_tokenizer_gives_the_same_ids(smollm, smol, open_with):
     ours = open_with(**smol[1]).load_tokenizer()
+    theirs = Tokenizer.from_file(str(find_folder(smollm) / "tokenizer.json"))  # transformers drops its rule for digits
 
     @given(TEXTS)
     def check(text):
-        assert ours.encode(text + "<|im_end|>" + text) == smol[0].encode(text + "<|im_end|>" + text)
+        assert ours.encode(text + "<|im_end|>" + text) == theirs.encode(text + "<|im_end|>" + text).ids
         assert ours.backend_tokenizer.decode(ours.encode(text)) == text
 
     check()

@@ -17,7 +17,9 @@ SCORED = SamplingParams(top_k=1, num_tokens_to_generate=4, termination_id=-1, re
 
 
 def check(path, reference, backend="cpu", **options):
-    with DynamicInferenceEngine.from_pretrained(path, backend=backend, dtype="float32", num_threads=1, **options) as engine:
+    with DynamicInferenceEngine.from_pretrained(
+        path, backend=backend, dtype="float32", num_threads=1, **options
+    ) as engine:
         assert_matches(engine.generate(random_prompts(3, 30), SCORED), reference)
 
 
@@ -39,7 +41,9 @@ def test_longrope_takes_its_long_factors_past_the_original_length(tmp_path):
         assert_matches(engine.generate(random_prompts(30), SCORED), load_reference(source))
 
 
-@pytest.mark.parametrize("kind", [Type.F16, Type.BF16, Type.IQ2_XS, Type.TQ2_0, *sorted(GROUPED_TYPES)], ids=lambda t: t.name)
+@pytest.mark.parametrize(
+    "kind", [Type.F16, Type.BF16, Type.IQ2_XS, Type.TQ2_0, *sorted(GROUPED_TYPES)], ids=lambda t: t.name
+)
 def test_a_type_has_the_weights_that_the_gguf_package_gives(tiny_ids_model, tmp_path, kind):
     """Random bytes reach every bit of a block. Those that are not finite numbers are drawn again."""
     weights, size = gguf.GGML_QUANT_SIZES[kind]
@@ -64,7 +68,7 @@ def test_a_type_has_the_weights_that_the_gguf_package_gives(tiny_ids_model, tmp_
     ("name", "kind", "options"),
     [
         ("llama", Type.Q4_0, {}),
-        ("llama", Type.Q5_1, {"tensor_parallel_size": 2}),
+        ("llama", Type.Q5_1, {"tensor_parallel_size": 2, "backend": "auto"}),
         ("gemma3", Type.Q8_0, {"backend": "torch"}),
         ("qwen3moe", Type.Q4_1, {}),
         ("gpt-oss", Type.MXFP4, {}),
