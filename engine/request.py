@@ -3,6 +3,7 @@
 import math
 import secrets
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from engine.sampling.allowed_tokens import AllowedTokens
 from engine.sampling.grammar import Compilation, Guide
 from engine.sampling.penalties import Change, LogitEdits, Penalties
 from engine.scheduling.scheduler import TokenSequence
+from engine.text.detokenizer import NO_TEXTS
 from engine.text.output import OutputText
 from engine.text.top_log_probs import best_by_text
 
@@ -42,6 +44,8 @@ def _own_copy(prompt: Any) -> Any:
 
 
 class Request(TokenSequence):
+    __slots__ = ("_ready_texts", "drafts", "max_new_tokens", "pieces", "row", "stop_token_ids", "token_times")
+
     def __init__(self, request_id: RequestId, prompt: Any, params: SamplingParams, arrival: float) -> None:
         super().__init__([], params.priority)
         self.id = request_id
@@ -66,6 +70,7 @@ class Request(TokenSequence):
         self.drafts: list[Draft] = []  # during a step, for the last of `token_ids`
         self.may_draft = True
         self.pieces: list[str] = []  # the text that each generated token released
+        self._ready_texts: Mapping[int, str] = NO_TEXTS  # of next tokens that need only be appended
         self.token_times: list[float] = []
         self.batch_changes: list[tuple[float, EventType]] = []  # when it joined the batch, and was evicted
         self.log_probs = LogProbs()
@@ -130,8 +135,13 @@ class Request(TokenSequence):
 
     def record_token(self, token: int, now: float, is_stop_token: bool) -> FinishReason | None:
         """Makes a token final. While drafts are left, it is the first of them."""
+        count, is_complete, piece = len(self.pieces) + 1, False, self._ready_texts.get(token)
+        if piece is not None and count < self.max_new_tokens and not is_stop_token and not self.drafts:
+            self.token_ids.append(token)
+            self.token_times.append(now)
+            self.pieces.append(piece)
+            return None
         assert self.text is not None
-        count, is_complete = len(self.pieces) + 1, False
         if self.drafts:
             if self.guide is not None:
                 self.guide.accept()
@@ -143,12 +153,10 @@ class Request(TokenSequence):
                 self.penalties.observe(self.token_ids)
         is_last = is_complete or count == self.max_new_tokens
         self.token_times.append(now)
-        if self.text.has_stop_strings or is_last or is_stop_token:
-            may_stop = count >= self.params.min_tokens
-            self.pieces.append(self.text.push(token, may_stop=may_stop, is_last=is_last, is_stop_token=is_stop_token))
-        else:
-            self.pieces.append(self.text.detokenizer.push(token))
-            return None
+        may_stop = count >= self.params.min_tokens
+        self.pieces.append(self.text.push(token, may_stop=may_stop, is_last=is_last, is_stop_token=is_stop_token))
+        if self.guide is None and self.penalties is None:
+            self._ready_texts = self.text.ready_texts
         if is_stop_token or is_complete or self.text.stopped:
             return "stop"
         return "length" if is_last else None

@@ -11,6 +11,7 @@ import threading
 import time
 from _thread import LockType
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextvars import ContextVar
 from typing import NamedTuple, Self, TypeVar
@@ -26,20 +27,20 @@ class Wakeups:
     """Collects the waiters to wake, so that each event loop is disturbed once per step."""
 
     def __init__(self) -> None:
-        self._futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
-        self._locks: list[LockType] = []
-
-    def add(self, waiter: "Waiter") -> None:
-        if isinstance(waiter, LockType):
-            self._locks.append(waiter)
-        else:
-            self._futures.setdefault(waiter.get_loop(), []).append(waiter)
+        self._waiters: list[Waiter] = []
+        self.add = self._waiters.append
 
     def send(self) -> None:
-        while self._locks:
-            self._locks.pop().release()
-        while self._futures:
-            loop, futures = self._futures.popitem()
+        if not self._waiters:
+            return
+        by_loop: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
+        waiters, self._waiters[:] = self._waiters[:], ()
+        for waiter in waiters:
+            if isinstance(waiter, LockType):
+                waiter.release()
+            else:
+                by_loop[waiter.get_loop()].append(waiter)
+        for loop, futures in by_loop.items():
             with contextlib.suppress(RuntimeError):  # that loop is closed
                 loop.call_soon_threadsafe(_resolve, *futures)
 

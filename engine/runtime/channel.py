@@ -34,6 +34,7 @@ class Channel:
         self.automatic = automatic  # False if only step calls may drive it
         self.runnable_since = request.arrival  # infinite while its grammar compiles, which is no stall of the engine
         self.published = 0
+        self._interval = request.params.streaming_interval
         self.abort_wanted = False
         self.result: InferenceRequest | None = None
         self.report: Callable[[InferenceRequest], None] | None = None
@@ -58,7 +59,7 @@ class Channel:
 
     def publish(self, wakeups: Wakeups) -> None:
         count = len(self.request.pieces)
-        if self.result is None and count - self.published >= self.request.params.streaming_interval:
+        if self.result is None and count - self.published >= self._interval:
             self.published = count
             self.changed.notify(wakeups)
 

@@ -16,6 +16,9 @@ from engine.scheduling.request_queue import RequestQueue
 class TokenSequence:
     """The scheduler's view of a request."""
 
+    # What every step reads. Side by side in slots, it costs far fewer cache misses than in a large dictionary.
+    __slots__ = ("__dict__", "__weakref__", "blocks", "computed", "token_ids")
+
     def __init__(self, token_ids: list[int], priority: int = 0, cache_salt: bytes = b"") -> None:
         self.token_ids = token_ids
         self.priority = priority
@@ -147,7 +150,7 @@ class Scheduler(Generic[S]):
         for entry in range(first * groups, end * groups):
             self.pool.publish(blocks[entry], self._key(sequence, entry))
         for group, window in enumerate(self.pool.windows):
-            for index in range(self._first_seen(window, first), self._first_seen(window, end)):
+            for index in range(self._first_seen(window, first), self._first_seen(window, end)) if window else ():
                 self.pool.release([blocks[entry := index * groups + group]])
                 blocks[entry] = NO_BLOCK
 
@@ -229,7 +232,8 @@ class Scheduler(Generic[S]):
         while len(sequence.blocks) // self._groups * self.pool.block_size < tokens:
             if self.pool.num_free < self._groups:
                 return False
-            sequence.blocks.extend(self.pool.allocate() for _ in range(self._groups))
+            for _ in range(self._groups):
+                sequence.blocks.append(self.pool.allocate())
         return True
 
     def preempt_newest(self) -> S:

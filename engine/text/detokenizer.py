@@ -1,9 +1,10 @@
 """Decodes one token at a time, in whole characters, at a constant cost per token."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from engine.text.tokenizer import Tokenizer
 
+NO_TEXTS: Mapping[int, str] = {}
 _INCOMPLETE = "\ufffd"
 _MAX_PENDING = 16
 _MAX_CHARACTER_TOKENS = 4
@@ -18,28 +19,26 @@ class Detokenizer:
         self._pending: list[int] = []
         continues_text = any(map(tokenizer.has_text, prompt))
         self._context, self._context_text = (tokenizer.plain_word, tokenizer.plain_text) if continues_text else ([], "")
-        self._tokenizer, self._whole_texts = tokenizer, tokenizer.whole_texts
-        self._follows_whole_text = bool(self._context_text) and tokenizer.decodes_by_token
-        self._context_is_stale = False
+        self._tokenizer = tokenizer
+        # After whole characters, most tokenizers give a token one text. Pushing one of these changes nothing here.
+        self.ready_texts = tokenizer.whole_texts if continues_text and tokenizer.decodes_by_token else NO_TEXTS
 
     def push(self, token: int) -> str:
-        if self._follows_whole_text and (text := self._whole_texts.get(token)) is not None:
-            self._context_is_stale = True
+        if (text := self.ready_texts.get(token)) is not None:
             return text
         if not self._is_shown(token):
             return ""
-        tokenizer, followed_whole_text = self._tokenizer, self._follows_whole_text
-        if self._context_is_stale:  # any whole text will do for a context
+        tokenizer, follows_whole_text, self.ready_texts = self._tokenizer, self.ready_texts is not NO_TEXTS, NO_TEXTS
+        if follows_whole_text:  # so any other will do for a context
             self._context, self._context_text = tokenizer.plain_word, tokenizer.plain_text
-        self._context_is_stale = self._follows_whole_text = False
         self._pending.append(token)
         text = self._pending_text()
         if not text.endswith(_INCOMPLETE):
             self._context, self._context_text = self._pending, self._decode(self._pending)
             if text and tokenizer.decodes_by_token and not self._context_text.endswith(_INCOMPLETE):
-                self._follows_whole_text = True
-                if followed_whole_text and tokenizer.has_text(token):
-                    self._whole_texts[token] = text
+                self.ready_texts = tokenizer.whole_texts
+                if follows_whole_text and tokenizer.has_text(token):
+                    tokenizer.whole_texts[token] = text
         elif len(self._pending) < _MAX_PENDING:
             return ""
         else:

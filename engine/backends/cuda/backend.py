@@ -138,12 +138,12 @@ class CudaBackend(DecoderBackend):
                 arrays = [bucket.pack(layout), layout.blocks]
             if bucket is None or packed_size(arrays) > self._inputs.capacity:
                 arrays, bucket = list(layout), None
-        layout_end = len(arrays)
+        skipped, layout_end = (0, len(arrays)) if bucket is None else (len(arrays), 0)
         if rows is not None:
             arrays += self._sampler.arrays(rows)
 
         with self.device.in_use():
-            uploaded = self._inputs.upload(arrays)
+            uploaded = self._inputs.upload(arrays, skipped)
             if rows is not None:
                 self._sampler.launch(rows, uploaded[layout_end:], self.logits)
             self._hidden = None

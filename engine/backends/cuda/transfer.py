@@ -37,16 +37,18 @@ class Mirror:
         self.capacity, self._device = aligned(capacity, PAGE), device
         pinned = torch.zeros(self.capacity, dtype=torch.uint8, pin_memory=device.is_gpu)
         self._host = pinned.numpy()
+        self._bytes = self._host.data
         self.on_device = torch.zeros_like(pinned, device=device.where, pin_memory=False)
         self._copied = torch.cuda.Event() if device.is_gpu else None
         self._view = lru_cache(_CACHED_VIEWS)(partial(_view, self.on_device))
         self._heads = lru_cache(_CACHED_VIEWS)(partial(_heads, pinned, self.on_device))
         self._overflow: Mirror | None = None
 
-    def upload(self, arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
+    def upload(self, arrays: Sequence[np.ndarray], skip: int = 0) -> list[torch.Tensor]:
         """Packs flat arrays in order, so an array's address depends only on the sizes of those before it.
 
-        Those from the first that does not fit go through a second mirror, which grows to hold them.
+        It returns all but the first `skip`, which a graph reads. Those from the first that does not fit go
+        through a second mirror, which grows to hold them.
         """
         self._wait()  # the last copy may still be reading the host's side
         tensors, start = [], 0
@@ -54,8 +56,9 @@ class Mirror:
             if start + (size := array.nbytes) > self.capacity:
                 tensors += self._upload_overflow(arrays[index:])
                 break
-            self._host[start : start + size] = array.view(np.uint8)
-            tensors.append(self._view(start, size, array.dtype))
+            self._bytes[start : start + size] = array.tobytes()  # unlike NumPy's own copy, this keeps the GIL
+            if index >= skip:
+                tensors.append(self._view(start, size, array.dtype))
             start += aligned(size, PAGE)
         self._copy(*self._heads(start))
         return tensors
