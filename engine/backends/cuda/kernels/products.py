@@ -21,19 +21,32 @@ _MIN_STEPS_PER_SPLIT = 4
 
 
 @triton.jit
-def _decode(bits: tl.tensor, ENCODING: tl.constexpr, ZERO: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
-    """Levels as float32. Moving bits into a wider float is much faster than the GPU's conversion of integers."""
-    if ENCODING == "int8" or ENCODING == "int4":
-        levels = (bits.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + ZERO)
+def _widen(
+    levels: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    LOW_BIT: tl.constexpr,
+    ENCODING: tl.constexpr,
+    ZERO: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+) -> tl.tensor:
+    """The weights of the levels that start at `LOW_BIT` of each byte.
+
+    A level's bits are moved into a float32, which is much faster than the GPU's conversion of integers.
+    """
+    BITS: tl.constexpr = 4 if ENCODING == "int4" or ENCODING == "float4" else 8
+    if ENCODING == "int4" or ENCODING == "int8":  # the top of the fraction of 2**BITS
+        fraction = (levels.to(tl.int32) << (23 - BITS - LOW_BIT)) & ((2**BITS - 1) << (23 - BITS))
+        values = (fraction | ((127 + BITS) << 23)).to(tl.float32, bitcast=True)
+        shift -= (2**BITS + ZERO) * scale
     elif ENCODING == "float8" and HAS_FP8:
-        levels = bits.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
-    else:
-        wide = bits.to(tl.uint16)
-        if ENCODING == "float8":
-            levels = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 2**8
-        else:
-            levels = ((wide & 8) << 12 | (wide & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 2**14
-    return levels
+        values = levels.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
+    else:  # the sign, and the rest at the bottom of the exponent, which the factor raises again
+        EXPONENT: tl.constexpr = BITS // 2
+        spread = (levels.to(tl.int32) << (32 - BITS - LOW_BIT)) >> (8 - EXPONENT)
+        bits = spread & (-(2**31) + ((2 ** (BITS - 1) - 1) << (24 - BITS + EXPONENT)))
+        values = bits.to(tl.float32, bitcast=True) * 2.0 ** (128 - 2 ** (EXPONENT - 1))
+    return tl.fma(values, scale[:, None], shift[:, None])
 
 
 @triton.jit
@@ -100,17 +113,14 @@ def _multiply(
             start = (2 * step + run) * RUN
             weights = tl.load(levels + step * (OUTPUTS * WIDTH) + (0 if IS_4_BIT else run * RUN), is_column[:, None])
             if ENCODING != "plain":
-                if IS_4_BIT:
-                    weights = weights >> 4 if run else weights & 15
                 factors = (expert * GROUPS + tl.minimum(start // GROUP_SIZE, GROUPS - 1)) * OUTPUTS + columns
                 if scales.dtype.element_ty == tl.int32:
                     pair = tl.load(scales + (expert * STEPS + step) * OUTPUTS + columns, is_column)
-                    scale = (pair >> 16 * run << 16).to(tl.float32, bitcast=True)
+                    scale = ((pair >> (16 * run)) << 16).to(tl.float32, bitcast=True)
                 else:
                     scale = tl.load(scales + factors, is_column)
-                weights = _decode(weights, ENCODING, ZERO, HAS_FP8) * scale[:, None]
-                if shifts is not None:
-                    weights += tl.load(shifts + factors, is_column)[:, None]
+                shift = tl.zeros_like(scale) if shifts is None else tl.load(shifts + factors, is_column)
+                weights = _widen(weights, scale, shift, 4 * run if IS_4_BIT else 0, ENCODING, ZERO, HAS_FP8)
             is_input = is_row[None, :]
             if INPUTS % (2 * RUN) != 0:
                 is_input &= start + within[:, None] < INPUTS
