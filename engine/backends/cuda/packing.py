@@ -37,14 +37,26 @@ def common_encoding(stack: Stack) -> str:
 
 def sort_inputs(parts: Sequence[Linear]) -> tuple[Tensor | None, Sequence[Linear]]:
     """An order of the inputs in which scattered groups, as GPTQ's `desc_act` leaves them, are runs again."""
-    grouped = [part for part in parts if isinstance(part, GroupedLinear) and part.groups is not None]
-    if len(grouped) < len(parts):
+    scattered = [part for part in parts if isinstance(part, GroupedLinear) and part.groups is not None]
+    if len(scattered) < len(parts):
         return None, parts
-    order = grouped[0].input_groups().argsort(stable=True)
-    ordered = [replace(part, groups=None) for part in grouped]
-    if not all(torch.equal(a.input_groups()[order], b.input_groups()) for a, b in zip(grouped, ordered, strict=True)):
-        return None, parts
-    return order, [replace(part, weight=part.weight[:, order]) for part in ordered]
+    order = scattered[0].input_groups().argsort(stable=True)
+    ordered = (replace(part, weight=part.weight[:, order], groups=part.input_groups()[order]) for part in scattered)
+    return order, [with_even_groups(part) for part in ordered]
+
+
+def with_even_groups(part: Linear) -> Linear:
+    """Where tensor parallelism has cut a group, shorter groups may still fit."""
+    if not isinstance(part, GroupedLinear) or (groups := part.groups) is None:
+        return part
+    size = math.gcd(part.group_size, *(groups.diff().nonzero()[:, 0] + 1).tolist())
+    if size % _SHORTEST_RUN:
+        return part
+    scales, zeros, offsets = (
+        None if factors is None else factors[:, groups[::size]] for factors in (part.scales, part.zeros, part.offsets)
+    )
+    assert scales is not None
+    return replace(part, group_size=size, scales=scales, zeros=zeros, offsets=offsets, groups=None)
 
 
 def pack(stack: Stack, device: torch.device, dtype: torch.dtype) -> PackedMatrix:

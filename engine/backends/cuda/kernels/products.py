@@ -9,44 +9,19 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch.nn import functional
 
 from engine.backends.cuda.kernels.checks import require_dense, require_shape
 from engine.backends.cuda.kernels.gpu import Gpu
 from engine.backends.cuda.kernels.packed_matrix import PackedMatrix
 from engine.backends.cuda.kernels.routing import Routes, sum_parts
+from engine.backends.cuda.kernels.widening import load_run, weight_arguments, widen_matrix
 
+# Each tile of rows widens the weights again. With more rows, it is cheaper to widen them once and call cuBLAS.
+MOST_FUSED_ROWS = 256
 _PROGRAMS_PER_PROCESSOR = 2
 _MAX_SPLITS = 8
 _MIN_STEPS_PER_SPLIT = 4
-
-
-@triton.jit
-def _widen(
-    levels: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    LOW_BIT: tl.constexpr,
-    ENCODING: tl.constexpr,
-    ZERO: tl.constexpr,
-    HAS_FP8: tl.constexpr,
-) -> tl.tensor:
-    """The weights of the levels that start at `LOW_BIT` of each byte.
-
-    A level's bits are moved into a float32, which is much faster than the GPU's conversion of integers.
-    """
-    BITS: tl.constexpr = 4 if ENCODING == "int4" or ENCODING == "float4" else 8
-    if ENCODING == "int4" or ENCODING == "int8":  # the top of the fraction of 2**BITS
-        fraction = (levels.to(tl.int32) << (23 - BITS - LOW_BIT)) & ((2**BITS - 1) << (23 - BITS))
-        values = (fraction | ((127 + BITS) << 23)).to(tl.float32, bitcast=True)
-        shift -= (2**BITS + ZERO) * scale
-    elif ENCODING == "float8" and HAS_FP8:
-        values = levels.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
-    else:  # the sign, and the rest at the bottom of the exponent, which the factor raises again
-        EXPONENT: tl.constexpr = BITS // 2
-        spread = (levels.to(tl.int32) << (32 - BITS - LOW_BIT)) >> (8 - EXPONENT)
-        bits = spread & (-(2**31) + ((2 ** (BITS - 1) - 1) << (24 - BITS + EXPONENT)))
-        values = bits.to(tl.float32, bitcast=True) * 2.0 ** (128 - 2 ** (EXPONENT - 1))
-    return tl.fma(values, scale[:, None], shift[:, None])
 
 
 @triton.jit
@@ -66,32 +41,29 @@ def _expert_tile(
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
     x: tl.tensor,
-    levels: tl.tensor,
-    scales: tl.tensor,
-    shifts: tl.tensor,
     bias: tl.tensor,
     counts: tl.tensor,
     members: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
+    levels: tl.tensor,
+    scales: tl.tensor,
+    shifts: tl.tensor,
     ENCODING: tl.constexpr,
     ZERO: tl.constexpr,
     INPUTS: tl.constexpr,
     RUN: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    HAS_FP8: tl.constexpr,
     EXPERTS: tl.constexpr,
     CHOICES_PER_INPUT: tl.constexpr,
-    HAS_FP8: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = triton.cdiv(INPUTS, 2 * RUN)
-    GROUPS: tl.constexpr = triton.cdiv(INPUTS, GROUP_SIZE)
-    IS_4_BIT: tl.constexpr = ENCODING == "int4" or ENCODING == "float4"
-    WIDTH: tl.constexpr = RUN if IS_4_BIT else 2 * RUN
     if counts is None:
         expert = 0
         rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -105,22 +77,15 @@ def _multiply(
     columns, split, within = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(2), tl.arange(0, RUN)
     is_column = columns < OUTPUTS
     x += (rows // CHOICES_PER_INPUT).to(tl.int64)[None, :] * INPUTS + within[:, None]
-    levels += (expert * (STEPS * OUTPUTS) + columns[:, None]) * WIDTH + within[None, :]
 
     sums = tl.zeros([COLUMNS, ROWS], tl.float32)
     for step in tl.range(STEPS * split // SPLITS, STEPS * (split + 1) // SPLITS, num_stages=STAGES):
         for run in tl.static_range(2):
             start = (2 * step + run) * RUN
-            weights = tl.load(levels + step * (OUTPUTS * WIDTH) + (0 if IS_4_BIT else run * RUN), is_column[:, None])
-            if ENCODING != "plain":
-                factors = (expert * GROUPS + tl.minimum(start // GROUP_SIZE, GROUPS - 1)) * OUTPUTS + columns
-                if scales.dtype.element_ty == tl.int32:
-                    pair = tl.load(scales + (expert * STEPS + step) * OUTPUTS + columns, is_column)
-                    scale = ((pair >> (16 * run)) << 16).to(tl.float32, bitcast=True)
-                else:
-                    scale = tl.load(scales + factors, is_column)
-                shift = tl.zeros_like(scale) if shifts is None else tl.load(shifts + factors, is_column)
-                weights = _widen(weights, scale, shift, 4 * run if IS_4_BIT else 0, ENCODING, ZERO, HAS_FP8)
+            weights = load_run(
+                levels, scales, shifts, expert, columns, step, run,
+                ENCODING, ZERO, INPUTS, RUN, GROUP_SIZE, OUTPUTS, HAS_FP8,
+            )  # fmt: skip
             is_input = is_row[None, :]
             if INPUTS % (2 * RUN) != 0:
                 is_input &= start + within[:, None] < INPUTS
@@ -156,6 +121,8 @@ def multiply(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu, routes: Routes | N
     x = x if matrix.order is None else x.index_select(1, matrix.order)
     require_dense(x)
     require_shape(x, len(x), matrix.inputs)
+    if routes is None and len(x) > MOST_FUSED_ROWS:
+        return functional.linear(x, widen_matrix(matrix, gpu, x.dtype), None if matrix.bias is None else matrix.bias[0])
     tokens, rows = (len(x), len(x)) if routes is None else (len(routes.weights), routes.weights.numel())
     tile = _tile_for(triton.cdiv(rows, experts), x.dtype, gpu)
     # Each expert in use may leave its last tile nearly empty.
@@ -167,9 +134,8 @@ def multiply(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu, routes: Routes | N
     out = x.new_empty(rows * splits, outputs, dtype=x.dtype if splits == 1 else torch.float32)
     lists = (None, None) if routes is None else (routes.counts, routes.members)
     _multiply[(row_tiles, column_tiles, splits)](
-        *(x, matrix.levels, matrix.scales, matrix.shifts, matrix.bias, *lists, out, tokens),
-        *(matrix.encoding, matrix.zero, matrix.inputs, matrix.run, matrix.group_size, outputs, experts),
-        *(rows // len(x), gpu.has_fp8, tile.rows, tile.columns, splits, tile.stages),
+        *(x, matrix.bias, *lists, out, tokens, *weight_arguments(matrix, gpu), experts, rows // len(x)),
+        *(tile.rows, tile.columns, splits, tile.stages),
         num_warps=tile.warps,
     )
     return out if splits == 1 else sum_parts(out.view(rows, splits, outputs), None, x.dtype)

@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 import triton
+from torch.nn import functional
 from triton.backends.compiler import GPUTarget
 
 from engine.backends.cuda.kernels.gpu import Gpu
@@ -27,6 +28,7 @@ from engine.backends.torch.device import Device
 from engine.backends.trial import trial_batch, trial_rows
 from engine.models import architecture as parts
 from engine.models.architecture import Activation, DenseMlp, Experts, QkNorm
+from engine.models.matrices import PlainMatrix
 from tests.engine.backends.cuda.kernel_support import layout_on, stored
 
 CPU = torch.device("cpu")
@@ -92,6 +94,7 @@ def compiling(card):
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(functional, "linear", lambda x, weight, bias: x.new_empty(len(x), len(weight))),
         mock.patch.object(Gpu, "of", lambda device: CARDS[card]),
     ):
         yield variants
@@ -100,10 +103,11 @@ def compiling(card):
 def _matrix(model, dtype, outputs, inputs, experts=0):
     """Packs a few outputs, and takes address space for the rest."""
     if not experts and model.weights == "plain":
-        return SimpleNamespace(product=lambda x: x.new_empty(len(x), outputs))  # cuBLAS has it
+        return PlainMatrix(torch.empty(1, outputs, inputs, dtype=dtype), None)
     small = pack([[stored(model.weights, _SAMPLE_OUTPUTS, inputs, bias=True)]], CPU, dtype)
     _, steps, _, width = small.levels.shape
-    return small._replace(levels=small.levels.new_empty(experts or 1, steps, outputs, width))
+    levels, bias = small.levels.new_empty(experts or 1, steps, outputs, width), torch.empty(1, outputs, dtype=dtype)
+    return small._replace(levels=levels, bias=bias)
 
 
 def launch_layer(model, dtype, spans):
@@ -159,7 +163,7 @@ def main():
     print("card  dtype     model               kernel            registers  spilled  shared  in flight")
     for card, dtype, name in ((c, d, m) for c in options.cards for d in options.dtypes for m in options.models):
         with compiling(card) as variants:
-            for tokens in (1, 63, 400, 4096):
+            for tokens in (1, 63, 200, 4096):
                 launch_layer(MODELS[name], getattr(torch, dtype), [range(tokens), range(1)])
             launch_sampler(MODELS[name].vocabulary, getattr(torch, dtype), 1, edited=True)
         for kernel in variants.values():

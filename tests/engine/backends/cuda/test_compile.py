@@ -45,7 +45,8 @@ def test_every_kernel_compiles_once_for_steps_of_similar_size(card):
         first = set(variants)
         for spans, rows in (([range(1)], 3), ([range(16)], 16), ([range(1)] * 16, 17)):
             launch(spans, rows)
-    assert set(variants) == first, "a request would wait for the compiler"
+        assert set(variants) == first, "a request would wait for the compiler"
+        launch_layer(MODELS["gpt-oss-20b"], torch.bfloat16, [range(300)])
     assert {kernel.name for kernel in variants.values()} == launched_kernels()
     assert_fits_and_is_pipelined(variants, card)
 

@@ -7,7 +7,7 @@ from engine.backends.cuda.matrices import CudaMatrices
 from engine.backends.cuda.quantization import bits_for, quantize
 from engine.models.decoder import Decoder
 from engine.models.matrices import Matrices
-from engine.models.weights import Mlp
+from engine.models.weights import Mlp, Shard
 from tests.engine.backends.cuda.support import INTERPRETED
 from tests.engine.backends.cuda.whole_decoder import WHERE, assert_same_logits, weights_of
 from tests.families import CHECKPOINTS
@@ -31,7 +31,13 @@ class QuantizedAndWidened(Matrices):
         return [quantize(part, bits_for("int4", role), WHERE) for part in parts]
 
 
-def test_a_mixture_at_4_bits(tmp_path):
+class TwoPieces(Shard):
+    def pieces(self, rows):
+        return [slice(1), slice(1, rows)]
+
+
+def test_a_mixture_at_4_bits_in_two_pieces(tmp_path):
     weights, matrices = weights_of("qwen2-moe-odd", tmp_path), CudaMatrices(WHERE, torch.float32, "int4")
-    assert_same_logits(weights, 5, matrices, Decoder(weights, QuantizedAndWidened(WHERE, torch.float32)))
+    reference, weights.shard = Decoder(weights, QuantizedAndWidened(WHERE, torch.float32)), TwoPieces()
+    assert_same_logits(weights, 5, matrices, reference)
     assert matrices.kept == {"int4", "int8"} and not matrices.widened

@@ -41,7 +41,7 @@ def assert_product(x, matrix, parts):
 @each_dtype
 @pytest.mark.parametrize("kind", FORMATS)
 def test_each_stored_format(dtype, kind):
-    inputs, outputs, counts = (200, 21, [3]) if INTERPRETED else (2100, 1000, [1, 16, 17, 100, 700])
+    inputs, outputs, counts = (200, 21, [3, 257]) if INTERPRETED else (2100, 1000, [1, 16, 17, 100, 200, 700])
     parts, matrices = [stored(kind, outputs, inputs, bias=True), stored(kind, 9, inputs)], CudaMatrices(WHERE, dtype)
     matrix = matrices.dense("qkv", parts)
     for count in counts:
@@ -59,6 +59,13 @@ def test_parts_in_different_formats(kinds, is_kept):
     parts, matrices, x = [stored(kind, 8, 256) for kind in kinds], CudaMatrices(WHERE, torch.float32), random(2, 256)
     assert_product(x, matrices.dense("qkv", parts), parts)
     assert bool(matrices.kept) == is_kept != bool(matrices.widened)
+
+
+@pytest.mark.parametrize(("first", "is_kept"), [(128, True), (176, True), (100, False)])
+def test_a_rank_whose_inputs_start_inside_a_group(first, is_kept):
+    parts, matrices = [stored("awq", 8, 512).part(slice(8), slice(first, 512))], CudaMatrices(WHERE, torch.float32)
+    assert_product(random(2, 512 - first), matrices.dense("down", parts), parts)
+    assert bool(matrices.kept) == is_kept
 
 
 @pytest.mark.parametrize("rows", [2, 20, 130])
