@@ -33,6 +33,11 @@ class Matrices:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
 
+    @property
+    def kept_share(self) -> float:
+        """Of the checkpoint's quantized matrices, those that stay as they are stored."""
+        return 0
+
     def table(self, stored: Linear) -> Tensor:
         """The embedding or the head."""
         return self._fill(self._empty(1, [stored]), 0, [stored]).weight[0]

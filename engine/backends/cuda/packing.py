@@ -18,7 +18,7 @@ _PLAIN_RUN = 32
 Stack = Sequence[Sequence[Linear]]  # for each expert, the parts that share an input
 
 
-def encoding_of(part: Linear) -> str:
+def _encoding_of(part: Linear) -> str:
     """The kernel's name for a stored format: "plain" if it has to be widened."""
     if not isinstance(part, GroupedLinear) or part.groups is not None or _run(part) < _SHORTEST_RUN:
         return "plain"
@@ -31,21 +31,24 @@ def encoding_of(part: Linear) -> str:
 
 def common_encoding(stack: Stack) -> str:
     """Integers of different widths share the wider encoding."""
-    encodings = {encoding_of(part) for parts in stack for part in parts}
+    encodings = {_encoding_of(part) for parts in stack for part in parts}
     return encodings.pop() if len(encodings) == 1 else "int8" if encodings == {"int4", "int8"} else "plain"
 
 
-def sort_inputs(parts: Sequence[Linear]) -> tuple[Tensor | None, Sequence[Linear]]:
-    """An order of the inputs in which scattered groups, as GPTQ's `desc_act` leaves them, are runs again."""
-    scattered = [part for part in parts if isinstance(part, GroupedLinear) and part.groups is not None]
-    if len(scattered) < len(parts):
-        return None, parts
-    order = scattered[0].input_groups().argsort(stable=True)
-    ordered = (replace(part, weight=part.weight[:, order], groups=part.input_groups()[order]) for part in scattered)
-    return order, [with_even_groups(part) for part in ordered]
+def in_runs(stack: Stack) -> tuple[Tensor | None, Stack]:
+    """Makes each group a run of inputs. For GPTQ's `desc_act` that takes a new order of them: [experts, inputs]."""
+    stack = [[_with_even_groups(part) for part in parts] for parts in stack]
+    scattered = [[p for p in parts if isinstance(p, GroupedLinear) and p.groups is not None] for parts in stack]
+    if sum(map(len, scattered)) < sum(map(len, stack)):
+        return None, stack
+    orders = [parts[0].input_groups().argsort(stable=True) for parts in scattered]
+    return torch.stack(orders).int(), [
+        [_with_even_groups(replace(p, weight=p.weight[:, order], groups=p.input_groups()[order])) for p in parts]
+        for parts, order in zip(scattered, orders, strict=True)
+    ]
 
 
-def with_even_groups(part: Linear) -> Linear:
+def _with_even_groups(part: Linear) -> Linear:
     """Where tensor parallelism has cut a group, shorter groups may still fit."""
     if not isinstance(part, GroupedLinear) or (groups := part.groups) is None:
         return part

@@ -15,9 +15,6 @@ def bits_for(quantization: str, role: str) -> int:
 
 
 def quantize(stored: Linear, bits: int, device: torch.device) -> Linear:
-    """A matrix that is stored in as few bits stays as it is."""
-    if isinstance(stored, GroupedLinear) and stored.bits <= bits:
-        return stored
     size, half = _GROUP_SIZES[bits], 2 ** (bits - 1)
     weight = stored.widened().weight.to(device).float()
     groups = functional.pad(weight, (0, -weight.shape[1] % size)).unflatten(1, (-1, size))

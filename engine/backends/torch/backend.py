@@ -32,7 +32,7 @@ class DecoderBackend:
     def load_weights(self, weights: DecoderWeights) -> None:
         with self.device.in_use():
             self.decoder = Decoder(weights, self.matrices)
-        self.kept_share: float = getattr(self.matrices, "kept_share", 0.0)
+        self.kept_share = self.matrices.kept_share
 
     def release_weights(self) -> None:
         self.decoder = None

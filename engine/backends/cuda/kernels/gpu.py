@@ -17,7 +17,8 @@ class Gpu(NamedTuple):
         if device.type != "cuda":
             return INTERPRETER
         card = torch.cuda.get_device_properties(device)
-        return cls(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+        shared_memory = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        return cls(10 * card.major + card.minor, card.multi_processor_count, shared_memory)
 
     @property
     def has_large_tiles(self) -> bool:

@@ -27,10 +27,10 @@ class PackedMatrix(NamedTuple):
     inputs: int
     run: int
     group_size: int
-    order: Tensor | None = None  # the inputs that the weights belong to, if they are not in order
+    order: Tensor | None = None  # [experts, inputs]: the input that each weight belongs to, if they are not in order
 
     def product(self, x: Tensor, expert: int = 0) -> Tensor:
-        x = x if self.order is None else x[:, self.order]
+        x = x if self.order is None else x[:, self.order[expert]]
         results = []
         for first in range(0, self.levels.shape[2], _OUTPUTS_AT_ONCE):
             outputs = slice(first, first + _OUTPUTS_AT_ONCE)

@@ -20,6 +20,7 @@ from engine.backends.cuda.kernels.widening import load_run, weight_arguments, wi
 # Each tile of rows widens the weights again. With more rows, it is cheaper to widen them once and call cuBLAS.
 MOST_FUSED_ROWS = 256
 _PROGRAMS_PER_PROCESSOR = 2
+_INPUTS_AT_ONCE = 512
 _MAX_SPLITS = 8
 _MIN_STEPS_PER_SPLIT = 4
 
@@ -97,6 +98,31 @@ def _multiply(
     tl.store(out + offsets, sums.to(out.dtype.element_ty), is_row[None, :] & is_column[:, None])
 
 
+@triton.jit
+def _reorder(
+    x: tl.tensor,
+    order: tl.tensor,
+    chosen: tl.tensor,
+    out: tl.tensor,
+    CHOICES_PER_INPUT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    row, inputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    expert = 0 if chosen is None else tl.maximum(tl.load(chosen + row), 0)
+    sources = tl.load(order + expert * INPUTS + inputs, inputs < INPUTS, 0)
+    tl.store(out + row * INPUTS + inputs, tl.load(x + row // CHOICES_PER_INPUT * INPUTS + sources), inputs < INPUTS)
+
+
+def _reordered(x: torch.Tensor, order: torch.Tensor, routes: Routes | None) -> torch.Tensor:
+    """With routes, a row for each choice, as each expert has an order of its own."""
+    chosen, inputs = None if routes is None else routes.chosen, x.shape[1]
+    out = x.new_empty(len(x) if chosen is None else chosen.numel(), inputs)
+    grid = (len(out), triton.cdiv(inputs, _INPUTS_AT_ONCE))
+    _reorder[grid](x, order, chosen, out, len(out) // len(x), inputs, _INPUTS_AT_ONCE)
+    return out
+
+
 class _Tile(NamedTuple):
     rows: int
     columns: int
@@ -118,9 +144,10 @@ def _tile_for(rows: int, dtype: torch.dtype, gpu: Gpu) -> _Tile:
 def multiply(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu, routes: Routes | None = None) -> torch.Tensor:
     """With routes, the result has a row for each choice of an expert, and `x` one for each token or each choice."""
     experts, steps, outputs, _ = matrix.levels.shape
-    x = x if matrix.order is None else x.index_select(1, matrix.order)
     require_dense(x)
     require_shape(x, len(x), matrix.inputs)
+    if matrix.order is not None:
+        x = _reordered(x, matrix.order, routes)
     if routes is None and len(x) > MOST_FUSED_ROWS:
         return functional.linear(x, widen_matrix(matrix, gpu, x.dtype), None if matrix.bias is None else matrix.bias[0])
     tokens, rows = (len(x), len(x)) if routes is None else (len(routes.weights), routes.weights.numel())

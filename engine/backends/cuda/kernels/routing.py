@@ -15,7 +15,8 @@ _COLUMNS_AT_ONCE = 512
 class Routes(NamedTuple):
     """Choice `token * per_token + rank` is a token's use of one expert."""
 
-    weights: torch.Tensor  # float32 [tokens, per token]
+    chosen: torch.Tensor  # [tokens, per token]: the expert, or -1 for padding
+    weights: torch.Tensor  # float32, likewise
     counts: torch.Tensor  # [experts]
     members: torch.Tensor  # [experts, tokens]: the first `counts` of a row are that expert's choices, ascending
 
@@ -70,7 +71,7 @@ def route(logits: torch.Tensor, token_tables: torch.Tensor, experts: int, per_to
     tokens, stride = logits.shape
     chosen = token_tables.new_empty(tokens, per_token)
     weights = logits.new_empty(tokens, per_token, dtype=torch.float32)
-    routes = Routes(weights, chosen.new_empty(experts), chosen.new_empty(experts, tokens))
+    routes = Routes(chosen, weights, chosen.new_empty(experts), chosen.new_empty(experts, tokens))
     _choose_experts[(tokens,)](
         logits, token_tables, chosen, weights, stride, experts, per_token, normalized, num_warps=1
     )

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from engine.backends.cuda.kernels.gpu import Gpu
 from engine.backends.cuda.operations import CudaOperations, KernelSetup
-from engine.backends.cuda.packing import pack
+from engine.backends.cuda.packing import in_runs, pack
 from engine.backends.cuda.sampler import Sampler
 from engine.backends.cuda.transfer import Mirror
 from engine.backends.protocol import BLOCK_SIZE
@@ -72,6 +72,7 @@ MODELS = {
     "gemma3-1b": Model(262144, 1152, (4, 1, 256), DenseMlp(6912), attention=HEAD_NORMS, options=GEMMA),
     "olmo2-7b": Model(100352, 4096, (32, 32, 128), DenseMlp(11008), "plain", 1, *OLMO),
     "mixtral": Model(32000, 4096, (32, 8, 128), Experts(14336, 8, 2)),
+    "mixtral-gptq": Model(32000, 4096, (32, 8, 128), Experts(14336, 8, 2), "gptq reordered"),
     "qwen3-30b-fp8": Model(151936, 2048, (32, 4, 128), Experts(768, 128, 8), "fp8 by block", attention=HEAD_NORMS),
     "gpt-oss-20b": Model(201088, 2880, (64, 8, 64), Experts(2880, 32, 4), "mxfp4", 1, (("sinks", True),), CLAMPED),
 }
@@ -104,10 +105,11 @@ def _matrix(model, dtype, outputs, inputs, experts=0):
     """Packs a few outputs, and takes address space for the rest."""
     if not experts and model.weights == "plain":
         return PlainMatrix(torch.empty(1, outputs, inputs, dtype=dtype), None)
-    small = pack([[stored(model.weights, _SAMPLE_OUTPUTS, inputs, bias=True)]], CPU, dtype)
+    order, sample = in_runs([[stored(model.weights, _SAMPLE_OUTPUTS, inputs)]])
+    small = pack(sample, CPU, dtype)
     _, steps, _, width = small.levels.shape
     levels, bias = small.levels.new_empty(experts or 1, steps, outputs, width), torch.empty(1, outputs, dtype=dtype)
-    return small._replace(levels=levels, bias=bias)
+    return small._replace(levels=levels, bias=bias, order=order)
 
 
 def launch_layer(model, dtype, spans):

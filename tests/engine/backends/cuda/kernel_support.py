@@ -42,7 +42,7 @@ def layout_of(spans, tables, tile_tokens):
     return layout_on(DEVICE, trial_batch(spans, tables, 2), tile_tokens)
 
 
-def stored(kind, outputs, inputs, bias=False):
+def stored(kind, outputs, inputs, bias=False, order=0):
     """A random matrix in one of `FORMATS`, whose products with normal inputs are near 1."""
     shape, size, bias = (outputs, inputs), inputs**-0.5, torch.randn(outputs) if bias else None
     if kind == "plain":
@@ -57,7 +57,7 @@ def stored(kind, outputs, inputs, bias=False):
         "offsets": {"offsets": -size * (1 + 2 * torch.rand(groups))},
         "float4": {"table": FLOAT4, "scales": scales.log2().round().exp2()},
         "table": {"table": tuple(torch.randn(16).tolist())},
-        "scattered": {"groups": torch.randperm(inputs, generator=torch.Generator().manual_seed(0)) // group_size},
+        "scattered": {"groups": torch.randperm(inputs, generator=torch.Generator().manual_seed(order)) // group_size},
     }
     if dtype.is_floating_point:  # every finite number of the type
         levels = levels.to(torch.uint8).view(dtype).float().nan_to_num(0, 0, 0).clamp(-448, 448)

@@ -9,6 +9,7 @@ import torch
 import triton
 
 from engine.backends.cuda import kernels
+from engine.models.architecture import DenseMlp
 from tests.engine.backends.cuda.compilation import CARDS, MODELS, Usage, compiling, launch_layer, launch_sampler
 from tests.engine.backends.cuda.support import INTERPRETED
 
@@ -46,7 +47,9 @@ def test_every_kernel_compiles_once_for_steps_of_similar_size(card):
         for spans, rows in (([range(1)], 3), ([range(16)], 16), ([range(1)] * 16, 17)):
             launch(spans, rows)
         assert set(variants) == first, "a request would wait for the compiler"
-        launch_layer(MODELS["gpt-oss-20b"], torch.bfloat16, [range(300)])
+        launch_layer(
+            MODELS["gpt-oss-20b"]._replace(weights="gptq reordered", mlp=DenseMlp(64)), torch.bfloat16, [range(300)]
+        )
     assert {kernel.name for kernel in variants.values()} == launched_kernels()
     assert_fits_and_is_pipelined(variants, card)
 

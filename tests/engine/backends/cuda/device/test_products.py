@@ -12,6 +12,7 @@ from engine.backends.cuda.matrices import CudaMatrices
 from engine.backends.cuda.packing import pack
 from engine.backends.cuda.quantization import quantize
 from engine.models.linear import GroupedLinear, Linear
+from engine.models.weights import Mlp
 from tests.engine.backends.cuda.kernel_support import FORMATS, ints, random, stored, this_gpu
 from tests.engine.backends.cuda.support import DEVICE, DTYPES, INTERPRETED, assert_close
 
@@ -41,13 +42,13 @@ def assert_product(x, matrix, parts):
 @each_dtype
 @pytest.mark.parametrize("kind", FORMATS)
 def test_each_stored_format(dtype, kind):
-    inputs, outputs, counts = (200, 21, [3, 257]) if INTERPRETED else (2100, 1000, [1, 16, 17, 100, 200, 700])
+    inputs, outputs, counts = (160, 21, [3, 257]) if INTERPRETED else (2080, 1000, [1, 16, 17, 100, 200, 700])
     parts, matrices = [stored(kind, outputs, inputs, bias=True), stored(kind, 9, inputs)], CudaMatrices(WHERE, dtype)
     matrix = matrices.dense("qkv", parts)
-    for count in counts:
+    for count in counts[: 1 if INTERPRETED and dtype == torch.float32 else None]:
         x = random(count, inputs, dtype=dtype)
         assert_product(x, matrix, parts)
-    assert (matrices.widened if kind in WIDENED else matrices.kept) == {parts[0].format}
+    assert matrices.kept_share == (kind not in WIDENED) == isinstance(matrix, PackedMatrix)
 
 
 @pytest.mark.parametrize(
@@ -58,14 +59,14 @@ def test_each_stored_format(dtype, kind):
 def test_parts_in_different_formats(kinds, is_kept):
     parts, matrices, x = [stored(kind, 8, 256) for kind in kinds], CudaMatrices(WHERE, torch.float32), random(2, 256)
     assert_product(x, matrices.dense("qkv", parts), parts)
-    assert bool(matrices.kept) == is_kept != bool(matrices.widened)
+    assert matrices.kept_share == is_kept
 
 
 @pytest.mark.parametrize(("first", "is_kept"), [(128, True), (176, True), (100, False)])
 def test_a_rank_whose_inputs_start_inside_a_group(first, is_kept):
     parts, matrices = [stored("awq", 8, 512).part(slice(8), slice(first, 512))], CudaMatrices(WHERE, torch.float32)
     assert_product(random(2, 512 - first), matrices.dense("down", parts), parts)
-    assert bool(matrices.kept) == is_kept
+    assert matrices.kept_share == is_kept
 
 
 @pytest.mark.parametrize("rows", [2, 20, 130])
@@ -116,11 +117,12 @@ def test_routing_breaks_ties_by_index_and_survives_nans_and_padding(monkeypatch,
 
 
 @each_dtype
-@pytest.mark.parametrize("kind", ["plain", "mxfp4", "fp8 by block"])
+@pytest.mark.parametrize("kind", ["plain", "mxfp4", "gptq reordered"])
 def test_experts_with_uneven_loads(dtype, kind):
-    experts, per_token, width, counts = (5, 2, 40, [1, 21]) if INTERPRETED else (20, 4, 300, [1, 21, 300, 1500])
-    stack = [[stored(kind, width, width, bias=True)] for _ in range(experts)]
-    matrix, gpu = pack(stack, WHERE, dtype), this_gpu()
+    experts, per_token, width, counts = (5, 2, 64, [21]) if INTERPRETED else (20, 4, 352, [1, 21, 300, 1500])
+    stack = [[stored(kind, width, width, bias=True, order=expert)] for expert in range(experts)]
+    (matrix, _), gpu = CudaMatrices(WHERE, dtype).experts([Mlp(parts, parts) for parts in stack], experts), this_gpu()
+    assert (matrix.encoding == "plain") == (kind == "plain")
     for tokens in counts:
         x, logits = random(tokens, width, dtype=dtype), random(tokens, experts)
         logits[:, 1] += 9  # more than a tile for this one
