@@ -30,6 +30,7 @@ class EngineConfig:
     max_seq_len: Annotated[int | None, integer(2)] = None
     rope_scaling: dict[str, Any] | None = None
     kv_cache_bytes: Annotated[int | None, integer(1, 2**48)] = None
+    kv_cache_memory_share: Annotated[float, number(0.001, 1)] = 0.5
     prefix_cache_bytes: Annotated[int | None, integer(0, 2**48)] = None
     gpu_memory_utilization: Annotated[float, number(0.01, 1)] = 0.9
     max_queued_requests: Annotated[int, integer(1, 2**24)] = 16384

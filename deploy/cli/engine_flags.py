@@ -108,6 +108,12 @@ def _add_engine_group(parser: argparse.ArgumentParser) -> None:
     ):
         add(*names, type=positive_int, default=default, metavar="N", help=meaning)
     add(
+        "--kv_cache_memory_share",
+        type=float,
+        metavar="SHARE",
+        help="without --kv_cache_bytes, the share of the free memory that it may grow to on a CPU (default: 0.5)",
+    )
+    add(
         "--rope_scaling",
         type=json_object,
         metavar="JSON",

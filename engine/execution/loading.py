@@ -33,7 +33,6 @@ from engine.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-KV_SHARE_OF_FREE_MEMORY = 0.5
 MIN_PREFIX_CACHE_BYTES = 128 * 2**20
 
 _Opened = tuple[Checkpoint, Checkpoint | DecoderWeights]  # a checkpoint, and what the backend loaded from it
@@ -179,7 +178,7 @@ def _size_pool(backend: Backend, config: EngineConfig, limits: StepLimits, set_a
     if config.kv_cache_bytes is None:
         most_useful = limits.sequences * _blocks_for(limits.seq_len, backend, limits) + allowance
         on_gpu = isinstance(backend, GpuBackend) and backend.device.is_gpu
-        share = KV_SHARE_OF_FREE_MEMORY / (1 if on_gpu else config.data_parallel_size)  # replicas share the host
+        share = config.kv_cache_memory_share / (1 if on_gpu else config.data_parallel_size)  # replicas share the host
         affordable = int((backend.free_memory() - set_aside * config.data_parallel_size) * share) // backend.block_bytes
         return BlockPool(max(len(windows), min(most_useful, affordable)), BLOCK_SIZE, allowance, windows)
     if config.kv_cache_bytes < (least := len(windows) * backend.block_bytes):
