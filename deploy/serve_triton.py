@@ -20,10 +20,12 @@ from deploy.cli.arguments import fail
 from deploy.cli.engine_flags import load_engine
 from deploy.errors import ServerError
 from deploy.launcher.flags import parse_flags
-from deploy.launcher.logs import Console, log_prompts_of
+from deploy.launcher.logs import Console
+from deploy.launcher.model_flags import models_of
 
 if TYPE_CHECKING:
     from deploy.launcher.front_ends import FrontEnds
+    from deploy.served_models import FailedModel, ServedModel, ServedModels
     from engine import InferenceEngine
 
 _CHECK_INTERVAL_S = 0.25
@@ -45,13 +47,11 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.serve_
 
     # Each full collection walks all that has been imported so far, which adds up to a second.
     gc.set_threshold(*_GC_THRESHOLDS[:2], 2**30)
-    engine = None
+    engines: list[InferenceEngine] = []
     try:
         for listener in flags.listeners:
             listener.check_free()
-        console.say(f"Loading {flags.hf_model_id_path} ...")
-        engine = load_engine(flags)
-        _serve(engine, flags, console, started)
+        _serve(_load_models(models_of(flags), engines, console), flags, console, started)
         console.say("Stopped.")
     except ServerError as error:
         console.flush()
@@ -60,18 +60,40 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m deploy.serve_
         fail(str(error))
     finally:
         console.flush()
-        if engine is not None:
-            _close(engine, status=int(sys.exception() is not None))
+        _close(engines, status=int(sys.exception() is not None))
 
 
-def _serve(engine: "InferenceEngine", flags: argparse.Namespace, console: Console, started: float) -> None:
+def _load_models(
+    wanted: Sequence[argparse.Namespace], engines: list["InferenceEngine"], console: Console
+) -> "ServedModels":
+    """One that fails leaves the others to be served. Each engine is added to `engines`, for the caller to close."""
+    console.say(f"Loading {', '.join(flags.hf_model_id_path for flags in wanted)} ...")
+    from deploy.launcher.loading import failed_model, served_model
+    from deploy.launcher.sharing import share_machine
+    from deploy.served_models import ServedModels
+
+    if len(wanted) > 1:
+        share_machine(wanted)
+    models: list[ServedModel | FailedModel] = []
+    for flags in wanted:
+        try:
+            engines.append(load_engine(flags))
+            models.append(served_model(engines[-1], flags))
+        except Exception as error:
+            if len(wanted) == 1:
+                raise
+            models.append(failed_model(error, flags))
+    if not (served := ServedModels(models)).loaded:
+        raise ServerError(str(served.problem()))
+    return served
+
+
+def _serve(models: "ServedModels", flags: argparse.Namespace, console: Console, started: float) -> None:
     console.say("Starting the servers ...")
     from deploy.launcher.banner import banner
     from deploy.launcher.front_ends import FrontEnds
 
-    if flags.log_prompts:
-        log_prompts_of(engine)
-    servers = FrontEnds(engine, flags)
+    servers = FrontEnds(models, flags)
     # The one queue that a signal handler may use.
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     try:
@@ -80,7 +102,7 @@ def _serve(engine: "InferenceEngine", flags: argparse.Namespace, console: Consol
         gc.collect()
         gc.freeze()
         gc.set_threshold(*_GC_THRESHOLDS)
-        console.say(banner(engine, servers, flags, time.monotonic() - started))
+        console.say(banner(servers, flags, time.monotonic() - started))
         if _serve_until_signal(servers, signals, console) == signal.SIGTERM:
             _drain(servers, signals, console, flags.drain_timeout)
     finally:
@@ -89,19 +111,21 @@ def _serve(engine: "InferenceEngine", flags: argparse.Namespace, console: Consol
 
 
 def _serve_until_signal(servers: "FrontEnds", signals: queue.SimpleQueue[int], console: Console) -> int:
-    last_problem = None
+    last_problems: dict[ServedModel, str | None] = {}
     while True:
         with contextlib.suppress(queue.Empty):
             return signals.get(timeout=_CHECK_INTERVAL_S)
         servers.check()
-        if (problem := servers.health.unready_reason()) != last_problem:
-            console.say(f"Not ready: {problem}." if problem else "Ready again.")
-            last_problem = problem
+        for model in servers.models.loaded:
+            if (problem := model.unready_reason()) != last_problems.get(model):
+                which = f"{model.label}: " if len(servers.models) > 1 else ""
+                console.say(which + (f"Not ready: {problem}." if problem else "Ready again."))
+                last_problems[model] = problem
 
 
 def _drain(servers: "FrontEnds", signals: queue.SimpleQueue[int], console: Console, timeout: float) -> None:
     """Returns when no request is left, at the timeout, or on a second signal."""
-    servers.health.draining = True
+    servers.models.drain()
     deadline = time.monotonic() + timeout
     if servers.requests_in_flight:
         console.say(f"Draining: waiting up to {timeout:g} s for {servers.requests_in_flight} requests ...")
@@ -112,12 +136,15 @@ def _drain(servers: "FrontEnds", signals: queue.SimpleQueue[int], console: Conso
         console.say(f"Failing {unfinished} unfinished requests.")
 
 
-def _close(engine: "InferenceEngine", status: int) -> None:
-    closing = threading.Thread(target=engine.close, daemon=True)
-    closing.start()
-    closing.join(_ENGINE_CLOSE_TIMEOUT_S)
-    if closing.is_alive():
-        # It is stuck in a step, and would hold up Python's own exit too.
+def _close(engines: Sequence["InferenceEngine"], status: int) -> None:
+    closing = [threading.Thread(target=engine.close, daemon=True) for engine in engines]
+    deadline = time.monotonic() + _ENGINE_CLOSE_TIMEOUT_S
+    for thread in closing:
+        thread.start()
+    for thread in closing:
+        thread.join(max(0, deadline - time.monotonic()))
+    if any(thread.is_alive() for thread in closing):
+        # One is stuck in a step, and would hold up Python's own exit too.
         os._exit(status)
 
 

@@ -54,6 +54,7 @@ class NonBlockingModel:
     batched: bool = True
     # The methods that the deployable's class overrides and this model cannot go through. A server warns of them.
     bypassed_overrides: Sequence[str] = ()
+    max_batch_size: int | None = None  # the most rows in a request, in place of the server's limit
 
 
 class NonBlockingDeployable(ITritonDeployable):

@@ -19,6 +19,8 @@ _MAX_SECONDS = 10_000_000
 class ArgumentParser(argparse.ArgumentParser):
     """Takes hyphens for the underscores of any flag, and keeps the value of `--api_key` out of the process list."""
 
+    _place = ""
+
     def add_alias(self, flag: str, *names: str, **changes: Any) -> None:
         """Other names for a flag, which `--help` leaves out."""
         alias = copy.copy(self._option_string_actions[flag])
@@ -37,12 +39,27 @@ class ArgumentParser(argparse.ArgumentParser):
                 words[index] = declared.get(name.replace("_", "-"), name) + equals + value
         return super().parse_known_args(words, namespace)
 
+    def action_of(self, flag: str) -> argparse.Action | None:
+        return self._option_string_actions.get(flag)
+
+    def suggestion(self, typed: str) -> str:
+        flag = "--" + typed.partition("=")[0].replace("-", "_").lstrip("_")
+        close = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.8)
+        return f"; did you mean {close[0]}?" if close else ""
+
+    @contextlib.contextmanager
+    def reading(self, place: str) -> Iterator[None]:
+        """An error meanwhile says where its flag came from."""
+        outer, self._place = self._place, f"{place}: "
+        try:
+            yield
+        finally:
+            self._place = outer
+
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: "):
-            typed = message.split()[2].partition("=")[0].replace("-", "_").lstrip("_")
-            for meant in difflib.get_close_matches(f"--{typed}", self._option_string_actions, n=1, cutoff=0.8):
-                message += f"; did you mean {meant}?"
-        fail(f"{message} (see --help)", status=2)
+            message += self.suggestion("".join(message.split()[2:3]))
+        fail(f"{self._place}{message} (see --help)", status=2)
 
 
 def _hide_api_key() -> None:
@@ -102,6 +119,13 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"must be a JSON object, got {text!r}")
     return value
+
+
+def name_and_value(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not name or not value:
+        raise argparse.ArgumentTypeError(f"must be a name, = and a path, got {text!r}")
+    return name, value
 
 
 def positive_int(text: str) -> int:

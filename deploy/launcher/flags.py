@@ -11,6 +11,14 @@ from typing import Any
 from deploy.cli.arguments import ArgumentParser, positive_int, positive_seconds, seconds
 from deploy.cli.engine_flags import WIRE_FORMATS, add_engine_flags
 from deploy.health import STALL_TIMEOUT_S
+from deploy.launcher.model_flags import (
+    add_several_models_flags,
+    chosen_source,
+    models_of,
+    name_models,
+    sources,
+    split_by_model,
+)
 from deploy.launcher.nemo_flags import add_nemo_flags, apply_nemo_flags, with_long_forms
 from deploy.launcher.ports import OPENAI_PORT, TRITON_PORTS, choose_listeners
 from deploy.launcher.vllm_flags import add_vllm_flags
@@ -22,16 +30,34 @@ from deploy.settings import (
     check_model_name,
 )
 
+# These stand among the server's flags in `--help`, but each model has its own.
+_NAMING = ("triton_model_name", "served_model_name")
+_PER_MODEL = (*_NAMING, "primary_format", "generation_config")
+
 
 def parse_flags(argv: Sequence[str] | None, prog: str) -> argparse.Namespace:
-    """The checked flags, with `listeners` and `notes` for the user added. Exits on a bad one."""
+    """The checked flags, with `listeners`, `added_models` and `notes` for the user added. Exits on a bad one."""
     parser = build_parser(prog)
-    flags = parser.parse_args(with_long_forms(sys.argv[1:] if argv is None else argv))
+    first, *sections = map(with_long_forms, split_by_model(sys.argv[1:] if argv is None else argv))
+    flags, added = parser.parse_args(first), []
     try:
-        check_model_name(flags.triton_model_name)
+        if flags.config is not None:
+            from deploy.launcher.config_file import apply_entries, read_config
+
+            config, flags = read_config(flags.config), parser.parse_args([])
+            apply_entries(parser, flags, config.settings)
+            parser.parse_args(first, flags)
+            for name, entries in config.models.items():
+                apply_entries(parser, model := _inherited(parser, flags, name), entries)
+                added.append(_added_model(parser, flags, name, model))
+        for words in sections:
+            name, _ = parser.parse_args(words).add_model
+            added.append(_added_model(parser, flags, name, parser.parse_args(words, _inherited(parser, flags, name))))
+        if sources(flags) or not added:
+            _check_model(flags)
+        flags.added_models = added
+        name_models(models_of(flags))
         check_api_key(flags.api_key)
-        apply_nemo_flags(flags)
-        flags.hf_model_id_path = _chosen_model(flags)
         choose_listeners(flags)
         if flags.cors_origins:
             from deploy.openai.cors import checked_origins
@@ -39,20 +65,48 @@ def parse_flags(argv: Sequence[str] | None, prog: str) -> argparse.Namespace:
             checked_origins(flags.cors_origins)
     except ValueError as error:
         parser.error(str(error))
-    flags.primary_format = flags.primary_format or "nemo"
     return flags
 
 
-def _chosen_model(flags: argparse.Namespace) -> str:
-    names = ("model", "hf_model_id_path", "megatron_checkpoint", "model_path_id")
-    models = list(dict.fromkeys(model for name in names if (model := getattr(flags, name)) is not None))
-    if flags.positional_model not in (None, *models):
-        models.append(flags.positional_model)
-    if not models:
-        raise ValueError("give a model: as the first argument, as --hf_model_id_path or as --megatron_checkpoint")
-    if len(models) > 1:
-        raise ValueError(f"one model can be served, but {' and '.join(map(repr, models))} were given")
-    return models[0]
+def _check_model(flags: argparse.Namespace) -> None:
+    check_model_name(flags.triton_model_name)
+    apply_nemo_flags(flags)
+    flags.hf_model_id_path = chosen_source(flags)
+    flags.primary_format = flags.primary_format or "nemo"
+
+
+def _inherited(parser: ArgumentParser, flags: argparse.Namespace, name: str) -> argparse.Namespace:
+    """What an added model starts from."""
+    if sources(flags):
+        values = vars(parser.parse_args([])) | {each: getattr(flags, each) for each in _server_settings()}
+    elif named := [each for each in _NAMING if getattr(flags, each) != parser.get_default(each)]:
+        raise ValueError(f"--{named[0]} names one model, so it cannot be given for all of them")
+    else:
+        values = vars(flags)
+    return argparse.Namespace(**values | {"triton_model_name": name, "notes": []})
+
+
+def _added_model(
+    parser: ArgumentParser, flags: argparse.Namespace, name: str, model: argparse.Namespace
+) -> argparse.Namespace:
+    try:
+        for each in _server_settings():
+            if getattr(model, each) != getattr(flags, each):
+                raise ValueError(f"--{each} is for the whole server, so it must come before the models")
+        if model.triton_model_name != name:
+            raise ValueError("--triton_model_name would rename it; use --served_model_name for more names")
+        _check_model(model)
+    except ValueError as error:
+        raise ValueError(f"the model {name}: {error}") from None
+    flags.notes = [*flags.notes, *(f"{name}: {note}" for note in model.notes)]
+    return model
+
+
+def _server_settings() -> list[str]:
+    parser = ArgumentParser()
+    for add_flags in (_add_server_flags, _add_openai_flags, _add_operations_flags):
+        add_flags(parser)
+    return ["config", *(name for name in vars(parser.parse_args([])) if name not in _PER_MODEL)]
 
 
 def _origins(text: str) -> list[str]:
@@ -67,7 +121,7 @@ def build_parser(prog: str = "python -m deploy.serve_triton") -> ArgumentParser:
     parser = ArgumentParser(
         prog=prog,
         usage="%(prog)s MODEL [options]",
-        description="Serve a language model through NVIDIA Triton and the OpenAI API.",
+        description="Serve language models through NVIDIA Triton and the OpenAI API.",
         epilog="Any flag can be typed with hyphens. vLLM's common flags are known too, as are those of NeMo's deploy "
         "scripts, and each says so if it cannot apply.",
         allow_abbrev=False,
@@ -80,6 +134,7 @@ def build_parser(prog: str = "python -m deploy.serve_triton") -> ArgumentParser:
     )
     parser.set_defaults(notes=[])
     add_engine_flags(parser, model_required=False)
+    add_several_models_flags(parser)
     _add_server_flags(parser)
     _add_openai_flags(parser)
     _add_operations_flags(parser)

@@ -1,20 +1,24 @@
-"""The launcher's two servers on one engine: Triton, where it is installed, and the OpenAI API."""
+"""The launcher's two servers on its models: Triton, where it is installed, and the OpenAI API."""
 
 import argparse
+import dataclasses
 import importlib
 import logging
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from deploy.errors import ServerError
-from deploy.health import Health
-from deploy.metrics import Metrics
+from deploy.launcher.model_flags import models_of, triton_names
+from deploy.served_models import FailedModel, ServedModel, ServedModels
+from deploy.settings import TritonSettings
 from engine import InferenceEngine
 from engine.errors import describe
 
 if TYPE_CHECKING:
     from deploy.openai import OpenAIServer
-    from deploy.triton_server.deploy_pytriton import DeployPyTriton
+    from deploy.triton_server.server import TritonServer
+    from triton_models import NonBlockingModel
 
 logger = logging.getLogger(__name__)
 
@@ -22,22 +26,19 @@ logger = logging.getLogger(__name__)
 class FrontEnds:
     """Both answer requests by the time that this is built."""
 
-    def __init__(self, engine: InferenceEngine, flags: argparse.Namespace) -> None:
-        self._engine = engine
-        self.health = Health(engine, flags.stall_timeout)
-        metrics = Metrics(engine, self.health)
-        self.triton = _deploy_triton(engine, flags, self.health, metrics) if _has_pytriton() else None
+    def __init__(self, models: ServedModels, flags: argparse.Namespace) -> None:
+        self.models = models
+        self._by_triton_name: dict[str, ServedModel | FailedModel] = {}
+        self.triton = self._triton_server(flags) if _has_pytriton() else None
         try:
             # Triton starts in other processes while this one imports.
             with ThreadPoolExecutor() as threads:
-                starting = threads.submit(self.triton.run) if self.triton else None
-                try:
-                    self._openai = self._openai_server(flags, metrics)
-                except ValueError as error:  # such as a generation_config.json that cannot be used
-                    raise ServerError(str(error)) from error
+                starting = threads.submit(self.triton.start) if self.triton else None
+                self._openai = self._openai_server(flags)
             if starting is not None:
                 starting.result()
-                self.health.server_outage = self._triton_problem
+                for model in models.loaded:
+                    model.health.server_outage = self._triton_problem
             # Last, because its ready route answers for both.
             self._openai.start()
         except BaseException:
@@ -51,35 +52,54 @@ class FrontEnds:
 
     def check(self) -> None:
         """Raises `ServerError` if a part has failed for good."""
-        for part, failure in (("the model", self._engine.failure), ("the OpenAI API", self._openai.failure)):
+        for part, failure in (("the model", self.models.failure()), ("the OpenAI API", self._openai.failure)):
             if failure is not None:
                 raise ServerError(f"{part} can no longer serve: {failure}")
-        if self.triton is not None and self.triton.failure is not None:
-            raise self.triton.failure
+        if self.triton is not None and self.triton.error is not None:
+            raise self.triton.error
 
     def stop(self) -> None:
         """Fails the requests in flight."""
-        self.health.draining = True
+        self.models.drain()
         with ThreadPoolExecutor() as threads:
             stopping = [threads.submit(server.stop) for server in (self._openai, self.triton) if server is not None]
         for server in stopping:
             server.result()
 
-    def _openai_server(self, flags: argparse.Namespace, metrics: Metrics) -> "OpenAIServer":
+    def triton_names(self, model: ServedModel) -> list[str]:
+        return [name for name, owner in self._by_triton_name.items() if owner is model]
+
+    def _openai_server(self, flags: argparse.Namespace) -> "OpenAIServer":
         from deploy.openai import OpenAIServer
 
         return OpenAIServer(
-            self._engine,
-            model_names=(*flags.served_model_name, flags.triton_model_name, flags.hf_model_id_path),
+            self.models,
             address=flags.server_address,
             port=flags.server_port,
             api_key=flags.api_key,
             request_timeout=flags.request_timeout,
-            health=self.health,
-            metrics=metrics,
             triton_problem=self._triton_problem,
             cors_origins=flags.cors_origins,
-            use_generation_config=flags.generation_config == "auto",
+        )
+
+    def _triton_server(self, flags: argparse.Namespace) -> "TritonServer":
+        from deploy.triton_server.server import TritonServer
+
+        bound, absent = [], []
+        for model, own in zip(self.models, models_of(flags), strict=True):
+            if isinstance(model, ServedModel):
+                bound += (offered := _triton_models(model.engine, own))
+                names = [each.name for each in offered]
+            else:
+                absent += (names := triton_names(own))
+            self._by_triton_name |= dict.fromkeys(names, model)
+        return TritonServer(
+            bound,
+            _triton_settings(flags, [model.engine for model in self.models.loaded]),
+            failure=self.models.failure,
+            problem=lambda name: (self.models if name is None else self._by_triton_name[name]).problem(),
+            render_metrics=self.models.render_metrics,
+            absent=absent,
         )
 
     def _triton_problem(self) -> str | None:
@@ -101,30 +121,31 @@ def _has_pytriton() -> bool:
     return True
 
 
-def _deploy_triton(
-    engine: InferenceEngine, flags: argparse.Namespace, health: Health, metrics: Metrics
-) -> "DeployPyTriton":
-    from deploy.triton_server.deploy_pytriton import DeployPyTriton
+def _triton_models(engine: InferenceEngine, flags: argparse.Namespace) -> Sequence["NonBlockingModel"]:
     from triton_models import LLMDeployable
 
-    server = DeployPyTriton(
-        model=LLMDeployable(engine, request_timeout=flags.request_timeout, primary_format=flags.primary_format),
-        triton_model_name=flags.triton_model_name,
-        triton_model_version=flags.triton_model_version,
-        max_batch_size=engine.max_batch_size,
-        address=flags.triton_http_address,
-        http_port=flags.triton_port,
-        grpc_port=flags.grpc_port,
-        metrics_port=flags.metrics_port,
-        api_key=flags.api_key,
-        # Above what the engine holds, so that the limit that clients meet is the one the user set.
-        max_requests_in_flight=2
-        * (flags.max_queued_requests + engine.max_batch_size * engine.config.data_parallel_size),
-        max_request_bytes=flags.max_request_bytes,
-        admin_routes=flags.triton_admin_routes,
-        pytriton_log_verbose=int(flags.debug_mode),
-        health=health,
-        metrics=metrics,
-    )
-    server.deploy()
-    return server
+    deployable = LLMDeployable(engine, request_timeout=flags.request_timeout, primary_format=flags.primary_format)
+    offered = deployable.non_blocking_models(flags.triton_model_name)
+    return [dataclasses.replace(each, max_batch_size=engine.max_batch_size) for each in offered]
+
+
+def _triton_settings(flags: argparse.Namespace, engines: Sequence[InferenceEngine]) -> TritonSettings:
+    held = (each.config.max_queued_requests + each.max_batch_size * each.config.data_parallel_size for each in engines)
+    try:
+        return TritonSettings(
+            address=flags.triton_http_address,
+            http_port=flags.triton_port,
+            grpc_port=flags.grpc_port,
+            metrics_port=flags.metrics_port,
+            triton_model_version=flags.triton_model_version,
+            max_batch_size=max(each.max_batch_size for each in engines),
+            # Above what an engine holds, so that the limit that clients meet is the one the user set.
+            max_requests_in_flight=2 * max(held),
+            max_request_bytes=flags.max_request_bytes,
+            request_timeout=flags.request_timeout,
+            admin_routes=flags.triton_admin_routes,
+            log_verbose=int(flags.debug_mode),
+            api_key=flags.api_key,
+        )
+    except ValueError as error:
+        raise ServerError(str(error)) from None

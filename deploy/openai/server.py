@@ -1,6 +1,7 @@
 """Runs the API on a thread of its own."""
 
 import asyncio
+import contextlib
 import socket
 import threading
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from deploy.openai.gate import Exchange, Gate
 from deploy.openai.routes import Routes
 from deploy.served_models import ServedModel, ServedModels
 from deploy.settings import LOOPBACK, check_api_key
-from engine import InferenceEngine
+from engine import EngineError, InferenceEngine
 from engine.coerce import as_float
 from engine.errors import describe
 from engine.params import MAX_TIMEOUT
@@ -84,7 +85,8 @@ class OpenAIServer:
             raise ServerError("this OpenAI server was started before; make a new one")
         # Worked out on first use, these would hold up the first requests.
         for model in self._models.loaded:
-            _ = model.engine.tokenizer.vocabulary(), model.engine.chat_template.description
+            with contextlib.suppress(EngineError):  # completions do not need the template
+                _ = model.engine.tokenizer.vocabulary(), model.engine.chat_template.description
         family = socket.AF_INET6 if ":" in self.address else socket.AF_INET
         try:
             listener = socket.create_server((self.address, self.port), family=family, backlog=BACKLOG)

@@ -55,7 +55,7 @@ def _model_config(model: NonBlockingModel, settings: TritonSettings) -> ModelCon
     batcher = DynamicBatcher(default_queue_policy=QueuePolicy(max_queue_size=settings.max_requests_in_flight))
     return ModelConfig(
         batching=model.batched,
-        max_batch_size=settings.max_batch_size,
+        max_batch_size=model.max_batch_size or settings.max_batch_size,
         batcher=batcher if isinstance(model.answer, MergedCalls) else None,
         decoupled=model.decoupled,
     )

@@ -122,7 +122,7 @@ class DeployPyTriton:
             self._models,
             self._settings,
             failure=lambda: self.model.failure if isinstance(self.model, NonBlockingDeployable) else None,
-            problem=self._health.problem if self._health else lambda: None,
+            problem=lambda _name: self._health.problem() if self._health else None,
             render_metrics=self._metrics.render if self._metrics else bytes,
         )
 

@@ -5,7 +5,7 @@ import atexit
 import contextlib
 import shutil
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 
 import uvloop
@@ -28,7 +28,8 @@ class TritonServer:
     """Serves models from a thread and event loop of its own, so any thread may start or stop it.
 
     It runs once. It ends by itself if Triton keeps failing, or when `failure` returns an exception.
-    While `problem` returns a reason, the models are not ready and take no new requests.
+    `problem` gets a Triton model's name, or None for the server. While it gives a reason, that one is not ready and
+    takes no new requests. `absent` names the models that should be there, and could not be loaded.
     """
 
     def __init__(
@@ -37,14 +38,16 @@ class TritonServer:
         settings: TritonSettings,
         *,
         failure: Callable[[], BaseException | None],
-        problem: Callable[[], str | None],
+        problem: Callable[[str | None], str | None],
         render_metrics: Callable[[], bytes],
+        absent: Collection[str] = (),
     ) -> None:
         self._dispatcher = Dispatcher(models, settings)
         self._supervisor: Supervisor | None = None
         self._settings = settings
         self._failure = failure
         self._problem = problem
+        self._absent = absent
         self._render_metrics = render_metrics
         self._stop_requested: Future[None] = Future()
         self._start_lock = threading.Lock()
@@ -60,7 +63,7 @@ class TritonServer:
 
     @property
     def ready(self) -> bool:
-        return self.outage is None and self._problem() is None
+        return self.outage is None and self._problem(None) is None
 
     @property
     def requests_in_flight(self) -> int:
@@ -118,7 +121,7 @@ class TritonServer:
             try:
                 # The ports open last, so that a client that can connect is served.
                 if await self._run_until(supervisor.started, supervising):
-                    gate = Gate(dispatcher, supervisor, self._problem)
+                    gate = Gate(dispatcher, supervisor, self._problem, self._absent)
                     await cleanup.enter_async_context(listening(gate, self._render_metrics))
                     self._ready_or_ended.set()
                     await self._run_until(supervising, supervising)

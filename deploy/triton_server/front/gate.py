@@ -4,7 +4,7 @@ import contextlib
 import enum
 import heapq
 import hmac
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from http import HTTPStatus
 
 from deploy.triton_server.dispatcher import Dispatcher
@@ -31,12 +31,19 @@ class Access(enum.Enum):
 
 
 class Gate:
-    def __init__(self, dispatcher: Dispatcher, supervisor: Supervisor, problem: Callable[[], str | None]) -> None:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        supervisor: Supervisor,
+        problem: Callable[[str | None], str | None],
+        absent: Collection[str],
+    ) -> None:
         self.dispatcher = dispatcher
         self.supervisor = supervisor
         self.settings = dispatcher.settings
         self.held_bytes = 0
         self._problem = problem
+        self._absent = absent
 
     def check_access(self, access: Access, key: str, key_refusal: str) -> None:
         """`key_refusal` has Triton's own words, which clients look for."""
@@ -55,9 +62,9 @@ class Gate:
     def unready_reason(self, model_name: str | None = None, version: str = "") -> str | None:
         """Answered here and not by Triton, which may have frozen."""
         is_served = model_name in self.dispatcher.models and version in ("", str(self.settings.triton_model_version))
-        if model_name is not None and not is_served:
+        if model_name is not None and not is_served and model_name not in self._absent:
             return "there is no model of that name and version"
-        return self._problem() or self.supervisor.outage
+        return self._problem(model_name) or self.supervisor.outage
 
     def triton(self) -> Upstream:
         if not self.supervisor.running:
@@ -76,15 +83,19 @@ class Gate:
 
     async def admit(self, model_name: str) -> None:
         """Returns when a request for inference may go to Triton."""
-        if problem := self._problem():
+        if problem := self._problem(model_name):
             raise Refusal(problem, HTTPStatus.SERVICE_UNAVAILABLE)
         # Triton gives up on a stub that takes no request for a second, so one that has paused is waited for here.
         if proxy := self.dispatcher.proxies.get(model_name):
             await proxy.ping()
 
     def model(self, name: str) -> NonBlockingModel:
+        if name in self._absent:
+            raise Refusal(str(self._problem(name)), HTTPStatus.SERVICE_UNAVAILABLE)
         if name not in self.dispatcher.models:
-            raise Refusal(f"Request for unknown model: {name[:200]!r} is not found", HTTPStatus.NOT_FOUND)
+            names = ", ".join(self.dispatcher.models)
+            message = f"Request for unknown model: {name[:200]!r} is not found; this server has {names}"
+            raise Refusal(message, HTTPStatus.NOT_FOUND)
         return self.dispatcher.models[name]
 
     @contextlib.contextmanager

@@ -72,6 +72,8 @@ class HttpRelay:
         if action in ("live", "ready"):
             await Response()(request.scope, request.receive, send)
             return
+        if "model" in parts:
+            self._gate.model(parts["model"])  # Triton's own refusal would not list the names
         headers = _forwarded_headers(request.headers)
         with self._gate.holding() as held:
             # An open route takes no body, so nobody without the key can make us hold one.
