@@ -27,21 +27,21 @@ def as_stored(parts: Sequence[Linear]) -> list[Any] | None:
     if min(size, inputs) < _LEAST_GROUP:
         return None
     # Sorted by group, the inputs of every part must come in whole groups.
-    is_scattered = any(part.groups is not None for part in grouped)
-    order = grouped[0].input_groups().argsort(stable=True) if is_scattered else slice(None)
+    order = grouped[0].input_groups().argsort(stable=True)
     groups = [part.input_groups()[order] for part in grouped]
     if not all(torch.equal(own, own[::size].repeat_interleave(size)[:inputs]) for own in groups):
         return None
+    is_scattered = grouped[0].groups is not None
     has_offsets = any(part.offsets is not None for part in grouped)
     return [
         _native.Linear(
             _native.Format[name],
-            levels=_array(part.weight.view(torch.uint8)[:, order]),
+            levels=_bytes(part).take(order, axis=1) if is_scattered else _bytes(part),
             bias=None if part.bias is None else _array(part.bias.float()),
             group=size,
             scales=_array(part.scales[:, own[::size]] * _SCALE_FACTORS.get(name, 1)),
             offsets=_array(_offsets(part)[:, own[::size]]) if has_offsets else None,
-            order=_array(order.int()) if isinstance(order, torch.Tensor) else None,
+            order=_array(order.int()) if is_scattered else None,
         )
         for part, own in zip(grouped, groups, strict=True)
     ]
@@ -66,11 +66,15 @@ def _format(part: GroupedLinear) -> str | None:
         return "w4a16" if part.bits <= 4 else "int8"
     is_plain = part.weight.dtype == torch.float8_e4m3fn and part.offsets is None
     # The kernel would read a NaN, which has all these bits, as a number.
-    return "float8" if is_plain and (part.weight.view(torch.uint8) & 0x7F).max() < 0x7F else None
+    return "float8" if is_plain and (_bytes(part) & 0x7F).max() < 0x7F else None
 
 
 def _offsets(part: GroupedLinear) -> torch.Tensor:
     return torch.zeros_like(part.scales) if part.offsets is None else part.offsets
+
+
+def _bytes(part: GroupedLinear) -> Any:
+    return _array(part.weight.view(torch.uint8))
 
 
 def _array(tensor: torch.Tensor) -> Any:

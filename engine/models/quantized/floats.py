@@ -7,7 +7,16 @@ import torch
 
 from engine.errors import ModelLoadError
 from engine.models.linear import FLOAT4, GroupedLinear, read_checked
-from engine.models.quantized.scheme import ALL, Layout, Scheme, StoredMatrix, as_scales, checked_layout, unpack
+from engine.models.quantized.scheme import (
+    ALL,
+    Layout,
+    Scheme,
+    StoredMatrix,
+    as_scales,
+    checked_layout,
+    require_finite,
+    unpack,
+)
 from engine.models.reader import Tensors
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -61,4 +70,5 @@ def read_mxfp4_experts(tensors: Tensors, name: str, biases: torch.Tensor, inputs
     blocks = read_checked(tensors, f"{name}_blocks", (torch.uint8,), (*grid, _MX_GROUP // 2))
     exponents = read_checked(tensors, f"{name}_scales", (torch.uint8, torch.float8_e8m0fnu), grid)
     for own, scales, bias in zip(blocks, map(as_scales, exponents), biases, strict=True):
+        require_finite(name, scales)
         yield GroupedLinear(unpack(own.flatten(1), 4), bias, bits=4, group_size=_MX_GROUP, scales=scales, table=FLOAT4)

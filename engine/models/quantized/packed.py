@@ -3,6 +3,7 @@
 from math import ceil
 from typing import Any
 
+import numpy as np
 import torch
 
 from engine.errors import ModelLoadError
@@ -11,6 +12,7 @@ from engine.models.quantized.scheme import Scheme, StoredMatrix, checked_layout,
 from engine.models.reader import Tensors
 
 _WORDS = (torch.int32,)
+_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # of eight outputs in their word
 _LAYOUT_SETTINGS = ("quant_method", "method", "bits", "group_size", "format", "checkpoint_format", "pack_dtype")
 # How the levels were found, which modules have them, and which kernel another library would take.
 _WITHOUT_EFFECT = (
@@ -44,9 +46,9 @@ class Awq(Scheme):
             return None
 
         def levels(part: str, rows: int) -> torch.Tensor:
-            """A word has four even outputs, then the four odd ones."""
-            nibbles = unpack(matrix.read(part, _WORDS, rows, ceil(matrix.outputs / 8)), 4)
-            return nibbles.view(rows, -1, 2, 4).transpose(2, 3).flatten(1)[:, : matrix.outputs].T
+            words = matrix.read(part, _WORDS, rows, ceil(matrix.outputs / 8)).T.contiguous().numpy()
+            nibbles = np.stack([(words >> 4 * place).astype(np.uint8) for place in _AWQ_PLACES], 1) & 15
+            return torch.from_numpy(nibbles).flatten(0, 1)[: matrix.outputs]
 
         scales = matrix.read("scales", FLOATS).t().float()
         group_size = matrix.find_layout([self._layout], scales).columns

@@ -16,6 +16,7 @@ from engine.models.linear import FLOATS, GroupedLinear, read_checked
 from engine.models.reader import Tensors
 
 ALL = -1  # as a block's height or width
+_PACKED_WEIGHTS = ("qweight", "weight_packed")
 
 
 class UnsupportedSchemeError(ModelLoadError):
@@ -97,8 +98,8 @@ class Scheme:
 
     def read_quantized(self, name: str, outputs: int, inputs: int) -> GroupedLinear | None:
         linear = self._read_matrix(StoredMatrix(self._tensors, name, outputs, inputs))
-        if linear is not None and not linear.scales.isfinite().all():
-            raise ModelLoadError(f"{name} has a scale that is not finite")
+        if linear is not None:
+            require_finite(name, linear.scales)
         return linear
 
     def _read_matrix(self, matrix: StoredMatrix) -> GroupedLinear | None:
@@ -117,14 +118,16 @@ class Scheme:
         return value
 
 
-_PACKED_WEIGHTS = ("qweight", "weight_packed")
-
-
 def checked_layout(bits: int, rows: Any, columns: Any) -> Layout:
     for size in (rows, columns):
         if not isinstance(size, int) or (size < 1 and size != ALL):
             raise ModelLoadError(f"quantization_config gives {size!r} as the size of a group or block")
     return Layout(bits, rows, columns)
+
+
+def require_finite(name: str, scales: torch.Tensor) -> None:
+    if not scales.isfinite().all():
+        raise ModelLoadError(f"{name} has a scale that is not finite")
 
 
 def as_scales(stored: torch.Tensor) -> torch.Tensor:
@@ -135,6 +138,11 @@ def as_scales(stored: torch.Tensor) -> torch.Tensor:
 def unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
     """Each row is a stream of numbers, from its lowest bit on. Returns them as uint8, with any padding at the end."""
     stream = words.contiguous().view(torch.uint8)
+    if bits == 8:
+        return stream
+    if bits == 4:  # the common case, several times faster
+        pairs = stream.numpy().astype("<u2")
+        return torch.from_numpy(((pairs | pairs << 4) & 0x0F0F).view("u1"))
     # Eight numbers take `bits` bytes. One that does not end in its first byte takes the rest from the next.
     octets = functional.pad(stream, (0, -stream.shape[-1] % bits)).unflatten(-1, (-1, bits))
     numbers = []
