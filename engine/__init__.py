@@ -15,6 +15,7 @@ from engine.errors import (
     StepError,
 )
 from engine.params import SamplingParams
+from engine.pooling.params import Pair, PoolingParams, PoolingResult, RankedDocument
 from engine.result import EngineStats, InferenceRequest, Status, StreamOutput
 
 if TYPE_CHECKING:
@@ -46,7 +47,11 @@ __all__ = [
     "MegatronAsyncLLM",
     "MegatronLLM",
     "ModelLoadError",
+    "Pair",
+    "PoolingParams",
+    "PoolingResult",
     "QueueFullError",
+    "RankedDocument",
     "RequestTimeoutError",
     "SamplingParams",
     "StaticInferenceEngine",

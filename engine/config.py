@@ -9,6 +9,8 @@ from engine.coerce import check_fields, integer, number, one_of
 
 DEFAULT_BATCH_SIZE = 64  # the cuda backend's follows its GPU's memory
 
+POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+
 
 def is_revision(value: Any) -> bool:
     """It also names a file in the hub's cache."""
@@ -46,6 +48,7 @@ class EngineConfig:
     adapter: Any = None
     tool_format: str = "auto"
     reasoning_format: str = "auto"
+    pooling: Annotated[str | None, one_of(None, *POOLING_MODES)] = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))

@@ -45,6 +45,7 @@ def _own_copy(prompt: Any) -> Any:
 
 class Request(TokenSequence):
     __slots__ = ("_ready_texts", "drafts", "max_new_tokens", "pieces", "row", "stop_token_ids", "token_times")
+    generates = True
 
     def __init__(self, request_id: RequestId, prompt: Any, params: SamplingParams, arrival: float) -> None:
         super().__init__([], params.priority)

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from tests.checkpoints import SMOLLM, save_tiny
+from tests.encoders import save_encoder, save_modules
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -31,6 +32,17 @@ def tiny_model(tmp_path_factory, smollm):
     """A random Llama with SmolLM2's tokenizer and chat template."""
     folder = tmp_path_factory.mktemp("tiny")
     return save_tiny(folder, tokenizer=smollm, vocab_size=49152, tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_embedder(tmp_path_factory):
+    """A random BERT with MiniLM's tokenizer, mean pooling and normalization."""
+    return save_modules(save_encoder(tmp_path_factory.mktemp("embedder")), prompts={"query": "find: "})
+
+
+@pytest.fixture(scope="session")
+def tiny_reranker(tmp_path_factory):
+    return save_encoder(tmp_path_factory.mktemp("reranker"), classifier=True)
 
 
 @pytest.fixture(scope="session")

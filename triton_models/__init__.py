@@ -5,6 +5,7 @@ from triton_models.errors import ErrorCode, TritonError
 from triton_models.huggingface import HuggingFaceLLMDeploy
 from triton_models.llm import LLMDeployable
 from triton_models.megatron import MegatronLLMDeployable
+from triton_models.pooling import PoolingDeployable
 from triton_models.pytriton_internals import fix_libpython_for_stock_triton
 from triton_models.vllm_exporter import vLLMExporter
 
@@ -20,6 +21,7 @@ __all__ = [
     "MegatronLLMDeployable",
     "NonBlockingDeployable",
     "NonBlockingModel",
+    "PoolingDeployable",
     "TritonError",
     "vLLMExporter",
 ]

@@ -61,6 +61,7 @@ def _add_model_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     add("--revision", help="a branch, tag or commit of a model on the hub (default: main)")
     add("--hf_peft_model_id_path", metavar="ADAPTER", help="a LoRA adapter to merge at load: a hub id or a folder")
     add("--tokenizer_id_path", metavar="TOKENIZER", help="a hub id or a folder (default: the model's)")
+    add("--pooling", metavar="MODE", help="embed with mean, cls, lasttoken or another mode (default: the model's)")
     add("-trc", "--trust_remote_code", action="store_true", help="run Python code that comes with the checkpoint")
 
 

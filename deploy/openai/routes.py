@@ -20,6 +20,7 @@ from deploy.openai.defaults import B, with_defaults
 from deploy.openai.errors import ApiError, ErrorReply, from_validation, invalid
 from deploy.openai.events import EventStream
 from deploy.openai.job import Job
+from deploy.openai.pooling import PoolingRoutes
 from deploy.openai.prompts import chat_request, chat_tokens, encode_prompt
 from deploy.openai.reply import Json
 from deploy.openai.responses.body import ResponsesBody
@@ -30,6 +31,7 @@ from deploy.openai.run import Run
 from deploy.openai.strict_json import StrictJsonRoute
 from deploy.served_models import Selection, ServedModels
 from engine import InferenceEngine
+from engine.api.submit import wrong_task
 from engine.text.lazy_tokenizer import class_name
 
 MAX_DETOKENIZED = 2**17
@@ -65,6 +67,7 @@ class Routes:
         app.post("/v1/responses", responses=generated)(self.responses)
         app.get("/v1/responses/{response_id}")(self.stored_response)
         app.delete("/v1/responses/{response_id}")(self.delete_response)
+        PoolingRoutes(self._models, self._request_timeout, self._large_work).add_to(app)
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
         app.post("/tokenize")(self.tokenize)
@@ -143,6 +146,8 @@ class Routes:
 
     async def _generate(self, job: Callable[[B, InferenceEngine, str], Job], body: B, request: Request) -> Response:
         model, name, _ = self._models.find(body.model)
+        if model.engine.task != "generate":
+            raise wrong_task(model.engine.task, "generate")
         make_job = partial(job, with_defaults(body, model.sampling_defaults), model.engine, name)
         _refuse_if(model.problem())
         deadline = request.state.arrival + self._request_timeout

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
 from engine.api.chat import ChatMethods
+from engine.api.pooling import PoolingMethods
 from engine.api.stream import Stream
 from engine.api.submit import checked_id, generate, new_request, submit
 from engine.backends.select import check_gpu_is_usable
@@ -20,7 +21,10 @@ from engine.execution.context import InferenceContext
 from engine.execution.executor import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL, Executor
 from engine.execution.loading import LoadedModel, load_model
 from engine.execution.local_executor import LocalExecutor
+from engine.models.task import PoolingModelError
 from engine.params import SamplingParams
+from engine.pooling.executor import PoolingExecutor
+from engine.pooling.loading import PoolingModel
 from engine.replicas.fleet import Fleet, needs_fleet
 from engine.replicas.pool import ReplicaPool
 from engine.result import EngineStats, InferenceRequest, RequestId
@@ -34,15 +38,18 @@ Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class InferenceEngine(ChatMethods, Closeable):
+class InferenceEngine(ChatMethods, PoolingMethods, Closeable):
     _scheduler_type: ClassVar[type[Scheduler[Any]]] = Scheduler
 
-    def __init__(self, model: LoadedModel | Fleet, config: EngineConfig) -> None:
+    def __init__(self, model: LoadedModel | Fleet | PoolingModel, config: EngineConfig) -> None:
         """Use `from_pretrained`."""
         executor: Executor
-        executor = (
-            ReplicaPool(model) if isinstance(model, Fleet) else LocalExecutor(model, config, self._scheduler_type)
-        )
+        if isinstance(model, PoolingModel):
+            executor = PoolingExecutor(model)
+        elif isinstance(model, Fleet):
+            executor = ReplicaPool(model)
+        else:
+            executor = LocalExecutor(model, config, self._scheduler_type)
         self.config = dataclasses.replace(config, max_batch_size=model.max_batch_size)
         self.max_batch_size = model.max_batch_size
         self.tokenizer = model.preparer.tokenizer
@@ -67,9 +74,17 @@ class InferenceEngine(ChatMethods, Closeable):
         check_formats(config.tool_format, config.reasoning_format)  # before the slow part
         if config.ray_address is None:
             check_gpu_is_usable(config)
-        if needs_fleet(model, config):
-            return cls(Fleet(model, config, cls._scheduler_type), config)
-        return cls(load_model(model, config), config)
+        if config.pooling is not None:
+            return cls(PoolingModel(model, config), config)
+        try:
+            if needs_fleet(model, config):
+                return cls(Fleet(model, config, cls._scheduler_type), config)
+            return cls(load_model(model, config), config)
+        except PoolingModelError as error:
+            if not isinstance(model, str | os.PathLike) or error.name != os.fspath(model):  # it is the draft model
+                raise
+            folder = error.folder
+        return cls(PoolingModel(model, config, folder), config)
 
     @property
     def context(self) -> InferenceContext:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from engine.api.stream import Stream
-from engine.api.submit import checked_params, pair_up
+from engine.api.submit import checked_params, pair_up, wrong_task
 from engine.chat import ChatPrompt, ChatRequest, ChatTemplate
 from engine.chat.result import ChatOutput, ChatResult
 from engine.concurrency.sync_async import Closeable
@@ -25,6 +25,8 @@ class ChatMethods:
     @cached_property
     def chat_template(self) -> ChatTemplate:
         engine = cast("InferenceEngine", self)
+        if engine.task != "generate":
+            raise wrong_task(engine.task, "chat")
         formats = engine.config.tool_format, engine.config.reasoning_format
         return ChatTemplate(engine.tokenizer, engine.max_seq_len, *formats)
 

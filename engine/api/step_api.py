@@ -15,6 +15,7 @@ from engine.config import EngineConfig
 from engine.errors import InvalidRequestError
 from engine.execution.loading import LoadedModel
 from engine.params import SamplingParams
+from engine.pooling.loading import PoolingModel
 from engine.replicas.fleet import Fleet
 from engine.request import Request
 from engine.result import InferenceRequest, RequestId
@@ -42,7 +43,7 @@ class SteppableEngine(InferenceEngine):
     decode_only = DecodeOnly(None, None)  # of the last step call
     capture_stats = None  # Megatron times its capture of CUDA graphs, and we do not
 
-    def __init__(self, model: LoadedModel | Fleet, config: EngineConfig) -> None:
+    def __init__(self, model: LoadedModel | Fleet | PoolingModel, config: EngineConfig) -> None:
         super().__init__(model, config)
         self._memory = config.max_queued_requests + model.max_batch_size
         self._added: OrderedDict[RequestId, SteppedChannel] = OrderedDict()

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from engine.concurrency.sync_async import Procedure, wait_until
@@ -37,8 +37,15 @@ def checked_id(request_id: Any) -> RequestId:
     return request_id
 
 
+def wrong_task(task: str, wanted: str) -> InvalidRequestError:
+    kind = {"generate": "a language model", "embed": "an embedding model", "rerank": "a cross-encoder"}[task]
+    return InvalidRequestError("model", f"is {kind}, which can {task} but cannot {wanted}")
+
+
 def submit(core: Core, channels: list[Channel]) -> None:
     """Returns at once. Every channel that it accepts is sure to finish."""
+    if core.executor.task != "generate" and channels[0].request.generates:
+        raise wrong_task(core.executor.task, "generate")
     core.intake.add(channels)
     core.thread.post(core.accept, channels)
     if (failure := core.thread.failure) is not None:  # the engine ended, and may have missed these
@@ -60,7 +67,14 @@ def pair_up(prompts: Any, params: Any) -> tuple[list[Any], list[Any]]:
 
 
 def generate(
-    core: Core, prompts: Any, params: Any, wait_for_room: bool, abort_on_failure: bool, *, watch_task: bool = False
+    core: Core,
+    prompts: Any,
+    params: Any,
+    wait_for_room: bool,
+    abort_on_failure: bool,
+    *,
+    watch_task: bool = False,
+    make: Callable[..., Request] = new_request,
 ) -> Procedure[list[InferenceRequest]]:
     """Leaving this early, by an error, a cancellation or Ctrl-C, aborts whatever it submitted."""
     core.thread.check_usable()
@@ -80,7 +94,7 @@ def generate(
     try:
         for start in range(0, len(prompts), group_size):
             pairs = zip(prompts[start : start + group_size], params[start : start + group_size], strict=True)
-            group = [Channel(new_request(*pair, arrival=arrival)) for pair in pairs]
+            group = [Channel(make(*pair, arrival=arrival)) for pair in pairs]
             for channel in group if watch_task else ():
                 channel.watch_reader(current_task())
             for channel in group if abort_on_failure else ():

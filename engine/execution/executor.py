@@ -34,6 +34,7 @@ class Executor(Protocol):
     preparer: Preparer
     description: str
     context: InferenceContext
+    task: str = "generate"  # or "embed" or "rerank"
     sleep_level: int = AWAKE
     outage: str | None = None  # why it can take no request for now
 

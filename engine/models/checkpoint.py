@@ -19,6 +19,7 @@ from engine.models.huggingface import FolderReader, MemoryReader, read_tokenizer
 from engine.models.megatron import is_megatron
 from engine.models.reader import ModelReader
 from engine.models.rope_scaling import dynamic_ropes, fix_dynamic_scaling, override_scaling
+from engine.models.task import refuse_pooling_model
 from engine.text.lazy_tokenizer import as_transformers
 
 ModelSource = str | os.PathLike[str] | torch.nn.Module
@@ -121,6 +122,7 @@ class Checkpoint:
 
             return MegatronCheckpoint(folder, self._given_tokenizer)
         if not (folder / ADAPTER_CONFIG).is_file():
+            refuse_pooling_model(name, folder)
             return FolderReader(name, folder, self._options.trust_remote_code)
         base = self._adopt_adapter(name, folder)
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 HUB_TIMEOUT_SECONDS = 10
 PARALLEL_DOWNLOADS = 8
 _SMALL_FILES = ("*.json", "*.model", "*.tiktoken", "*.jinja", "merges.txt", "vocab.txt")
+_MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
 
 
 class _DelayedBar(tqdm):
@@ -109,7 +111,9 @@ def _small_files(files: Sequence[str], with_code: bool) -> list[str]:
     """Other folders hold other forms of the model, such as `original/` and `onnx/`."""
     own = [file for file in files if file.rpartition("/")[0] in ("", "additional_chat_templates")]
     code = [file for file in files if with_code and file.endswith(".py")]
-    return code + [file for file in own if any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)]
+    # The modules that follow a sentence-transformers model's transformer, with their weights.
+    modules = [file for file in files if "modules.json" in files and _MODULE_FILE.fullmatch(file)]
+    return code + modules + [file for file in own if any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES)]
 
 
 def _weight_files(files: Sequence[str], weights: Sequence[str], fetch: Callable[[str], Any]) -> list[str]:

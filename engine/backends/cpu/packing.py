@@ -44,7 +44,7 @@ def pack(machine: Any, shape: Architecture, precision: str, source: DecoderWeigh
     def matrix(*parts: Linear) -> list[Any]:
         stored = as_stored(parts) if precision in _KEEPS_LEVELS else None
         kept.extend(stored is not None for part in parts if isinstance(part, GroupedLinear))
-        return stored or list(map(_linear, parts))
+        return stored or list(map(native_linear, parts))
 
     weights = _native.Weights(machine, description(shape), formats(precision))
     vocabulary = slice(shape.vocab_size), slice(None)
@@ -54,7 +54,7 @@ def pack(machine: Any, shape: Architecture, precision: str, source: DecoderWeigh
         vectors, linears, mlps = source.layer(index)
         weights.add_layer(
             _native.LayerVectors(**{role: vector.tolist() for role, vector in vectors.items()}),
-            router=list(map(_linear, linears.pop("router", []))),
+            router=list(map(native_linear, linears.pop("router", []))),
             **{role: matrix(*parts) for role, parts in linears.items()},
         )
         del linears  # before more is read
@@ -64,7 +64,7 @@ def pack(machine: Any, shape: Architecture, precision: str, source: DecoderWeigh
     return Packed(weights, sum(kept) / max(1, len(kept)))
 
 
-def _linear(stored: Linear) -> Any:
+def native_linear(stored: Linear) -> Any:
     linear = stored.widened()
     bias = None if linear.bias is None else linear.bias.float().contiguous().numpy()
     return _native.Linear(_native.Format[linear.format], linear.weight.contiguous().view(torch.uint8).numpy(), bias)

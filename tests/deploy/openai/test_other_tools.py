@@ -89,7 +89,7 @@ def test_schemathesis_finds_no_server_error(api, path):
 def test_schemathesis_finds_no_server_error_on_the_other_routes(api):
     document = api.http.get("/openapi.json").json()
     schema = schemathesis.openapi.from_dict(document)
-    operations = [schema[path]["GET"] for path in document["paths"] if path not in GOOD_BODIES]
+    operations = [schema[path]["GET"] for path, methods in document["paths"].items() if "get" in methods]
     statuses = set()
 
     @settings(max_examples=40, phases=[Phase.generate], suppress_health_check=list(HealthCheck))

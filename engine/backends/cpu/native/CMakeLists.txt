@@ -13,7 +13,7 @@ if(SANITIZE)
   add_link_options(-fsanitize=${SANITIZE})
 endif()
 
-add_library(runtime OBJECT decoder.cpp dispatch.cpp experts.cpp lora.cpp matrix.cpp sampler.cpp thread_pool.cpp weights.cpp)
+add_library(runtime OBJECT decoder.cpp dispatch.cpp encoder.cpp experts.cpp lora.cpp matrix.cpp sampler.cpp thread_pool.cpp weights.cpp)
 target_compile_options(runtime PRIVATE -Wall -Wextra)
 set(objects $<TARGET_OBJECTS:runtime>)
 

@@ -102,6 +102,25 @@ LOCAL int end_segment(const AttentionJob& job) { return ceil_div(job.first_posit
 LOCAL size_t partial_floats(int rows, int head_size) { return size_t(rows) * (round_up(head_size, kPanel) + 16); }
 LOCAL size_t scratch_floats(int rows, int head_size) { return partial_floats(rows, head_size) + rows * kSegment; }
 
+// One head of one sequence in an encoder, where each token sees all the others.
+struct EncoderAttentionJob {
+  int tokens;
+  int head_size;
+  float scale;
+  const float* bias;  // at the key's position minus the query's, or null
+  const float *queries, *keys, *values;
+  size_t in_stride;
+  float* out;
+  size_t out_stride;
+};
+
+constexpr int kEncoderQueries = 24;  // whose scores are held at once
+
+LOCAL size_t encoder_scratch_floats(int tokens, int head_size) {
+  const size_t span = round_up(tokens, kPanel), padded = round_up(head_size, kPanel);
+  return 2 * span * padded + kEncoderQueries * (padded + span + 16);
+}
+
 enum class Amount { count, sum };
 
 struct Kernels {
@@ -123,6 +142,9 @@ struct Kernels {
   // Each of a job's segments leaves its results in `partials`, on any thread. Then they are merged.
   void (*attend)(const AttentionJob& job, int segment, float* scratch);
   void (*merge_segments)(const AttentionJob& job);
+  void (*attend_to_all)(const EncoderAttentionJob& job, float* scratch);
+  void (*layer_norm)(float* row, const float* weight, const float* bias, float epsilon, int size);
+  void (*gelu)(float* row, int size);  // and of the row's padding
   // The rest take a size that is a multiple of 32.
   void (*soft_cap)(float* values, float cap, int size);
   bool (*all_finite)(const float* values, int size);

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "decoder.h"
+#include "encoder.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -147,6 +148,19 @@ static void bind_description(nb::module_& module) {
       .def(nb::init<Integers, int, Integers, Integers>(), "windows"_a, "layers_per_block"_a, "groups"_a, "slots"_a);
 }
 
+static void bind_encoder(nb::module_& module) {
+  using Released = nb::call_guard<nb::gil_scoped_release>;
+  auto run = [](Encoder& encoder, FloatMatrix& states, Array<const int32_t>& starts) {
+    encoder.run({states.data(), states.size()}, {starts.data(), starts.size()});
+  };
+  nb::class_<LayerNorm>(module, "LayerNorm").def(nb::init<Vector, Vector>(), "weight"_a, "bias"_a);
+  nb::class_<Encoder>(module, "Encoder")
+      .def(nb::init<Machine&, Format, int, int, int, float, LayerNorm, Vector>(), nb::keep_alive<1, 2>())
+      .def("add_layer", &Encoder::add_layer, "qkv"_a, "output"_a, "attention_norm"_a, "up"_a, "down"_a, "mlp_norm"_a,
+           Released())
+      .def("run", run, "states"_a.noconvert(), "starts"_a.noconvert(), Released());
+}
+
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // an engine may live until the process ends
   using Released = nb::call_guard<nb::gil_scoped_release>;
@@ -198,6 +212,7 @@ NB_MODULE(_native, module) {
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<Machine&, const Weights&, CacheLayout, Format, int>(), nb::keep_alive<1, 2>())
       .def("step", step, "weights"_a, "batch"_a, "rows"_a, "out"_a, "adapters"_a.none() = nb::list());
+  bind_encoder(module);
   module.def("weight_bytes", nb::overload_cast<const Architecture&, Formats>(&Weights::bytes));
   module.def("block_bytes", Decoder::block_bytes);
   module.def("instruction_sets", instruction_sets);

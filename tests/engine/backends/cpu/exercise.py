@@ -95,6 +95,16 @@ def step(decoder, weights, start, counts):
     assert (out.tokens >= 0).all() and (out.log_probs < 0).all()
 
 
+def encode(machine, weight_format):
+    norm, lengths = _native.LayerNorm([1.0] * HIDDEN, [0.1] * HIDDEN), [1, 33, 2, 70]
+    encoder = _native.Encoder(machine, weight_format, HIDDEN, 3, MLP, 1e-5, norm, [0.1] * 3 * (2 * max(lengths) - 1))
+    square = linear(HIDDEN, HIDDEN)
+    encoder.add_layer([square] * 3, [square], norm, [linear(MLP, HIDDEN)], [linear(HIDDEN, MLP)], norm)
+    states = random.standard_normal((sum(lengths), HIDDEN), np.float32)
+    encoder.run(states, np.cumsum([0, *lengths], dtype=np.int32))
+    assert np.isfinite(states).all()
+
+
 for name, weight_format in product(_native.instruction_sets(), _native.Format):
     machine = _native.Machine(name, 3)
     for rows, outputs, size in [(1, 1, 1), (1, 300, 131), (3, 33, 127), (7, 65, 257), (13, 31, 2101), (201, 33, 35)]:
@@ -102,6 +112,8 @@ for name, weight_format in product(_native.instruction_sets(), _native.Format):
         source = levels(weight_format, outputs, size) if weight_format.name in STORED else linear(outputs, size)
         _native.multiply(machine, weight_format, source, inputs, out)
         assert np.isfinite(out).all()
+    if weight_format.name in ("float32", "bfloat16", "w8a8"):
+        encode(machine, weight_format)
     (decoder, weights, copy), start = build(name, machine, weight_format), np.zeros(2, int)
     for counts in [(1, 2), (70, 13), (1, 1), (1, 1)]:
         step(decoder, weights, start, counts)

@@ -1,0 +1,1 @@
+"""What turns the tokens of several texts into their last hidden states."""
