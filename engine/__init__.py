@@ -13,6 +13,7 @@ from engine.errors import (
     QueueFullError,
     RequestTimeoutError,
     StepError,
+    UnknownAdapterError,
 )
 from engine.params import SamplingParams
 from engine.pooling.params import Pair, PoolingParams, PoolingResult, RankedDocument
@@ -59,6 +60,7 @@ __all__ = [
     "StepError",
     "Stream",
     "StreamOutput",
+    "UnknownAdapterError",
 ]
 
 

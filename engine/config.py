@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -46,6 +47,8 @@ class EngineConfig:
     trust_remote_code: bool = False
     tokenizer: Any = None
     adapter: Any = None
+    lora_adapters: Mapping[str, Any] | None = None
+    max_adapter_bytes: Annotated[int, integer(1, 2**48)] = 2**30
     tool_format: str = "auto"
     reasoning_format: str = "auto"
     pooling: Annotated[str | None, one_of(None, *POOLING_MODES)] = None
@@ -61,6 +64,8 @@ class EngineConfig:
             raise ValueError(f"revision must be the name of a branch, a tag or a commit; got {self.revision!r}")
         if not isinstance(self.rope_scaling, dict | None):
             raise ValueError(f"rope_scaling must be a dict, as in config.json; got {self.rope_scaling!r}")
+        if not isinstance(self.lora_adapters, Mapping | None):
+            raise ValueError(f"lora_adapters must map names to folders or hub ids; got {type(self.lora_adapters)}")
         check_fields(self, EngineConfig)
         if self.engine_process == "same" and (self.data_parallel_size > 1 or self.ray_address is not None):
             raise ValueError("engine_process='same' cannot apply: each replica runs in a process of its own")

@@ -21,6 +21,10 @@ class PromptTooLongError(InvalidRequestError):
     """The prompt does not fit in the context."""
 
 
+class UnknownAdapterError(InvalidRequestError):
+    """No adapter of that name is loaded."""
+
+
 class QueueFullError(EngineError):
     """There is no room for the request now."""
 

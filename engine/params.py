@@ -11,6 +11,7 @@ from engine.coerce import FLOAT32_MAX, INT32_MAX, Check, as_float, as_text, chec
 from engine.errors import InvalidRequestError
 
 MAX_TOP_N = 128
+MAX_ADAPTER_NAME = 256
 MAX_STRINGS = 1024
 MAX_STRING_LENGTH = 1024
 MAX_TOKEN_LIST = 16384
@@ -56,6 +57,12 @@ def _items(name: str, values: Any, check: Check, limit: int) -> tuple[Any, ...]:
 _text = partial(as_text, max_length=MAX_STRING_LENGTH)
 _strings = partial(_items, check=_text, limit=MAX_STRINGS)
 _token_ids = partial(_items, check=integer(0), limit=MAX_TOKEN_LIST)
+
+
+def adapter_name(name: str, value: Any) -> str:
+    if not (text := as_text(name, value, MAX_ADAPTER_NAME)):
+        raise InvalidRequestError(name, "must not be empty")
+    return text
 
 
 def _bias(name: str, bias: Any) -> _FrozenBias:
@@ -128,6 +135,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     visible_token_ids: Annotated[Sequence[int] | None, _token_ids] = None
     allowed_token_ids: Annotated[Sequence[int] | None, _token_ids] = None
+    lora_name: Annotated[str | None, adapter_name] = None
 
     def __post_init__(self) -> None:
         check_fields(self, SamplingParams)

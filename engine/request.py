@@ -57,6 +57,8 @@ class Request(TokenSequence):
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
         self.row = -1  # in the context, while active
         self.metadata: dict[str, Any] = {}  # where its row differs from `params`
+        self.adapter = 0  # its id, or 0 for none
+        self.weights_version = 0
         self.grammar: Compilation | None = None  # set before its prompt is prepared
 
         # Known once the prompt is prepared.
@@ -110,6 +112,9 @@ class Request(TokenSequence):
         new, old = self.log_probs, self.prompt_log_probs
         log_probs: list[list[Any]] = [new.chosen, new.top_ids, new.top_texts, old.chosen, old.top_ids, old.top_texts]
         return [*log_probs, self.logits, self.scores, self.prompt_logits]
+
+    def use_adapter(self, adapter: int) -> None:
+        self.adapter, self.cache_salt = adapter, adapter.to_bytes(4) if adapter else b""
 
     def add_draft(self, token: int) -> bool:
         """Goes on as if it had been sampled, unless the grammar bans it or would end with it."""
@@ -201,6 +206,7 @@ class Request(TokenSequence):
             generated_tokens=TokenList(self.token_ids[start : start + count]),
             finish_reason=finish_reason,
             exception=exception,
+            weights_version=self.weights_version,
             cached_tokens=self.cached_tokens or 0,
             ttft=self.token_times[0] - self.arrival if count else None,
             latency=time.monotonic() - self.arrival,

@@ -79,6 +79,7 @@ class InferenceRequest:
     generated_scores: "np.ndarray | None" = field(default=None, repr=False, compare=False)
     prompt_logits: "np.ndarray | None" = field(default=None, repr=False, compare=False)
     events: list[Event] = field(default_factory=list, repr=False, compare=False)
+    weights_version: int = 0
 
     @property
     def prompt_length(self) -> int:

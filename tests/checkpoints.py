@@ -48,7 +48,7 @@ def save_adapter(base, folder, *, vocab_size=None, save_embedding_layers=False, 
     model = load_reference(base)
     if vocab_size is not None:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
-    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=12, **settings))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "lora_alpha": 12} | settings))
     with torch.no_grad():
         for parameter in adapted.parameters():
             if parameter.requires_grad:

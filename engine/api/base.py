@@ -11,6 +11,7 @@ from engine.api.chat import ChatMethods
 from engine.api.pooling import PoolingMethods
 from engine.api.stream import Stream
 from engine.api.submit import checked_id, generate, new_request, submit
+from engine.api.weights import WeightMethods
 from engine.backends.select import check_gpu_is_usable
 from engine.chat.formats import check_formats
 from engine.coerce import as_int
@@ -38,7 +39,7 @@ Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class InferenceEngine(ChatMethods, PoolingMethods, Closeable):
+class InferenceEngine(ChatMethods, PoolingMethods, WeightMethods, Closeable):
     _scheduler_type: ClassVar[type[Scheduler[Any]]] = Scheduler
 
     def __init__(self, model: LoadedModel | Fleet | PoolingModel, config: EngineConfig) -> None:
@@ -57,12 +58,14 @@ class InferenceEngine(ChatMethods, PoolingMethods, Closeable):
         self.vocab_size = model.preparer.vocab_size
         self.generation_config = model.preparer.generation_config
         self.description = executor.description
-        self._core = Core(executor, config.max_queued_requests)
+        self._core = Core(executor, config)
         self._thread = self._core.thread
         self._thread.start()
         weakref.finalize(self, self._thread.stop)
         try:
             run_blocking(self._thread.call(executor.warm_up))
+            for name, path in (config.lora_adapters or {}).items():
+                self.load_adapter(name, path)
         except BaseException:
             self.close()
             raise

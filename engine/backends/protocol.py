@@ -1,12 +1,13 @@
 """What the engine needs from a backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.backends.torch.device import Device
+from engine.models.lora import Lora
 from engine.sampling.rows import Sampled, SamplingRows
 
 BLOCK_SIZE = 32  # tokens per KV block
@@ -25,6 +26,10 @@ class Batch(NamedTuple):
     blocks: NDArray[np.int32]  # all block tables, end to end
     block_starts: NDArray[np.int32]
     logit_rows: NDArray[np.int32]  # the tokens that need logits, ascending; one sampling row each
+    adapters: NDArray[np.int32] = np.zeros(0, np.int32)  # each sequence's id or 0; empty if none has one
+
+    def token_adapters(self) -> NDArray[np.int32]:
+        return self.adapters.repeat(np.diff(self.token_starts)) if len(self.adapters) else self.adapters
 
 
 class Backend(Protocol):
@@ -38,7 +43,14 @@ class Backend(Protocol):
     def load_weights(self, weights: Any, /) -> None:
         """Takes `DecoderWeights` of the architecture that it was made for, or for transformers a `Checkpoint`."""
 
-    def release_weights(self) -> None: ...
+    def stage_weights(self, weights: Any, /) -> None:
+        """Loads others beside those that it has. Its cache is released until `commit_weights`."""
+
+    def commit_weights(self, adopt: bool, /) -> None:
+        """Drops the old weights, or else any staged ones."""
+
+    def release_weights(self) -> None:
+        """And any adapters."""
 
     def free_memory(self) -> int:
         """The bytes that the device could still give."""
@@ -103,6 +115,14 @@ class DraftingBackend(Backend, Protocol):
 
     def draft_step(self, batch: Batch, rows: SamplingRows) -> Sampled:
         """`step`, by the draft model or the copy. The copy shares the model's keys and values."""
+
+
+@runtime_checkable
+class AdapterBackend(Backend, Protocol):
+    """Optional. Such a backend takes a batch whose sequences have different adapters."""
+
+    def use_adapters(self, adapters: Mapping[int, Lora], /) -> None:
+        """By id, in place of those that it has. Its weights are loaded, and its cache may be."""
 
 
 class Forward(NamedTuple):

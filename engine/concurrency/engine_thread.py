@@ -38,6 +38,10 @@ class Reply(Generic[T]):
         self.done = True
         self._signal.notify_now()
 
+    def fail(self, error: Exception) -> None:
+        self.error, self.done = error, True
+        self._signal.notify_now()
+
 
 class WorkerThread(threading.Thread):
     """Runs slow work that needs no engine state. Posting None ends it."""

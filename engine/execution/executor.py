@@ -1,13 +1,15 @@
 """What the core needs from whoever runs its requests: the model in this process, or replicas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from engine.concurrency.engine_thread import EngineThread
-from engine.errors import EngineError
+from engine.errors import EngineError, ModelLoadError
 from engine.execution.context import InferenceContext
 from engine.execution.prepare import Preparer
+from engine.models.lora import Lora
+from engine.models.versions import Update, WeightVersion
 from engine.request import Request
 from engine.result import EngineStats, FinishReason
 
@@ -28,6 +30,10 @@ class Outcome:
 Deliver = Callable[[list[Outcome]], None]
 
 
+def with_adapter(adapters: Mapping[int, Lora], adapter: int, lora: Lora | None) -> Mapping[int, Lora]:
+    return {key: value for key, value in {**adapters, adapter: lora}.items() if value is not None}
+
+
 class Executor(Protocol):
     """Any thread may read the attributes and call `stats`. The rest is for the engine thread."""
 
@@ -37,6 +43,18 @@ class Executor(Protocol):
     task: str = "generate"  # or "embed" or "rerank"
     sleep_level: int = AWAKE
     outage: str | None = None  # why it can take no request for now
+    version: WeightVersion | None = None  # None if its weights cannot be updated
+    adapters: Mapping[int, Lora] = {}  # by id; replaced and never changed
+
+    @property
+    def weights_version(self) -> int:
+        return 0 if self.version is None else self.version.number
+
+    def read_update(self, weights: Any) -> Update:
+        """For any thread."""
+        if self.version is None:
+            raise ModelLoadError("update_weights needs a model that generates text")
+        return self.version.read_update(weights)
 
     def attach(self, thread: EngineThread, deliver: Deliver) -> None:
         """`deliver` gets the outcomes of every step but those that `step` returns."""
@@ -67,6 +85,14 @@ class Executor(Protocol):
 
     def set_sleep_level(self, level: int) -> None:
         """Frees memory, which preempts every request, or takes it back. If this raises, it can be tried again."""
+
+    def change_adapter(self, adapter: int, lora: Lora | None) -> None:
+        """Loads one, or unloads one that no request has. If this raises, nothing has changed."""
+        raise ModelLoadError("lora_adapters need a model that generates text")
+
+    def use_weights(self, version: WeightVersion) -> None:
+        """While it has no request. If this raises, the old ones stay."""
+        raise NotImplementedError
 
     def forget_prefixes(self) -> None: ...
 

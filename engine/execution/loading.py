@@ -4,9 +4,8 @@ import contextlib
 import logging
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
@@ -24,9 +23,11 @@ from engine.backends.trial import cache_budget
 from engine.config import EngineConfig
 from engine.errors import ModelLoadError
 from engine.execution.prepare import Preparer
+from engine.execution.reloading import OpenedModel
 from engine.execution.speculation.sources import choose_sources, open_draft_model, refuse_unsupported
 from engine.models.checkpoint import Checkpoint, ModelSource
 from engine.models.configuration import sequence_limit
+from engine.models.versions import WeightVersion
 from engine.models.weights import DecoderWeights, missing_from_decoder
 from engine.scheduling.block_pool import BlockPool, most_blocks
 from engine.text.tokenizer import Tokenizer
@@ -35,8 +36,6 @@ logger = logging.getLogger(__name__)
 
 MIN_PREFIX_CACHE_BYTES = 128 * 2**20
 
-_Opened = tuple[Checkpoint, Checkpoint | DecoderWeights]  # a checkpoint, and what the backend loaded from it
-
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -44,17 +43,14 @@ class LoadedModel:
     pool: BlockPool
     preparer: Preparer
     limits: StepLimits
-    reload_weights: Callable[[], None]  # after the backend has released them
+    model: OpenedModel
+    draft_model: OpenedModel | None
+    version: WeightVersion
     drafters: tuple[str, ...] = ()
 
     @property
     def max_batch_size(self) -> int:
         return self.limits.sequences
-
-
-def load_preparer(model: ModelSource, config: EngineConfig) -> Preparer:
-    """The tokenizer and limits, without loading the weights."""
-    return _preparer(Checkpoint(model, config), config)
 
 
 @contextlib.contextmanager
@@ -69,7 +65,7 @@ def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
     if config.tensor_parallel_size > 1 and not isinstance(model, str | os.PathLike):  # each rank would get all of it
         raise ValueError("tensor_parallel_size needs a checkpoint on disk: call save_pretrained, and pass that folder")
     checkpoint = Checkpoint(model, config)
-    preparer = _preparer(checkpoint, config)
+    preparer = load_preparer(checkpoint, config)
     missing = missing_from_decoder(checkpoint)
     config = config if missing else with_gpu_defaults(config)
     limits = step_limits(config, preparer.max_seq_len)
@@ -83,8 +79,9 @@ def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
         refuse_unsupported(backend, config)
         if isinstance(backend, DraftingBackend) and config.draft_model is not None:
             draft_checkpoint = open_draft_model(checkpoint, config.draft_model)
-            draft = draft_checkpoint, DecoderWeights(draft_checkpoint)
-            backend.use_draft_model(draft[1])
+            draft = OpenedModel(draft_checkpoint, DecoderWeights(draft_checkpoint))
+            backend.use_draft_model(draft.weights)
+        version = WeightVersion.of(checkpoint)
         backend.load_weights(weights)
         if isinstance(weights, DecoderWeights):
             kept_share = 0.0 if config.quantization else getattr(backend, "kept_share", 0.0)
@@ -101,35 +98,11 @@ def load_model(model: ModelSource, config: EngineConfig) -> LoadedModel:
     if capacity < preparer.max_seq_len:
         logger.warning("The KV cache holds %d tokens, so requests are limited to that length", capacity)
         preparer = replace(preparer, max_seq_len=capacity)
-    reload = partial(_reload, backend, (checkpoint, weights), draft)
-    return LoadedModel(backend, pool, preparer, limits, reload, drafters)
+    return LoadedModel(backend, pool, preparer, limits, OpenedModel(checkpoint, weights), draft, version, drafters)
 
 
-def _reload(backend: Backend, model: _Opened, draft: _Opened | None) -> None:
-    weights = _reopen(*model)
-    if isinstance(backend, DraftingBackend) and draft is not None:
-        backend.use_draft_model(_reopen(*draft))
-    backend.load_weights(weights)
-
-
-def _reopen(checkpoint: Checkpoint, first: Checkpoint | DecoderWeights) -> Checkpoint | DecoderWeights:
-    """The weights may have changed since the start, but not the architecture that the cache and limits suit."""
-    try:
-        weights: Checkpoint | DecoderWeights = (current := checkpoint.reopen())
-    except ModelLoadError as error:
-        raise ModelLoadError(f"cannot load {checkpoint.name} again: {error}") from error
-    change = None
-    if isinstance(first, DecoderWeights) and not (change := missing_from_decoder(current)):
-        weights = DecoderWeights(current)
-    old, new = first.settings(), weights.settings()
-    if change := change or next((name for name in old if new.get(name, old[name]) != old[name]), None):
-        raise ModelLoadError(
-            f"{checkpoint.name} now holds another architecture, which needs a new engine: see {change}"
-        )
-    return weights
-
-
-def _preparer(checkpoint: Checkpoint, config: EngineConfig) -> Preparer:
+def load_preparer(checkpoint: Checkpoint, config: EngineConfig) -> Preparer:
+    """The tokenizer and limits, without loading the weights."""
     max_seq_len = sequence_limit(checkpoint.text_config, config.max_seq_len)
     pretrained = checkpoint.load_tokenizer()
     eos_ids, generation_config = checkpoint.eos_ids(pretrained), checkpoint.reader.generation_config

@@ -1,20 +1,31 @@
 """Runs requests on the model in this process. Each step is planned, run and recorded."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from engine.backends.protocol import DraftingBackend, GpuBackend, InvariantBackend, OverlappedBackend, RemoteBackend
+from engine.backends.protocol import (
+    AdapterBackend,
+    DraftingBackend,
+    GpuBackend,
+    InvariantBackend,
+    OverlappedBackend,
+    RemoteBackend,
+)
 from engine.backends.trial import warm_up
 from engine.concurrency.engine_thread import EngineThread
 from engine.config import EngineConfig
+from engine.errors import ModelLoadError
 from engine.execution.context import InferenceContext
-from engine.execution.executor import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL, Deliver, Executor, Outcome
+from engine.execution.executor import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL, Deliver, Executor, Outcome, with_adapter
 from engine.execution.loading import LoadedModel
 from engine.execution.speculation.drafter import Drafter
 from engine.execution.step_cost import StepCost
 from engine.execution.step_inputs import InputBuilder, StepInputs
 from engine.execution.step_outputs import fail, record
+from engine.models.lora import Lora
+from engine.models.versions import WeightVersion
+from engine.models.weights import DecoderWeights
 from engine.request import Request
 from engine.result import EngineStats
 from engine.scheduling.scheduler import Plan, Scheduler
@@ -25,7 +36,9 @@ PREFILL_SLOWDOWN = 4.0
 class LocalExecutor(Executor):
     def __init__(self, model: LoadedModel, config: EngineConfig, scheduler_type: type[Scheduler[Any]]) -> None:
         self.backend, self.preparer, self.description = model.backend, model.preparer, model.backend.description
-        self._reload_weights, self._limits = model.reload_weights, model.limits
+        self.version: WeightVersion = model.version
+        self._staged: WeightVersion | None = None
+        self._model, self._draft_model, self._limits = model.model, model.draft_model, model.limits
         self.scheduler: Scheduler[Request] = scheduler_type(model.pool, model.max_batch_size, model.limits.tokens)
         self.context = InferenceContext(model.max_batch_size, model.preparer.max_seq_len, self.stats)
         self._builder = InputBuilder(self.context, model.preparer.eos_ids, model.preparer.vocab_size)
@@ -150,7 +163,7 @@ class LocalExecutor(Executor):
 
     def set_sleep_level(self, level: int) -> None:
         if level < self.sleep_level == WEIGHTS_LEVEL:
-            self._reload_weights()
+            self._load_again()
             self.sleep_level = CACHE_LEVEL
         if level < self.sleep_level == CACHE_LEVEL:
             self.backend.allocate_cache(self.scheduler.pool.num_blocks)
@@ -163,6 +176,70 @@ class LocalExecutor(Executor):
         if level == WEIGHTS_LEVEL > self.sleep_level:
             self.backend.release_weights()
         self.sleep_level = level
+
+    def change_adapter(self, adapter: int, lora: Lora | None) -> None:
+        if not isinstance(weights := self._model.weights, DecoderWeights):
+            raise ModelLoadError(f"lora_adapters need our own decoder, and this model runs on {self.description}")
+        if lora is not None:
+            lora.check_fit(weights.architecture)
+        self._use_adapters(with_adapter(self.adapters, adapter, lora))
+
+    def use_weights(self, version: WeightVersion) -> None:
+        try:
+            self.stage_weights(version)
+        except Exception:
+            self.commit_weights(False)
+            raise
+        self.commit_weights(True)
+
+    def stage_weights(self, version: WeightVersion) -> None:
+        """Loads them beside the old ones, in the cache's place. `commit_weights` must follow, even if this raises."""
+        if self.sleep_level == AWAKE:
+            self._launched = None
+            self.forget_prefixes()
+            self.backend.release_cache()
+        weights = self._model.weights_like(version.open())
+        if self.sleep_level != WEIGHTS_LEVEL:
+            self.backend.stage_weights(weights)
+        self._staged = version
+
+    def commit_weights(self, adopt: bool) -> None:
+        staged, self._staged = self._staged, None
+        if self.sleep_level != WEIGHTS_LEVEL:
+            self.backend.commit_weights(adopt)
+        if adopt and staged is not None:
+            self.version = staged
+        if self.sleep_level == AWAKE:
+            self.backend.allocate_cache(self.scheduler.pool.num_blocks)
+
+    def catch_up(self, version: WeightVersion, adapters: Mapping[int, Lora], sleep_level: int) -> None:
+        """For a new replica, which has loaded what the model's path holds now."""
+        self.set_sleep_level(max(sleep_level, self.sleep_level))
+        if not version.has_weights_of(self.version):
+            self.use_weights(version)
+        self.version = version
+        if adapters.keys() != self.adapters.keys():
+            self._use_adapters(adapters)
+        self.set_sleep_level(sleep_level)
+
+    def _use_adapters(self, adapters: Mapping[int, Lora]) -> None:
+        assert isinstance(self.backend, AdapterBackend)
+        if self.sleep_level != WEIGHTS_LEVEL:
+            self._launched = None  # a GPU captures its graphs again, so that step is run again
+            try:
+                self.backend.use_adapters(adapters)
+            except Exception:
+                self.backend.use_adapters(self.adapters)  # some ranks may have changed
+                raise
+        self.adapters = adapters
+
+    def _load_again(self) -> None:
+        weights = self._model.weights_like(self.version.open())
+        if isinstance(self.backend, DraftingBackend) and self._draft_model is not None:
+            self.backend.use_draft_model(self._draft_model.reread())
+        self.backend.load_weights(weights)
+        if isinstance(self.backend, AdapterBackend) and self.adapters:
+            self.backend.use_adapters(self.adapters)
 
     def forget_prefixes(self) -> None:
         self.scheduler.pool.forget_all()

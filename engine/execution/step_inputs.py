@@ -83,6 +83,8 @@ def _gather(
     blocks = np.frombuffer(bytearray().join(tables), np.int32)
     block_starts = np.fromiter(accumulate(map(len, tables), initial=0), np.int32, len(tables) + 1)
     batch = Batch(all_tokens, all_positions, all_starts, blocks, block_starts, all_rows)
+    if any(adapters := [request.adapter for request in chunks]):
+        batch = batch._replace(adapters=_int32(adapters))
     row_positions = all_positions[all_rows] if tokens else all_positions
     return StepInputs(chunks, leading, batch, sources, row_starts, owners, row_positions, sampled_in, prefill_tokens)
 

@@ -78,12 +78,17 @@ class Adapter:
         kind = _AdaptedQuantized if isinstance(tensors, QuantizedTensors) else _Adapted
         return kind(self, tensors, vocab_size, is_tied)
 
-    def unsupported_feature(self, model_tensors: frozenset[str]) -> str | None:
-        """What keeps `apply` and `merge` from doing the whole job."""
+    def unsupported_setting(self, honoured: tuple[str, ...] = ()) -> str | None:
         for name, value in self.settings.items():
             is_plain_start = name == "init_lora_weights" and value in (True, "gaussian")
-            if value and name not in _PLAIN_SETTINGS and not is_plain_start:
-                return f"the adapter setting {name}"
+            if value and name not in (*_PLAIN_SETTINGS, *honoured) and not is_plain_start:
+                return name
+        return None
+
+    def unsupported_feature(self, model_tensors: frozenset[str]) -> str | None:
+        """What keeps `apply` and `merge` from doing the whole job."""
+        if setting := self.unsupported_setting():
+            return f"the adapter setting {setting}"
         known = {name.rpartition(".")[0] for name in model_tensors}
         known |= {_EMBEDDING, _HEAD} if _EMBEDDING in known else set()
         quantized = {name.rpartition(".")[0] for name in model_tensors if not name.endswith((".weight", ".bias"))}

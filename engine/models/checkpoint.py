@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from engine.models.megatron import is_megatron
 from engine.models.reader import ModelReader
 from engine.models.rope_scaling import dynamic_ropes, fix_dynamic_scaling, override_scaling
 from engine.models.task import refuse_pooling_model
+from engine.models.updates import SavedTensor, UpdatedTensors
 from engine.text.lazy_tokenizer import as_transformers
 
 ModelSource = str | os.PathLike[str] | torch.nn.Module
@@ -29,10 +31,18 @@ _SET_BY_TRAINING = re.compile("^_|version|dtype|architectures|use_cache|token_id
 
 class Checkpoint:
     def __init__(
-        self, model: ModelSource, options: EngineConfig | None = None, paths: dict[str, Path] | None = None
+        self,
+        model: ModelSource,
+        options: EngineConfig | None = None,
+        paths: dict[str, Path] | None = None,
+        updates: Mapping[str, SavedTensor] | None = None,
+        *,
+        may_be_adapter: bool = True,
     ) -> None:
-        self._model, self._paths = model, paths or {}
-        self._options = options = options or EngineConfig()
+        """With the `paths` of an earlier one, neither the hub nor the working directory is asked again."""
+        self._may_be_adapter = may_be_adapter
+        self.model, self.paths = model, paths or {}
+        self.options = options = options or EngineConfig()
         self.max_seq_len = options.max_seq_len
         if options.revision and not paths:
             _require_hub_id(model)
@@ -53,7 +63,8 @@ class Checkpoint:
         self.text_config = plain or self.config.get_text_config(decoder=True)
         with reading(f"the configuration of {self.name}"):
             self.vocab_size: int = self.text_config.vocab_size
-        self.tensors = self.reader.tensors
+        self.unadapted_tensors = UpdatedTensors(self.reader.tensors, updates) if updates else self.reader.tensors
+        self.tensors = self.unadapted_tensors
         if self.adapter is not None:
             is_tied = getattr(self.model_config, "tie_word_embeddings", False)
             self.tensors = self.adapter.apply(self.tensors, self.vocab_size, is_tied)
@@ -61,7 +72,7 @@ class Checkpoint:
     @cached_property
     def config(self) -> Any:
         """Of transformers, with the adapter's vocabulary and the RoPE scaling that the options ask for."""
-        config, scaling = copy.deepcopy(self.reader.config), self._options.rope_scaling
+        config, scaling = copy.deepcopy(self.reader.config), self.options.rope_scaling
         text = config.get_text_config(decoder=True)
         if self.adapter is not None and self.adapter.changes_tables:
             text.vocab_size = self.adapter.vocab_size(text.vocab_size)
@@ -74,10 +85,6 @@ class Checkpoint:
         fix_dynamic_scaling(text, self.max_seq_len)
         return config
 
-    def reopen(self) -> "Checkpoint":
-        """What the same paths hold now. Neither the hub nor the working directory is asked again."""
-        return Checkpoint(self._model, self._options, self._paths)
-
     def settings(self) -> dict[str, Any]:
         """Those that two versions of one model share."""
         settings = {"model_type": self.config.model_type} | self.config.get_text_config(decoder=True).to_dict()
@@ -87,7 +94,7 @@ class Checkpoint:
         """The one in the options, else the adapter's, else the model's, else None."""
         tokenizer = self._given_tokenizer
         if tokenizer is None and self.adapter is not None:
-            tokenizer = read_tokenizer(self.adapter.folder, self._options.trust_remote_code, self.config)
+            tokenizer = read_tokenizer(self.adapter.folder, self.options.trust_remote_code, self.config)
         return self.reader.load_tokenizer() if tokenizer is None else tokenizer
 
     def eos_ids(self, tokenizer: Any) -> tuple[int, ...]:
@@ -102,28 +109,28 @@ class Checkpoint:
         self, source: str | os.PathLike[str], weights: tuple[str, ...] = (), revision: str | None = None
     ) -> Path:
         """Symbolic links are followed once for each opening, so that all its files come from one place."""
-        name, trusted = os.fspath(source), self._options.trust_remote_code
+        name, trusted = os.fspath(source), self.options.trust_remote_code
         local = split_choice(name)[0] if MODEL_WEIGHTS[0] in weights else name
-        path = self._paths.get(name) or Path(local).expanduser().absolute()
+        path = self.paths.get(name) or Path(local).expanduser().absolute()
         if not (name and path.is_dir()) and not is_megatron(path) and not is_gguf(path):
-            path = find_folder(self._paths.get(name, name), weights, revision=revision, with_code=trusted)
-        self._paths[name] = path
+            path = find_folder(self.paths.get(name, name), weights, revision=revision, with_code=trusted)
+        self.paths[name] = path
         return path.resolve()
 
     def _open(self, name: str, revision: str | None = None) -> ModelReader:
         """The one place that tells the formats apart."""
         folder = self._locate(name, MODEL_WEIGHTS + ADAPTER_WEIGHTS, revision or self._trained_revision(name))
-        if file := _gguf_file(name, self._paths[name]):
+        if file := _gguf_file(name, self.paths[name]):
             from engine.models.gguf.reader import GgufReader  # slow to import
 
             return GgufReader(file)
-        if is_megatron(self._paths[name]):
+        if is_megatron(self.paths[name]):
             from engine.models.megatron.checkpoint import MegatronCheckpoint  # slow to import
 
             return MegatronCheckpoint(folder, self._given_tokenizer)
         if not (folder / ADAPTER_CONFIG).is_file():
             refuse_pooling_model(name, folder)
-            return FolderReader(name, folder, self._options.trust_remote_code)
+            return FolderReader(name, folder, self.options.trust_remote_code)
         base = self._adopt_adapter(name, folder)
         try:
             return self._open(base)
@@ -145,9 +152,11 @@ class Checkpoint:
                 f"{name} holds both a model and an adapter, which may or may not be merged into it already; "
                 "move the adapter to a folder of its own"
             )
+        if not self._may_be_adapter:
+            raise ModelLoadError(f"{name} is an adapter, and not a whole model; load_adapter takes it")
         if self.adapter is not None:
             raise ModelLoadError(f"{name} is itself an adapter, and only one adapter can be merged")
-        self.adapter = Adapter(folder, self._options.dtype)
+        self.adapter = Adapter(folder, self.options.dtype)
         base = self.adapter.settings.get("base_model_name_or_path")
         if not base or not isinstance(base, str):
             raise ModelLoadError(f"the adapter {name} names no base model; load that, and give this as adapter")
@@ -155,7 +164,7 @@ class Checkpoint:
 
     @cached_property
     def _given_tokenizer(self) -> Any:
-        given, trusted = as_transformers(self._options.tokenizer), self._options.trust_remote_code
+        given, trusted = as_transformers(self.options.tokenizer), self.options.trust_remote_code
         if given is None:
             return None
 

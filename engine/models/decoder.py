@@ -1,6 +1,6 @@
 """Our decoder in Python. The torch and cuda backends each supply its operations, and hold its matrices their way."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import NamedTuple, Protocol
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from engine.models.architecture import Experts, QkNorm
+from engine.models.joined_adapters import JoinedFactors, join_adapters
+from engine.models.lora import Lora
 from engine.models.matrices import Matrices, Matrix
 from engine.models.weights import DecoderWeights
 
@@ -18,6 +20,7 @@ class Operations(Protocol):
 
     tokens: Tensor
     logit_rows: Tensor
+    adapters: Tensor  # for each token an id or 0; empty if none has one
 
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor: ...
 
@@ -73,10 +76,15 @@ class Decoder:
 
     def __init__(self, weights: DecoderWeights, matrices: Matrices) -> None:
         self._shard, self._shape = weights.shard, weights.shard.narrow(weights.architecture)
+        self._whole_shape, self._matrices = weights.architecture, matrices
+        self.adapters: dict[tuple[int, str], JoinedFactors] = {}
         self._embedding = matrices.table(weights.embedding())
         self._head = self._embedding if weights.architecture.tied_head else matrices.table(weights.head())
         self._final_norm = weights.final_norm().to(matrices.device)
         self._layers = [self._load_layer(weights, index, matrices) for index in range(len(self._shape.layers))]
+
+    def use_adapters(self, adapters: Mapping[int, Lora]) -> None:
+        self.adapters = join_adapters(adapters, self._whole_shape, self._shard, self._matrices)
 
     def forward(self, operations: Operations) -> Tensor:
         """The final hidden state of the rows that need logits."""
@@ -85,10 +93,12 @@ class Decoder:
             embedded *= self._shape.embedding_scale
         pieces = self._shard.pieces(len(embedded))
         residual, start_sum = _Residual(operations, embedded, pieces), partial(self._shard.start_sum, len(pieces) > 1)
-        for index, (vectors, matrices, _) in enumerate(self._layers):
+        for index, (vectors, *_) in enumerate(self._layers):
             inputs = residual.normed(vectors.get("attention_norm"))
-            mixed = self._attend(operations, index, _joined([operations.multiply(x, matrices["qkv"]) for x in inputs]))
-            updates = [start_sum(operations.multiply(mixed[rows], matrices["output"])) for rows in pieces]
+            multiply = partial(self._multiply, operations, index)
+            qkv = [multiply("qkv", *piece) for piece in zip(inputs, pieces, strict=True)]
+            mixed = self._attend(operations, index, _joined(qkv))
+            updates = [start_sum(multiply("output", mixed[rows], rows)) for rows in pieces]
             residual.add(updates, vectors.get("attention_post_norm"))
 
             inputs = residual.normed(vectors.get("mlp_norm"))
@@ -100,6 +110,12 @@ class Decoder:
         logits, cap = self._shard.logits(hidden, self._head, out), self._shape.logit_soft_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
+    def _multiply(self, operations: Operations, index: int, role: str, x: Tensor, rows: slice) -> Tensor:
+        product = operations.multiply(x, self._layers[index].matrices[role])
+        if (factors := self.adapters.get((index, role))) and len(operations.adapters):
+            factors.add_to(product, x, operations.adapters[rows])
+        return product
+
     def _attend(self, operations: Operations, index: int, qkv: Tensor) -> Tensor:
         mean_squares = None
         if self._shape.layers[index].attention.qk_norm is QkNorm.PROJECTION:  # which spans the heads of every shard
@@ -110,8 +126,8 @@ class Decoder:
         mlp, (_, matrices, experts) = self._shape.layers[index].mlp, self._layers[index]
 
         def dense() -> Tensor:
-            gated = operations.activate(operations.multiply(x, matrices["gate_up"]))
-            return operations.multiply(gated, matrices["down"])
+            gated = operations.activate(self._multiply(operations, index, "gate_up", x, rows))
+            return self._multiply(operations, index, "down", gated, rows)
 
         if not isinstance(mlp, Experts):
             return dense()

@@ -119,3 +119,12 @@ def read_checked(
     if tensor.dtype not in dtypes:
         raise ModelLoadError(f"{name} is stored as {tensor.dtype}, which is not supported")
     return tensor
+
+
+def require_finite(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> None:
+    """Also once it is rounded to `dtype`."""
+    if tensor.is_floating_point() and tensor.numel():
+        extremes = torch.stack((tensor if tensor.element_size() > 1 else tensor.float()).aminmax())
+        if not extremes.to(dtype if dtype in FLOATS else extremes.dtype).isfinite().all():
+            found = extremes[extremes.abs().argmax()].item()
+            raise ModelLoadError(f"{name} has the value {found:g}, which the model cannot compute with")

@@ -21,6 +21,7 @@ _OPTIONAL: dict[str, Any] = {
     "head_dim": int,
     "layer_types": list | None,
     "no_rope_layers": list,
+    "quantization_config": dict | None,
     "rope_parameters": dict | None,
     "rope_scaling": dict | None,
     "rope_theta": int | float,

@@ -11,6 +11,8 @@ from typing import Any
 from engine.backends.select import choose_device
 from engine.config import EngineConfig
 from engine.execution.loading import load_preparer
+from engine.models.checkpoint import Checkpoint
+from engine.models.versions import WeightVersion
 from engine.replicas.local_transport import LocalTransport
 from engine.replicas.messages import Failed, Start
 from engine.replicas.ray_replicas import RayTransport
@@ -52,10 +54,13 @@ class Fleet:
         self._supervisors: list[Supervisor] = []
         try:
             folders = {name: _absolute(getattr(config, name)) for name in ("tokenizer", "adapter", "draft_model")}
-            start = Start(_absolute(model), dataclasses.replace(transport.config, **folders), scheduler_type)
+            start = Start(
+                _absolute(model), dataclasses.replace(transport.config, lora_adapters=None, **folders), scheduler_type
+            )
             for index in range(self.size):
                 self._supervisors.append(Supervisor(transport, index, start, self._put))
-            preparer = load_preparer(model, config)  # while they start
+            checkpoint = Checkpoint(model, config)  # while they start
+            preparer, self.version = load_preparer(checkpoint, config), WeightVersion.of(checkpoint)
             self.started = self._wait_until_up()
         except BaseException:
             self.close()

@@ -1,7 +1,8 @@
 """What the front and a replica say to each other. The front sends lists of commands; a replica, one message a step."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from engine.config import EngineConfig
 from engine.errors import EngineError
@@ -9,6 +10,10 @@ from engine.params import SamplingParams
 from engine.request import Request
 from engine.result import EngineStats, FinishReason
 from engine.scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from engine.models.lora import Lora
+    from engine.models.versions import WeightVersion
 
 NO_TOKEN = -1  # the step only read more of the prompt
 
@@ -34,7 +39,7 @@ class Add(NamedTuple):
     params: dict[str, Any]
     metadata: dict[str, Any]
     resumed: bool
-    cache_salt: bytes
+    adapter: int
 
     @classmethod
     def of(cls, key: int, request: Request, *, resumed: bool) -> Self:
@@ -52,7 +57,7 @@ class Add(NamedTuple):
             params={**params, "seed": request.seed},
             metadata=dict(request.metadata),
             resumed=resumed,
-            cache_salt=request.cache_salt,
+            adapter=request.adapter,
         )
 
 
@@ -76,7 +81,15 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...] = ()
 
 
-Command = Add | Remove | WriteRow | KeepStepping | Call
+class CatchUp(NamedTuple):
+    """Brings a new replica to where the others are. It is answered like a call, and if it fails the replica ends."""
+
+    version: "WeightVersion"
+    adapters: "Mapping[int, Lora]"
+    sleep_level: int
+
+
+Command = Add | Remove | WriteRow | KeepStepping | Call | CatchUp
 
 
 class Ready(NamedTuple):

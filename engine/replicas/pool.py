@@ -8,10 +8,12 @@ from collections.abc import Iterable
 from engine.concurrency.engine_thread import EngineThread
 from engine.errors import EngineError, EngineUnavailableError, StepError
 from engine.execution.context import InferenceContext
-from engine.execution.executor import AWAKE, Deliver, Executor, Outcome
+from engine.execution.executor import Deliver, Executor, Outcome, with_adapter
+from engine.models.lora import Lora
+from engine.models.versions import WeightVersion
 from engine.replicas.backlog import Backlog
 from engine.replicas.fleet import Fleet
-from engine.replicas.messages import Call, Failed, Received, Report
+from engine.replicas.messages import Call, CatchUp, Failed, Received, Report
 from engine.replicas.proxy import ReplicaProxy
 from engine.replicas.supervisor import Up
 from engine.request import Request
@@ -34,6 +36,8 @@ class ReplicaPool(Executor):
         self.description = fleet.description
         self.context = InferenceContext(fleet.size * fleet.max_batch_size, fleet.preparer.max_seq_len, self.stats)
         self.replicas: dict[int, ReplicaProxy] = {}  # those that are up, by index
+        self.version = fleet.version
+        self._catching_up: dict[int, tuple[ReplicaProxy, CatchUp]] = {}
         self._fleet = fleet
         self._backlog = Backlog(fleet.max_batch_size)
         self._outcomes: dict[Request, Outcome] = {}  # one for each request, until delivered
@@ -43,7 +47,7 @@ class ReplicaPool(Executor):
         self._failed_starts = [0] * fleet.size
         self._earlier_counts: Counter[str] = Counter()
         for index, up in fleet.started.items():
-            self._add_replica(index, up)
+            self._add_replica(index, ReplicaProxy(up, self.context))
 
     def attach(self, thread: EngineThread, deliver: Deliver) -> None:
         self._thread, self._deliver = thread, deliver
@@ -68,6 +72,7 @@ class ReplicaPool(Executor):
     def step(self) -> list[Outcome]:
         """One step of each replica that has a request."""
         self._read_events(wait=not self.replicas)  # or a caller's step loop would spin through an outage
+        self._admit_replicas()
         self.keep_stepping(self._keeps_stepping)
         self.apply_context()
         self._call(Call("step"), [replica for replica in self.replicas.values() if replica.load])
@@ -83,8 +88,31 @@ class ReplicaPool(Executor):
             try:
                 self._call(Call("set_sleep_level", (level,)), self.replicas.values())
                 self.sleep_level = level
-            finally:  # for one that came up meanwhile, or woke while another could not
+            finally:  # for one that woke while another could not
                 self._call(Call("set_sleep_level", (self.sleep_level,)), self.replicas.values())
+
+    def change_adapter(self, adapter: int, lora: Lora | None) -> None:
+        if lora is not None:
+            self._require_replica()
+        try:
+            self._call(Call("change_adapter", (adapter, lora)), self.replicas.values())
+        except Exception:
+            if lora is not None:  # some may have taken it
+                self._call(Call("change_adapter", (adapter, None)), self.replicas.values())
+            raise
+        self.adapters = with_adapter(self.adapters, adapter, lora)
+
+    def use_weights(self, version: WeightVersion) -> None:
+        """No replica drops its weights until each has loaded the new ones."""
+        self._require_replica()
+        try:
+            self._call(Call("stage_weights", (version,)), self.replicas.values())
+            self._require_replica()  # or they may be what ended the last one
+        except Exception:
+            self._call(Call("commit_weights", (False,)), self.replicas.values())
+            raise
+        self.version = version
+        self._call(Call("commit_weights", (True,)), self.replicas.values())
 
     def forget_prefixes(self) -> None:
         self._call(Call("forget_prefixes"), self.replicas.values())
@@ -99,6 +127,10 @@ class ReplicaPool(Executor):
         self._fleet.close()
         self.replicas = {}
 
+    def _require_replica(self) -> None:
+        if self.outage is not None:
+            raise EngineUnavailableError(self.outage)
+
     def _post_collect(self) -> None:
         if not self._collect_is_posted:
             self._collect_is_posted = True
@@ -107,6 +139,7 @@ class ReplicaPool(Executor):
     def _collect(self) -> None:
         self._collect_is_posted = False
         self._read_events()
+        self._admit_replicas()
         if min(self._failed_starts) >= MAX_FAILED_STARTS:
             raise EngineUnavailableError(self.outage)  # which ends the engine
         self._deliver(self._take_outcomes())
@@ -134,25 +167,45 @@ class ReplicaPool(Executor):
     def _read_events(self, *, wait: bool = False) -> None:
         for index, event in self._fleet.take_events(wait=wait):
             match event:
+                case Report() if index in self._catching_up:
+                    self._catching_up[index][0].apply_report(event, {})
                 case Report():
                     self.replicas[index].apply_report(event, self._outcomes)
                 case Received(keys):
                     self.replicas[index].in_transit.difference_update(keys)
                 case Up():
-                    self._add_replica(index, event)
+                    self._catch_up(index, ReplicaProxy(event, self.context))
                 case Failed(error):
                     self._handle_death(index, error)
 
-    def _add_replica(self, index: int, up: Up) -> None:
+    def _catch_up(self, index: int, replica: ReplicaProxy) -> None:
+        assert self.version is not None
+        replica.call(state := CatchUp(self.version, self.adapters, self.sleep_level))
+        replica.flush(keep_stepping=False)
+        self._catching_up[index] = replica, state
+
+    def _admit_replicas(self) -> None:
+        """Never in the middle of a change, which a replica would miss. One that missed any catches up again."""
+        for index, (replica, state) in list(self._catching_up.items()):
+            if replica.unanswered_calls:
+                continue
+            if (
+                state.version is self.version
+                and state.adapters is self.adapters
+                and state.sleep_level == self.sleep_level
+            ):
+                self._add_replica(index, self._catching_up.pop(index)[0])
+            else:
+                self._catch_up(index, replica)
+
+    def _add_replica(self, index: int, replica: ReplicaProxy) -> None:
         level = logging.WARNING if self._deaths else logging.INFO  # whoever saw the death should see the recovery
-        logger.log(level, "Replica %d is up (%s)", index, up.name)
-        replica = ReplicaProxy(up, self.context)
+        logger.log(level, "Replica %d is up (%s)", index, replica.name)
         self.replicas = dict(sorted({**self.replicas, index: replica}.items()))
         self._failed_starts[index], self.outage = 0, None
-        if self.sleep_level != AWAKE:
-            replica.call(Call("set_sleep_level", (self.sleep_level,)))
 
     def _handle_death(self, index: int, error: Exception) -> None:
+        self._catching_up.pop(index, None)
         if (replica := self.replicas.pop(index, None)) is None:
             logger.error("Replica %d could not start: %s", index, error)
             self._failed_starts[index] += 1

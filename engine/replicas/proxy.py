@@ -6,7 +6,7 @@ from collections import OrderedDict
 
 from engine.execution.context import InferenceContext
 from engine.execution.executor import Outcome
-from engine.replicas.messages import NO_TOKEN, Add, Call, Command, KeepStepping, Remove, Report, WriteRow
+from engine.replicas.messages import NO_TOKEN, Add, Call, CatchUp, Command, KeepStepping, Remove, Report, WriteRow
 from engine.replicas.supervisor import Up
 from engine.request import Request
 
@@ -75,7 +75,7 @@ class ReplicaProxy:
         active = ((key, request) for request, key in self.keys.items() if request.row >= 0)
         self._commands += [WriteRow(key, self._context.read(request)) for key, request in active]
 
-    def call(self, call: Call) -> None:
+    def call(self, call: Call | CatchUp) -> None:
         self.unanswered_calls += 1
         self.call_error = None
         self._commands.append(call)

@@ -41,7 +41,8 @@ class ReplicaRequest(Request):
     def __init__(self, add: Add) -> None:
         vars(params := SamplingParams()).update(add.params)  # the front has checked them
         super().__init__(add.key, add.prompt, params, time.monotonic())
-        self.add, self.cache_salt = add, add.cache_salt
+        self.add = add
+        self.use_adapter(add.adapter)
         self.problem: EngineError | None = None
         self._reported_details = add.detail_counts
         self._reported_before = False
@@ -158,6 +159,9 @@ class Replica:
                         self._executor.context.load(request)
                 case messages.KeepStepping(wanted):
                     self._keeps_stepping = wanted
+                case messages.CatchUp():
+                    self._executor.catch_up(*command)
+                    self._report([], answers_call=True)
                 case Call():
                     self._call(command)
         self._report([])

@@ -8,6 +8,7 @@ from functools import partial
 
 from engine.concurrency.engine_thread import EngineThread, Reply
 from engine.concurrency.sync_async import Wakeups
+from engine.config import EngineConfig
 from engine.errors import (
     EngineError,
     EngineSuspendedError,
@@ -16,10 +17,12 @@ from engine.errors import (
     StepError,
     describe,
 )
-from engine.execution.executor import AWAKE, CACHE_LEVEL, Executor, Outcome
+from engine.execution.executor import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL, Executor, Outcome
 from engine.execution.prepare import preparation_cost
+from engine.models.versions import Update
 from engine.request import Request
 from engine.result import FinishReason, InferenceRequest
+from engine.runtime.adapters import Adapters
 from engine.runtime.channel import Channel, timeout_error
 from engine.runtime.intake import Intake
 
@@ -40,9 +43,10 @@ class Core:
     It never refers to the engine, so that can be collected.
     """
 
-    def __init__(self, executor: Executor, max_queued_requests: int) -> None:
+    def __init__(self, executor: Executor, config: EngineConfig) -> None:
         self.executor = executor
-        self.intake = Intake(max_queued_requests, executor.context.__len__)
+        self.adapters = Adapters(executor, config.max_adapter_bytes)
+        self.intake = Intake(config.max_queued_requests, executor.context.__len__)
         self.thread = EngineThread(self._shut_down)
         self.drivers = 0  # callers of `run_engine`, for whom every request is stepped
         self.is_suspended = False
@@ -52,6 +56,9 @@ class Core:
         self._automatic: set[Channel] = set()
         self._held: dict[Channel, None] = {}  # until the engine wakes
         self._sleep_wanted = AWAKE  # the level asked for; requests accepted before that still finish
+        self._updates: list[tuple[Update, Reply[int]]] = []  # they wait for the requests that have begun
+        self._after_update: dict[Channel, None] = {}
+        self._unloading: list[tuple[int, list[Channel], Reply[None]]] = []  # each with the requests that it waits for
         self._after_sleep: list[Reply[None]] = []
         self._after_preparation: list[Reply[None]] = []
         self._last_step_end = 0.0
@@ -69,6 +76,11 @@ class Core:
     def accept(self, channels: list[Channel]) -> None:
         channels = [channel for channel in channels if channel in self.intake]
         for channel in channels:
+            try:
+                self.adapters.assign(channel.request)
+            except InvalidRequestError as error:
+                self._finish(channel, "error", error.with_traceback(None))
+                continue
             deadline = channel.request.deadline
             if deadline is not None:
                 channel.timer = self.thread.loop.call_at(deadline, self.thread.guard, self._expire, channel)
@@ -130,8 +142,12 @@ class Core:
 
     def wake_up(self) -> None:
         """If this raises, the engine sleeps on, and a later call can try again."""
+        executor = self.executor
         try:
-            self.executor.set_sleep_level(AWAKE)
+            version = executor.version if executor.sleep_level == WEIGHTS_LEVEL else None
+            if version is not None and (current := version.reread()) != version:
+                executor.use_weights(current)
+            executor.set_sleep_level(AWAKE)
         finally:
             self._sleep_wanted = AWAKE if self.is_suspended else self.executor.sleep_level
         self.is_suspended = False
@@ -141,7 +157,28 @@ class Core:
         self._prepare(held)
         self._after_change()
 
+    def update_weights(self, update: Update, reply: Reply[int]) -> None:
+        if self.is_suspended and (self._scheduled or self._preparing):  # they would go on with other weights
+            reply.fail(EngineSuspendedError("the engine is suspended with requests; call resume, or abort them"))
+            return
+        self._updates.append((update, reply))
+        self._after_change()
+
+    def unload_adapter(self, name: str, reply: Reply[None]) -> None:
+        try:
+            adapter = self.adapters.find(name, "name")
+            if channels := [channel for channel in self.intake.all() if channel.request.adapter == adapter]:
+                self.check_not_suspended()
+        except EngineError as error:
+            reply.fail(error)
+            return
+        self.adapters.forget_name(name)
+        self._unloading.append((adapter, channels, reply))
+        self._after_change()
+
     def suspend(self) -> None:
+        if self._updates or self._unloading:
+            raise EngineUnavailableError("the engine cannot be suspended while its weights or adapters change")
         if self._sleep_wanted:
             raise EngineUnavailableError("the engine is asleep, so it cannot be suspended; call wake_up first")
         self.is_suspended = True
@@ -161,7 +198,34 @@ class Core:
         self.executor.forget_prefixes()
         self.executor.context.reset_counters()
 
+    def _apply_changes(self) -> None:
+        """Those that no request holds up any more."""
+        for unloading in self._unloading[:]:
+            adapter, channels, reply = unloading
+            while channels and channels[-1] not in self.intake:
+                channels.pop()
+            if not channels:
+                self._unloading.remove(unloading)
+                reply.settle(partial(self.executor.change_adapter, adapter, None))
+        if self._updates and not self._scheduled and not self._preparing:
+            updates, self._updates = self._updates, []
+            for update, answer in updates:
+                answer.settle(partial(self._update_now, update))
+            self._last_progress = time.monotonic()
+            waiting, self._after_update = list(self._after_update), {}
+            self._prepare(waiting)
+
+    def _update_now(self, update: Update) -> int:
+        assert self.executor.version is not None
+        self.executor.use_weights(self.executor.version.updated(update))
+        return self.executor.weights_version
+
     def _prepare(self, channels: list[Channel]) -> None:
+        if self._updates:
+            self._after_update.update(dict.fromkeys(channels))
+            return
+        for channel in channels:
+            channel.request.weights_version = self.executor.weights_version
         self._preparing.update(channels)
         self._prepare_prompts([channel for channel in channels if self._load_grammar(channel)])
 
@@ -246,6 +310,7 @@ class Core:
         self._preparing.discard(channel)
         self._automatic.discard(channel)
         self._held.pop(channel, None)
+        self._after_update.pop(channel, None)
         if channel.timer is not None:
             channel.timer.cancel()
         self._announce(channel, reason, exception)
@@ -262,12 +327,15 @@ class Core:
     def _after_change(self) -> None:
         """Ends every change of state: wakes whoever it concerns, and sees to what comes next."""
         self.intake.room_changed.notify(self._wakeups)
-        has_work = bool(self._automatic or (self._scheduled and (self.drivers or self._sleep_wanted)))
+        if self._updates or self._unloading:
+            self._apply_changes()
+        is_driven = self.drivers or self._sleep_wanted or self._updates or self._unloading
+        has_work = bool(self._automatic or (self._scheduled and is_driven))
         keeps_stepping = has_work and not self.is_suspended
         # Readers would take the GIL just when the GPU needs its next launch, so they get the time of the wait for it.
         if not (keeps_stepping and self.executor.call_after_launch(self.wake_readers)):
             self.wake_readers()
-        if self._after_preparation and all(channel.automatic for channel in self._preparing):
+        if self._after_preparation and all(channel.automatic for channel in (*self._preparing, *self._after_update)):
             _reply_to(self._after_preparation)
         if self._sleep_wanted and not self._scheduled and not self._preparing:
             self.executor.set_sleep_level(self._sleep_wanted)
@@ -287,3 +355,5 @@ class Core:
             self.executor.remove(request, tainted=False)
         self.executor.preparer.close()
         self.executor.close(crashed=failure is not None)
+        if self.executor.version is not None:
+            self.executor.version.updates.clear()  # which deletes their files

@@ -1,5 +1,7 @@
 import pytest
 
+from engine.backends.cpu import _native
+from engine.backends.cpu.instruction_set import SETTING
 from tests.engine.support import ENGINES, OPTIONS, save_long
 from tests.engine.threaded_replicas import ThreadTransport
 
@@ -21,6 +23,13 @@ def threaded_replicas(monkeypatch):
     monkeypatch.setattr("engine.replicas.fleet._choose_transport", transport.choose)
     monkeypatch.setitem(OPTIONS, "data_parallel_size", 2)
     return transport
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def instruction_set(request, monkeypatch):
+    """Each path that this processor runs, and AVX-512's logic on emulated vectors."""
+    monkeypatch.setenv(SETTING, request.param)
+    return request.param
 
 
 @pytest.fixture(params=["alone", "replicas"])

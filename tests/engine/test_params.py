@@ -47,6 +47,7 @@ BAD = {
     "return_logits": [2],
     "return_scores": ["yes"],
     "return_prompt_logits": [None],
+    "lora_name": ["", 7, "x" * 257],
     "prompt_cache_key": [5, ""],
     "priority": [0.5, 2**31],
     "timeout": [-1, NAN, INF],

@@ -1,14 +1,16 @@
 """Runs each step in one call to the C++ decoder, without the GIL."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from engine import host
 from engine.backends.cpu import _native  # type: ignore[attr-defined]
 from engine.backends.cpu.instruction_set import choose_instruction_set
-from engine.backends.cpu.packing import description, formats, pack
+from engine.backends.cpu.packing import description, formats, pack, pack_lora
 from engine.backends.protocol import Batch
 from engine.models.architecture import Architecture, CacheLayout
+from engine.models.lora import Lora
 from engine.models.weights import DecoderWeights
 from engine.sampling.rows import Sampled, SamplingRows
 
@@ -29,6 +31,9 @@ class CpuBackend:
         self._draft_model: DecoderWeights | None = None
         self._machine: Any = None
         self._weights: Any = None
+        self._staged: Any = None
+        self._adapters: dict[int, Any] = {}
+        self._adapter_format = _native.Format.float32 if self._precision == "float32" else _native.Format.float16
         self._decoder: Any = None
         self._draft_weights: Any = None
         self._draft_decoder: Any = None
@@ -47,7 +52,23 @@ class CpuBackend:
         self._draft_weights = draft and pack(machine, self._draft_shape(draft), DRAFT_PRECISION, draft).weights
         self._machine, self._weights, self.weight_bytes = machine, weights, weights.bytes()
 
+    def stage_weights(self, source: DecoderWeights, /) -> None:
+        self._staged = pack(self._machine, self._shape, self._precision, source).weights
+
+    def commit_weights(self, adopt: bool, /) -> None:
+        if adopt:
+            self._weights = self._staged
+            self._draft_weights = self._draft_model and self._draft_weights  # a copy is built again when it is needed
+        self._staged = None
+
+    def use_adapters(self, adapters: Mapping[int, Lora], /) -> None:
+        self._adapters = {
+            key: self._adapters.get(key) or pack_lora(self._machine, self._shape, self._adapter_format, lora)
+            for key, lora in adapters.items()
+        }
+
     def release_weights(self) -> None:
+        self._adapters = {}
         self._machine = self._weights = self._draft_weights = None
 
     def free_memory(self) -> int:
@@ -65,7 +86,7 @@ class CpuBackend:
 
     def step(self, batch: Batch, rows: SamplingRows) -> Sampled:
         out = Sampled.empty(rows, self._shape.vocab_size)
-        self._decoder.step(self._weights, batch, rows, out)
+        self._decoder.step(self._weights, batch, rows, out, self._adapters_of(batch))
         return out
 
     def use_draft_model(self, source: DecoderWeights) -> None:
@@ -84,8 +105,13 @@ class CpuBackend:
 
     def draft_step(self, batch: Batch, rows: SamplingRows) -> Sampled:
         out = Sampled.empty(rows, self._shape.vocab_size)
-        self._draft_decoder.step(self._draft_weights, batch, rows, out)
+        self._draft_decoder.step(
+            self._draft_weights, batch, rows, out, [] if self._draft_model else self._adapters_of(batch)
+        )
         return out
+
+    def _adapters_of(self, batch: Batch) -> list[Any]:
+        return [self._adapters[key] if key else None for key in batch.adapters.tolist()]
 
     def _lay_out_cache(self, *models: tuple[Architecture, CacheLayout]) -> None:
         self._layouts = [layout for _, layout in models]

@@ -10,6 +10,8 @@ from engine.backends.cpu import _native  # type: ignore[attr-defined]
 from engine.backends.cpu.levels import as_stored
 from engine.models.architecture import Architecture
 from engine.models.linear import GroupedLinear, Linear
+from engine.models.lora import Lora
+from engine.models.shard import Shard
 from engine.models.weights import DecoderWeights
 
 _ROLES = ("head", "qkv", "output", "gate_up", "down")
@@ -62,6 +64,17 @@ def pack(machine: Any, shape: Architecture, precision: str, source: DecoderWeigh
             weights.add_mlp(*(matrix(*parts) for parts in mlp))
             del mlp
     return Packed(weights, sum(kept) / max(1, len(kept)))
+
+
+def pack_lora(machine: Any, shape: Architecture, number_format: Any, lora: Lora) -> Any:
+    sources = [
+        _native.LoraSource(
+            index, _native.Role[role], native_linear(Linear(down)), [*map(native_linear, map(Linear, ups))]
+        )
+        for index, layer in enumerate(lora.layers(shape, Shard()))
+        for role, (down, ups) in layer.items()
+    ]
+    return _native.Lora(machine, description(shape), number_format, sources)
 
 
 def native_linear(stored: Linear) -> Any:

@@ -1,6 +1,6 @@
 """Queues each step's work on the GPU, and waits only when its tokens are collected."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -25,6 +25,7 @@ from engine.backends.protocol import (
 )
 from engine.backends.torch.backend import DecoderBackend
 from engine.models.architecture import Architecture, CacheLayout
+from engine.models.lora import Lora
 from engine.models.weights import DecoderWeights
 from engine.sampling.rows import Sampled, SamplingRows
 
@@ -65,6 +66,16 @@ class CudaBackend(DecoderBackend):
                 self._setup = KernelSetup(self._shape, self.device.where, self._dtype, self._limits.seq_len)
             self._buckets = self._buckets or Buckets(self._limits, self._setup.attention.tile_tokens)
             super().load_weights(weights)
+
+    def use_adapters(self, adapters: Mapping[int, Lora]) -> None:
+        """The graphs hold the adapters' addresses too."""
+        assert self._buckets is not None
+        self.device.return_memory()  # a step that nobody collected may still be running
+        self._graphs.clear()
+        super().use_adapters(adapters)
+        if self._cache:
+            with self.device.in_use():
+                self._graphs.capture(self._buckets.all, self._prepare_capture)
 
     def release_weights(self) -> None:
         if self._draft is not None:

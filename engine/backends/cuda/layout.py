@@ -23,6 +23,7 @@ class Layout(NamedTuple, Generic[A]):
     decode_tiles: A
     prefill_tiles: A
     logit_rows: A
+    adapters: A  # of each token; empty if none has one
     blocks: A  # last, as only its size varies within a bucket: so no array ever moves under a CUDA graph
 
 
@@ -50,6 +51,7 @@ def lay_out(batch: Batch, sources: np.ndarray, tile_tokens: int) -> Layout[np.nd
         decode_tiles=decode_tiles,
         prefill_tiles=prefill_tiles,
         logit_rows=batch.logit_rows,
+        adapters=batch.token_adapters(),
         blocks=batch.blocks,
     )
 

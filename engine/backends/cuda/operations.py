@@ -37,7 +37,7 @@ class CudaOperations:
     def __init__(self, setup: KernelSetup, layout: Layout[Tensor], cache: list[Tensor], sampled: Tensor) -> None:
         """`cache` has the keys and then the values of each layer of a block. `sampled` has the last step's tokens."""
         self._setup, self._shape, self._layout, self._cache, self._sampled = setup, setup.shape, layout, cache, sampled
-        self.tokens, self.logit_rows = layout.tokens, layout.logit_rows
+        self.tokens, self.logit_rows, self.adapters = layout.tokens, layout.logit_rows, layout.adapters
         self._plans: dict[int, DecodePlan | None] = {}  # by window
 
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Several ranks as one backend. Its sizes in bytes are those of all ranks together."""
 
 import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from engine.backends.protocol import BLOCK_SIZE, Batch
 from engine.backends.tensor_parallel.group import LOAD_TIMEOUT, Group
 from engine.backends.tensor_parallel.sharding import RankShard, check_size
 from engine.config import EngineConfig
+from engine.models.lora import Lora
 from engine.models.weights import DecoderWeights
 from engine.sampling.rows import Sampled, SamplingRows
 
@@ -45,6 +47,15 @@ class TensorParallelBackend(Group):
 
     def load_weights(self, weights: DecoderWeights) -> None:
         self.call("load_weights", weights, timeout=LOAD_TIMEOUT)
+
+    def stage_weights(self, weights: DecoderWeights) -> None:
+        self.call("stage_weights", weights, timeout=LOAD_TIMEOUT)
+
+    def commit_weights(self, adopt: bool) -> None:
+        self.call("commit_weights", adopt)
+
+    def use_adapters(self, adapters: Mapping[int, Lora]) -> None:
+        self.call("use_adapters", adapters, timeout=LOAD_TIMEOUT)
 
     def release_weights(self) -> None:
         self.call("release_weights")

@@ -62,6 +62,10 @@ class _Rank:
         weights.shard = self._shard
         self.backend.load_weights(weights)
 
+    def stage_weights(self, weights: DecoderWeights) -> None:
+        weights.shard = self._shard
+        self.backend.stage_weights(weights)
+
     def step(self, batch: Batch, rows: SamplingRows) -> Sampled | None:
         sampled = self.backend.step(batch, rows)
         return sampled if self._rank == 0 else None

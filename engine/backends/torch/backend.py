@@ -1,5 +1,7 @@
 """Runs the PyTorch decoder on any device."""
 
+from collections.abc import Mapping
+
 import torch
 
 from engine.backends.protocol import BLOCK_SIZE, Batch
@@ -7,6 +9,7 @@ from engine.backends.torch.device import Device
 from engine.backends.torch.operations import TorchOperations, empty_cache
 from engine.models.architecture import Architecture
 from engine.models.decoder import Decoder
+from engine.models.lora import Lora
 from engine.models.matrices import Matrices
 from engine.models.weights import DecoderWeights
 from engine.sampling.reference import sample
@@ -24,6 +27,7 @@ class DecoderBackend:
         self.device, self._shape, self._dtype = Device(device), shape, getattr(torch, dtype)
         self.matrices = Matrices(self.device.where, self._dtype)
         self.decoder: Decoder | None = None
+        self._staged: Decoder | None = None
         self.description = f"{self.name} ({device}, {dtype})"
         self.weight_bytes = shape.parameters * self._dtype.itemsize
         self.cache_windows = shape.cache_layout.windows
@@ -33,6 +37,22 @@ class DecoderBackend:
         with self.device.in_use():
             self.decoder = Decoder(weights, self.matrices)
         self.kept_share = self.matrices.kept_share
+
+    def stage_weights(self, weights: DecoderWeights) -> None:
+        with self.device.in_use():
+            self._staged = Decoder(weights, self.matrices)
+
+    def commit_weights(self, adopt: bool) -> None:
+        if adopt:
+            assert self.decoder is not None and self._staged is not None
+            self._staged.adapters, self.decoder = self.decoder.adapters, self._staged
+        self._staged = None
+        self.device.return_memory()
+
+    def use_adapters(self, adapters: Mapping[int, Lora]) -> None:
+        assert self.decoder is not None
+        with self.device.in_use():
+            self.decoder.use_adapters(adapters)
 
     def release_weights(self) -> None:
         self.decoder = None

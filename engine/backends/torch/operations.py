@@ -22,6 +22,7 @@ class TorchOperations:
         self._shape, self._cache, self._layout = shape, cache, shape.cache_layout
         indices = partial(torch.tensor, dtype=torch.long, device=cache.device)
         self.tokens, self.logit_rows = indices(batch.tokens), indices(batch.logit_rows)
+        self.adapters = indices(batch.token_adapters())
         self._positions = indices(batch.positions)
         slots, groups = indices(batch.blocks)[:, None] * BLOCK_SIZE + indices(range(BLOCK_SIZE)), self._layout.windows
         # For each group of layers: each sequence's rows in the batch, and the cache slots of the positions they see.

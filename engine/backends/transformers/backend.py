@@ -35,6 +35,7 @@ class TransformersBackend:
         self._config, self._reason = config, reason
         self._threads = config.num_threads or min(torch.get_num_threads(), host.usable_cores())
         self._batching: Batching | None = None
+        self._staged: Batching | None = None
         self.device = Device(device)
 
     def load_weights(self, checkpoint: Checkpoint, /) -> None:
@@ -52,8 +53,23 @@ class TransformersBackend:
         if self._reason:
             self.description += f", because our own decoder lacks {self._reason}"
 
+    def stage_weights(self, checkpoint: Checkpoint, /) -> None:
+        serving = self._batching
+        try:
+            self.load_weights(checkpoint)
+            self._staged = self._batching
+        finally:
+            self._batching = serving
+
+    def commit_weights(self, adopt: bool, /) -> None:
+        self._batching, self._staged = self._staged if adopt else self._batching, None
+        self._return_memory()
+
     def release_weights(self) -> None:
         self._batching = None
+        self._return_memory()
+
+    def _return_memory(self) -> None:
         gc.collect()  # a model's modules can refer to each other
         self.device.return_memory()
 

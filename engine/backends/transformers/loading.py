@@ -48,7 +48,7 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
     settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that they can be named below
     settings["generation_config"] = transformers.GenerationConfig()  # the checkpoint's has been read already
     config, folder = _config(checkpoint, options), _folder_needed(checkpoint)
-    tensors = for_transformers(checkpoint.reader.tensors, config.model_type)
+    tensors = for_transformers(checkpoint.unadapted_tensors, config.model_type)
     # Its threads would read far ahead of the joining of experts, which takes half as much memory again.
     os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     with reading(checkpoint.name):
@@ -85,6 +85,8 @@ def _folder_needed(checkpoint: Checkpoint) -> Path | None:
     is_plain = not reader.has_own_code and getattr(reader.config, "quantization_config", None) is None
     if is_plain and ".safetensors" in reader.weights_file.suffixes:
         return None
+    if checkpoint.unadapted_tensors is not reader.tensors:
+        raise ModelLoadError(f"transformers reads {checkpoint.name} from its folder, so new weights must be a path")
     if stale := reader.tensors.stale:  # given a folder, transformers takes the last copy, whatever the index says
         raise ModelLoadError(f"{stale[min(stale)]} holds a second copy of {min(stale)}; save the model without it")
     return reader.folder

@@ -1,0 +1,117 @@
+"""Which weights an engine serves, in a form from which any of its processes can open the same ones."""
+
+import hashlib
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engine.config import EngineConfig
+from engine.errors import ModelLoadError
+from engine.models.checkpoint import Checkpoint, ModelSource
+from engine.models.files import is_local
+from engine.models.linear import QuantizedTensors, require_finite
+from engine.models.reader import Tensors
+from engine.models.updates import SavedTensor, save_updates
+
+SAMPLED_TENSORS, SAMPLED_NUMBERS = 12, 1024
+
+
+@dataclass(frozen=True)
+class WeightVersion:
+    number: int
+    model: ModelSource
+    options: EngineConfig
+    paths: dict[str, Path]  # as they were given
+    resolved_paths: dict[str, Path]
+    # Digests of the start of a few tensors. They show that files were overwritten, without reading a whole model.
+    fingerprint: dict[str, bytes]
+    updates: dict[str, SavedTensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, number: int = 0) -> "WeightVersion":
+        paths = checkpoint.paths
+        # A file may be a link into the hub's cache, where it has another name.
+        resolved = {name: p.resolve() if p.is_dir() else p.parent.resolve() / p.name for name, p in paths.items()}
+        return cls(number, checkpoint.model, checkpoint.options, paths, resolved, _fingerprint(checkpoint))
+
+    def open(self) -> Checkpoint:
+        """Refuses files that hold other weights by now."""
+        # A replica on another machine has its own copy of a hub id.
+        paths = {name: path for name, path in self.resolved_paths.items() if path.exists() or is_local(name)}
+        checkpoint = self._open(paths)
+        found = _fingerprint(checkpoint)
+        if any(found.get(name) != digest for name, digest in self.fingerprint.items() if name not in self.updates):
+            raise ModelLoadError(
+                f"{checkpoint.name} has changed since the engine read it; give update_weights all of the new weights"
+            )
+        return checkpoint
+
+    def has_weights_of(self, other: "WeightVersion") -> bool:
+        return (self.number, self.fingerprint) == (other.number, other.fingerprint)
+
+    def reread(self) -> "WeightVersion":
+        """What the paths hold now. Once tensors were given, those stay."""
+        if self.updates:
+            return self
+        current = WeightVersion.of(self._open(self.paths), self.number)
+        return current if current.fingerprint == self.fingerprint else replace(current, number=self.number + 1)
+
+    def read_update(self, weights: Any) -> "Update":
+        """Checks a path or named tensors, for `updated`."""
+        dtype = getattr(torch, self.options.dtype, None)
+        if isinstance(weights, str | os.PathLike):
+            return WeightVersion.of(_checked(weights, replace(self.options, revision=None), self.paths, dtype))
+        weights = weights.state_dict() if isinstance(weights, torch.nn.Module) else weights
+        if not isinstance(weights, Iterable):
+            raise ModelLoadError(f"new weights are a path, or pairs of a name and a tensor; got {type(weights)}")
+        base = self._open(self.resolved_paths)
+        if isinstance(base.reader.tensors, QuantizedTensors) or getattr(base.model_config, "quantization_config", None):
+            raise ModelLoadError(f"{base.name} is stored quantized, so new weights for it must be a checkpoint's path")
+        is_tied = bool(getattr(base.model_config, "tie_word_embeddings", False))
+        pairs = weights.items() if isinstance(weights, Mapping) else weights
+        return save_updates(pairs, base.reader.tensors, is_tied, dtype)
+
+    def updated(self, update: "Update") -> "WeightVersion":
+        if isinstance(update, WeightVersion):
+            return replace(update, number=self.number + 1)
+        return replace(self, number=self.number + 1, updates=self.updates | update)
+
+    def _open(self, paths: dict[str, Path]) -> Checkpoint:
+        try:
+            return Checkpoint(self.model, self.options, dict(paths), self.updates)
+        except ModelLoadError as error:
+            name = self.model if isinstance(self.model, str | os.PathLike) else type(self.model).__name__
+            raise ModelLoadError(f"cannot load {name} again: {error}") from error
+
+
+Update = WeightVersion | dict[str, SavedTensor]
+
+
+def _checked(path: Any, options: EngineConfig, known: dict[str, Path], dtype: torch.dtype | None) -> Checkpoint:
+    from_options = {
+        os.fspath(each) for each in (options.adapter, options.tokenizer) if isinstance(each, str | os.PathLike)
+    }
+    paths = {name: known[name] for name in from_options & known.keys()}
+    checkpoint = Checkpoint(path, options, paths, may_be_adapter=False)
+    for name in sorted(checkpoint.tensors.names):
+        require_finite(f"{name} in {checkpoint.name}", checkpoint.tensors.read(name), dtype)
+    return checkpoint
+
+
+def _fingerprint(checkpoint: Checkpoint) -> dict[str, bytes]:
+    def digests(tensors: Tensors, prefix: str) -> dict[str, bytes]:
+        in_layers = (name for name in tensors.names if any(map(str.isdigit, name)))  # not the large tables
+        names = sorted(in_layers, key=lambda name: (zlib.crc32(name.encode()), name))[:SAMPLED_TENSORS]
+        return {prefix + name: _digest(tensors.read(name)) for name in names}
+
+    adapter = checkpoint.adapter
+    return digests(checkpoint.reader.tensors, "") | (digests(adapter.tensors, "adapter:") if adapter else {})
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    return hashlib.blake2b(tensor.flatten()[:SAMPLED_NUMBERS].cpu().float().numpy().tobytes()).digest()
