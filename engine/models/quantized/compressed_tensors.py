@@ -41,13 +41,15 @@ class CompressedTensors(Scheme):
         self._choice(settings.get("sparsity_config") or {}, "format", "dense")
         groups = list((settings.get("config_groups") or {}).values())
         self._layouts: dict[str, list[Layout]] = {storage: [] for storage in _FORMATS.values()}
-        self._is_symmetric = []
         for group in groups:
             self._refuse_others(group, _GROUP_SETTINGS)
             if weights := group.get("weights"):
                 name = self._choice({"format": group.get("format") or settings.get("format", "")}, "format", *_FORMATS)
                 self._layouts[_FORMATS[name]].append(self._layout(weights))
-                self._is_symmetric.append(weights.get("symmetric", True))
+        # A tensor that every group needs must not be taken as optional.
+        stated = [group["weights"] for group in groups if group.get("weights")]
+        self._needs_zeros = not any(weights.get("symmetric", True) for weights in stated)
+        self._needs_groups = all(weights.get("actorder") in ("group", "dynamic", True) for weights in stated)
         narrowed = {
             "activations": any(each.get("input_activations") or each.get("output_activations") for each in groups),
             "KV cache": settings.get("kv_cache_scheme"),
@@ -79,7 +81,7 @@ class CompressedTensors(Scheme):
             levels = _signed(packed, layout.bits)
         if matrix.has("weight_global_scale") or (table and layout.columns == _NVFP4_GROUP):
             scales = scales / matrix.read("weight_global_scale", FLOATS, 1)
-        has_zeros = matrix.has("weight_zero_point") or not any(self._is_symmetric)
+        has_zeros = matrix.has("weight_zero_point") or self._needs_zeros
         return GroupedLinear(
             levels[:, : matrix.inputs],
             bits=layout.bits,
@@ -87,7 +89,7 @@ class CompressedTensors(Scheme):
             scales=matrix.per_output(scales, layout),
             zeros=matrix.per_output(_zeros(matrix, layout, scales.shape), layout) if has_zeros else None,
             table=table,
-            groups=matrix.read_groups("weight_g_idx", layout),
+            groups=matrix.read_groups("weight_g_idx", layout, self._needs_groups),
         )
 
 

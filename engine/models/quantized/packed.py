@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from engine.errors import ModelLoadError
 from engine.models.linear import FLOATS, GroupedLinear
 from engine.models.quantized.scheme import Scheme, StoredMatrix, checked_layout, unpack
 from engine.models.reader import Tensors
@@ -76,8 +75,6 @@ class Gptq(Scheme):
     def _read_matrix(self, matrix: StoredMatrix) -> GroupedLinear | None:
         if not matrix.has("qweight"):
             return None
-        if self._needs_groups and not matrix.has("g_idx"):
-            raise ModelLoadError(f"the checkpoint lacks the tensor {matrix.name}.g_idx, which desc_act needs")
         scales = matrix.read("scales", FLOATS).t().float()
         layout = matrix.find_layout(self._layouts, scales, len(matrix.read("qweight", _WORDS)))
         bits, groups = layout.bits, ceil(matrix.inputs / layout.columns)
@@ -89,7 +86,7 @@ class Gptq(Scheme):
             group_size=layout.columns,
             scales=scales.view(matrix.outputs, groups),
             zeros=zeros[:, : matrix.outputs].T.float(),
-            groups=matrix.read_groups("g_idx", layout),
+            groups=matrix.read_groups("g_idx", layout, self._needs_groups),
         )
 
     def _zeros(self, words: torch.Tensor, bits: int) -> torch.Tensor:

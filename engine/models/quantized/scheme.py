@@ -70,9 +70,9 @@ class StoredMatrix(NamedTuple):
         grid = factors.float().reshape(ceil(self.outputs / layout.rows), -1)
         return grid.repeat_interleave(layout.rows, 0)[: self.outputs]
 
-    def read_groups(self, part: str, layout: Layout) -> torch.Tensor | None:
+    def read_groups(self, part: str, layout: Layout, is_needed: bool) -> torch.Tensor | None:
         """Quantizing in the order of the activations scatters a group's inputs."""
-        if not self.has(part):
+        if not (is_needed or self.has(part)):
             return None
         groups = self.read(part, (torch.int32, torch.int64), self.inputs).long()
         if groups.min() < 0 or groups.max() * layout.columns >= self.inputs:
