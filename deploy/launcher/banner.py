@@ -10,6 +10,11 @@ from deploy.openai.defaults import sampling_defaults
 from deploy.served_models import FailedModel, ServedModel
 from engine import EngineError, InferenceEngine
 
+_POOLING_EXAMPLES = {
+    "embed": ("embeddings", '{"input": "The tide is rising."}'),
+    "rerank": ("rerank", '{"query": "What causes tides?", "documents": ["Bread needs yeast.", "The moon does."]}'),
+}
+
 
 def banner(servers: FrontEnds, flags: argparse.Namespace, seconds: float) -> str:
     models = list(zip(servers.models, models_of(flags), strict=True))
@@ -21,8 +26,10 @@ def banner(servers: FrontEnds, flags: argparse.Namespace, seconds: float) -> str
         head = [f"Ready in {seconds:.1f} s: {len(servers.models.loaded)} of {len(models)} models"]
         head += [line for title, lines in zip(titles, facts, strict=True) for line in (title, *lines)]
         head.append("The server")
-    first = next(own for model, own in models if isinstance(model, ServedModel))
+    served, first = next((model, own) for model, own in models if isinstance(model, ServedModel))
     server_facts, example = _server_facts(servers, flags, first)
+    if served.engine.task != "generate":
+        example = _pooling_example(served.engine.task, flags)
     return "\n".join([*head, *_lines(server_facts), "Try it:", f"  {example}", "Ctrl-C stops the server."])
 
 
@@ -39,7 +46,7 @@ def _model_facts(
     return {
         "engine": f"{flags.engine}, {engine.max_batch_size} prompts at once, {engine.max_seq_len} tokens each",
         "backend": engine.description,
-        "chat": _chat(engine),
+        **({"chat": _chat(engine)} if engine.task == "generate" else {"task": engine.task}),
         "sampling": _sampling(engine, applied=flags.generation_config == "auto"),
         "models": ", ".join(servers.triton_names(model)),
     }
@@ -74,6 +81,13 @@ def _server_facts(
         )
     facts["API key"] = "none" if flags.api_key is None else "required"
     return facts, example
+
+
+def _pooling_example(task: str, flags: argparse.Namespace) -> str:
+    route, body = _POOLING_EXAMPLES[task]
+    key, openai = "" if flags.api_key is None else ' -H "Authorization: Bearer KEY"', flags.listeners[-1]
+    url = f"http://{openai.local_host}:{openai.port}/v1/{route}"
+    return f"curl{key} {url} -H 'Content-Type: application/json' -d '{body}'"
 
 
 def _chat(engine: InferenceEngine) -> str:

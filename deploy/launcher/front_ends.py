@@ -122,9 +122,13 @@ def _has_pytriton() -> bool:
 
 
 def _triton_models(engine: InferenceEngine, flags: argparse.Namespace) -> Sequence["NonBlockingModel"]:
-    from triton_models import LLMDeployable
+    from triton_models import LLMDeployable, PoolingDeployable
 
-    deployable = LLMDeployable(engine, request_timeout=flags.request_timeout, primary_format=flags.primary_format)
+    deployable = (
+        LLMDeployable(engine, flags.request_timeout, flags.primary_format)
+        if engine.task == "generate"
+        else PoolingDeployable(engine, flags.request_timeout)
+    )
     offered = deployable.non_blocking_models(flags.triton_model_name)
     return [dataclasses.replace(each, max_batch_size=engine.max_batch_size) for each in offered]
 

@@ -16,6 +16,9 @@ logger = logging.getLogger(__name__)
 
 def served_model(engine: InferenceEngine, flags: argparse.Namespace) -> ServedModel:
     """Closes the engine and raises `ServerError`, if it cannot be served as the flags ask."""
+    if engine.task != "generate" and flags.primary_format != "nemo":
+        engine.close()
+        raise ServerError(f"--primary_format cannot apply to {flags.hf_model_id_path}, which does not generate")
     health = Health(engine, flags.stall_timeout)
     model = ServedModel(flags.triton_model_name, flags.openai_names, engine, health, Metrics(engine, health))
     if flags.generation_config == "auto":

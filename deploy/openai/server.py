@@ -84,7 +84,7 @@ class OpenAIServer:
         if self._thread is not None:
             raise ServerError("this OpenAI server was started before; make a new one")
         # Worked out on first use, these would hold up the first requests.
-        for model in self._models.loaded:
+        for model in (each for each in self._models.loaded if each.engine.task == "generate"):
             with contextlib.suppress(EngineError):  # completions do not need the template
                 _ = model.engine.tokenizer.vocabulary(), model.engine.chat_template.description
         family = socket.AF_INET6 if ":" in self.address else socket.AF_INET

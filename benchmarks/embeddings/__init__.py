@@ -1,0 +1,1 @@
+"""Embeddings and reranking beside sentence-transformers."""
