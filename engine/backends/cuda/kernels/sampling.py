@@ -310,5 +310,7 @@ class TokenChooser:
         inputs = (logits, self._summaries if edited is None else edited, settings, self._summaries)
         summarize_groups[(count, self._tiles)](*inputs, first_row, *self._constants, num_warps=8)
         _choose_tokens[(count,)](
-            *inputs, self._lists, results, first_row, all_rows, most_tops, *self._constants, num_warps=16, num_stages=1
+            *(*inputs, self._lists, results, first_row, all_rows, most_tops, *self._constants),
+            num_warps=16,
+            enable_fp_fusion=False,  # threads branch on sums, which must round alike in all of them
         )

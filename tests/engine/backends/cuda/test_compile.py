@@ -30,6 +30,8 @@ def assert_fits_and_is_pipelined(variants, card):
         assert use.spilled <= 64, kernel.name
         if kernel.name.startswith(("_attend", "_multiply")):
             assert use.in_flight >= 2, f"{kernel.name} waits for each load"
+        if kernel.name in ("_multiply", "_widen_matrix"):
+            assert ".ftz" not in kernel.asm["ptx"], "the smallest narrow floats pass through subnormal numbers"
         if kernel.name.startswith("_attend"):  # two passes or more of the block table, the keys and the values
             assert len(re.findall(r"local_alloc : \(\) -> !ttg.memdesc<[23]x", kernel.asm["ttgir"])) == 3
 

@@ -16,7 +16,9 @@ from engine.sampling.rows import FAILED, SAMPLE, Sampled
 from tests.engine.backends.cuda.support import DEVICE, INTERPRETED
 
 NAN, INF = float("nan"), float("inf")
-VOCAB = 16461 if INTERPRETED else 151669
+# In a larger vocabulary of flat logits, rounding would often move a cut-off by one token.
+FLAT_VOCAB = 16461
+VOCAB = FLAT_VOCAB if INTERPRETED else 151669
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +74,7 @@ def test_sampling_with_every_mix_of_settings(dtype):
         top_n=generator.choice([0, 1, 6 if INTERPRETED else MAX_TOP_N], count).astype(np.int32),
     )
     spreads = torch.tensor(generator.choice([0.3, 3, 8], (count, 1)))
-    assert_samples_as_the_reference((spreads * torch.randn(count, VOCAB)).to(dtype), rows)
+    assert_samples_as_the_reference((spreads * torch.randn(count, FLAT_VOCAB)).to(dtype), rows)
 
 
 def test_cut_offs_hold_when_the_best_tokens_share_a_group_or_few_are_allowed():
