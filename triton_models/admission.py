@@ -1,10 +1,11 @@
 """Turns a call's rows into prompts, and refuses a call that is past a limit before the engine sees it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from engine import InferenceEngine, InvalidRequestError
 from engine.api.samples import params_per_sample
+from engine.chat import ChatRequest
 from engine.execution.prepare import MAX_CHARACTERS_PER_TOKEN
 from triton_models.deployable import Call
 from triton_models.errors import TritonError
@@ -74,7 +75,10 @@ def _begin(engine: InferenceEngine, row: Row) -> SequenceState:
             tokens = row.prompt
         elif row.is_chat:
             expectation = f"{name} must be a JSON list of messages when apply_chat_template is true"
-            tokens = engine.tokenizer.apply_chat_template(decode_json(decode_text(name, row.prompt), expectation))
+            conversation = decode_json(decode_text(name, row.prompt), expectation)
+            if "message" in row.outputs:
+                return _begin_chat(engine, row, conversation)
+            tokens = engine.tokenizer.apply_chat_template(conversation)
         else:
             text = decode_text(name, row.prompt)
             return SequenceState(
@@ -83,6 +87,16 @@ def _begin(engine: InferenceEngine, row: Row) -> SequenceState:
         return SequenceState(row, tokens, engine.tokenizer.decode(tokens) if row.echoes else "")
     except InvalidRequestError as error:
         raise refusal(error, row.names) from None
+
+
+def _begin_chat(engine: InferenceEngine, row: Row, conversation: object) -> SequenceState:
+    given = conversation if isinstance(conversation, dict) else {"messages": conversation}
+    known = [field.name for field in fields(ChatRequest)]
+    if "messages" not in given or given.keys() - known:
+        raise TritonError(f"{row.names['prompt']} must have messages, and may have only {', '.join(known[1:])}")
+    chat = engine.chat_template.prepare(ChatRequest(**given))
+    echo = engine.tokenizer.decode(chat.tokens) if row.echoes else ""
+    return SequenceState(replace(row, params=chat.constrain(row.params)), chat.tokens, echo, chat=chat)
 
 
 def _sequences(first: SequenceState) -> list[SequenceState]:

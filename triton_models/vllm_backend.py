@@ -10,6 +10,7 @@ import numpy as np
 from pytriton.model_config import Tensor
 
 from engine import InferenceEngine
+from engine.chat.result import ChatResult
 from engine.text.tokenizer import Tokenizer
 from triton_models.deployable import Call, Tensors
 from triton_models.errors import TritonError
@@ -38,6 +39,7 @@ _EXTRA_OUTPUTS = (
     Tensor(name="num_output_tokens", shape=(-1,), dtype=np.uint32),
     Tensor(name="engine_stats", shape=(1,), dtype=bytes),
     Tensor(name="output_ids", shape=(-1, -1), dtype=np.int32),
+    Tensor(name="message", shape=(-1,), dtype=bytes),
 )
 _OUTPUT_OF_SWITCH = {f"return_{output.name}": str(output.name) for output in _EXTRA_OUTPUTS}
 _SWITCHES = ("stream", "exclude_input_in_output", "apply_chat_template", *_OUTPUT_OF_SWITCH)
@@ -70,6 +72,8 @@ def _decode(call: Call, timeout: float | None) -> list[Row]:
     names = {**parameters.names, "prompt": prompt_name, "top_n_logprobs": "logprobs"}
     params = sampling_params(fields, names)
     is_chat = values.get("apply_chat_template", False)
+    if "message" in outputs and (streams or not is_chat):
+        raise TritonError("return_message needs apply_chat_template, and cannot be used with stream")
     return [Row(values[prompt_name], params, names, is_chat, echoes, streams, outputs, top_n, parameters.n)]
 
 
@@ -101,9 +105,16 @@ def _encode(sequences: Sequence[SequenceState], engine: InferenceEngine) -> Tens
         reply["num_output_tokens"] = np.array([len(sequence.new.tokens) for sequence in sequences], dtype=np.uint32)
     if "output_ids" in wanted:
         reply["output_ids"] = token_tensor([sequence.new.tokens for sequence in sequences])
+    if "message" in wanted:
+        reply["message"] = text_tensor([json.dumps(_message(sequence)) for sequence in sequences])
     if "engine_stats" in wanted:
         reply["engine_stats"] = text_tensor([json.dumps(asdict(engine.stats()) | {"max_seq_len": engine.max_seq_len})])
     return reply
+
+
+def _message(sequence: SequenceState) -> dict[str, Any]:
+    assert sequence.chat is not None
+    return ChatResult.of(sequence.result, sequence.chat.new_parser().read(sequence.new)).message
 
 
 def _new_text(sequence: SequenceState, tokenizer: Tokenizer) -> str:

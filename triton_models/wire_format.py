@@ -9,6 +9,7 @@ import numpy as np
 from pytriton.model_config import Tensor
 
 from engine import InferenceEngine, InferenceRequest, InvalidRequestError, SamplingParams, StreamOutput
+from engine.chat import ChatPrompt
 from triton_models.deployable import Call, Tensors
 from triton_models.errors import TritonError
 
@@ -43,6 +44,7 @@ class SequenceState:
     log_prob_sum: float = 0.0
     # What came since the previous reply.
     new: StreamOutput = field(default_factory=lambda: StreamOutput("", [], [], [], None))
+    chat: ChatPrompt | None = None  # reads the reply, where it is wanted as a message
 
     @property
     def result(self) -> InferenceRequest:

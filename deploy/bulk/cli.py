@@ -86,8 +86,8 @@ def build_parser(prog: str) -> ArgumentParser:
 def _argument(option: Field[Any]) -> dict[str, Any]:
     (declared, _, meaning), name, default = get_args(option.type), option.name, option.default
     shared = {"help": meaning, "default": default}
-    if declared is bool:
-        return {**shared, "action": argparse.BooleanOptionalAction if default else "store_true"}
+    if declared in (bool, bool | None):
+        return {**shared, "action": "store_true" if default is False else argparse.BooleanOptionalAction}
     if default == ():
         return {**shared, "action": "extend", "nargs": "+", "default": [], "metavar": name.split("_")[-1].upper()}
     if default not in (None, MISSING):

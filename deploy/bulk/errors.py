@@ -11,6 +11,10 @@ class RowError(Exception):
     """This row cannot be answered. It is written with the message, and the job goes on."""
 
 
+class Rejection(RowError):
+    """The server or the engine found fault with the request itself, as with a 400."""
+
+
 class Cause(Enum):
     TRANSIENT = auto()  # a reset, a timeout, 429 or 5xx
     UNREACHABLE = auto()  # no connection could be made

@@ -1,25 +1,27 @@
-"""One answer, gathered from an OpenAI reply or from the chunks of a streamed one."""
+"""The answer to one request, gathered from an OpenAI reply or from the chunks of a streamed one."""
 
 from typing import Any
 
-from deploy.bulk.errors import RowError, ServerFault
+from deploy.bulk.errors import Rejection, RowError, ServerFault
 from engine.text.top_log_probs import best_by_text
 
 
 class Generation:
     def __init__(self) -> None:
-        self.finish_reason: str | None = None
         self.usage: dict[str, Any] | None = None
-        self._has_choice = False
-        self._texts: dict[str, list[str]] = {"generation": []}
-        self._tool_calls: dict[int, dict[str, Any]] = {}
-        self._logprobs: dict[str, list[Any]] = {}
+        self.reply: Any = None  # the last that was added, which is all of it unless it was streamed
+        self.request_id: str | None = None
+        self._choices: dict[int, _Choice] = {}
 
     @classmethod
     def of(cls, reply: Any) -> "Generation":
         answer = cls()
         answer.add(reply)
         return answer
+
+    @property
+    def finish_reasons(self) -> list[str | None]:
+        return [choice.finish_reason for choice in self._choices.values()]
 
     def add(self, reply: Any) -> None:
         try:
@@ -28,26 +30,36 @@ class Generation:
                 is_the_rows = isinstance(error, dict) and (
                     error.get("type") == "invalid_request_error" or error.get("code") == 400
                 )
-                raise (RowError if is_the_rows else ServerFault)(f"the server reported: {error_message(reply)}")
+                raise (Rejection if is_the_rows else ServerFault)(f"the server reported: {error_message(reply)}")
             if reply.get("usage"):
                 self.usage = {**reply["usage"]}
-            for choice in reply.get("choices") or ():
-                if not choice.get("index"):
-                    self._add_choice(choice)
+            for choice in reply.get("choices") or _as_choices(reply):
+                self._choices.setdefault(int(choice.get("index") or 0), _Choice()).add(choice)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             raise RowError(f"the reply is not in OpenAI's format: {str(reply)[:200]}") from None
+        self.reply = reply
+
+    def samples(self) -> list[dict[str, Any]]:
+        """The fields of each choice, for the output row."""
+        if not self._choices:
+            raise RowError("the reply has no choices")
+        return [self._choices[index].fields() for index in sorted(self._choices)]
+
+
+class _Choice:
+    def __init__(self) -> None:
+        self.finish_reason: str | None = None
+        self._texts: dict[str, list[str]] = {"generation": []}
+        self._tool_calls: dict[int, dict[str, Any]] = {}
+        self._logprobs: dict[str, list[Any]] = {}
 
     def fields(self) -> dict[str, Any]:
-        """For the output row."""
-        if not self._has_choice:
-            raise RowError("the reply has no choices")
         fields: dict[str, Any] = {name: "".join(parts) for name, parts in self._texts.items()}
         if self._tool_calls:
             fields["tool_calls"] = [call for _, call in sorted(self._tool_calls.items())]
         return {**fields, "finish_reason": self.finish_reason, **self._logprobs}
 
-    def _add_choice(self, choice: dict[str, Any]) -> None:
-        self._has_choice = True
+    def add(self, choice: dict[str, Any]) -> None:
         self.finish_reason = choice.get("finish_reason") or self.finish_reason
         message = choice.get("delta") or choice.get("message") or {}
         content = message.get("content") or choice.get("text")
@@ -91,6 +103,15 @@ class Generation:
             tokens, values, tops = (logprobs.get(name) or [] for name in ("tokens", "token_logprobs", "top_logprobs"))
         for name, more in (("logprobs", values), ("tokens", tokens), ("top_logprobs", tops)):
             self._logprobs.setdefault(name, []).extend(more)
+
+
+def _as_choices(reply: dict[str, Any]) -> list[dict[str, Any]]:
+    """Of the other routes that a batch file can name."""
+    if reply.get("object") == "response":
+        parts = [part for item in reply["output"] if item["type"] == "message" for part in item["content"]]
+        reason = "length" if reply.get("status") == "incomplete" else "stop"
+        return [{"message": {"content": parts}, "finish_reason": reason}]
+    return [{"finish_reason": "stop"}] if reply.get("data") and "embedding" in reply["data"][0] else []
 
 
 def error_message(reply: Any) -> str:

@@ -69,7 +69,7 @@ class Job:
     def run(self) -> Summary:
         started = time.monotonic()
         try:
-            with open_source(self._options.input_file) as source:
+            with open_source(self._options.input_file, self._builder.layout) as source:
                 if self._options.dry_run:
                     self._show_first_request(source)
                 else:
@@ -97,14 +97,13 @@ class Job:
         if plan.done < plan.rows:
             new_loop = uvloop.new_event_loop if self._options.uvloop else asyncio.SelectorEventLoop
             with (
-                prepare_target(self._options, plan.rows - plan.done) as connect,
+                prepare_target(self._options, plan.rows - plan.done, plan.needs_model) as connect,
                 asyncio.Runner(loop_factory=new_loop) as runner,
             ):
                 runner.run(self._generate(connect, plan, store))
-        if source.has_changed():
-            raise BulkError(f"{source.name} was written to while the job ran")
+        plan.check_unchanged()
         if store.journal.size or not store.finished:
-            store.publish(plan.rows)
+            store.publish(plan.rows, plan.inputs, plan.is_batch)
 
     async def _generate(self, connect: Connect, plan: Plan, store: Store) -> None:
         async with connect() as target:
@@ -125,9 +124,10 @@ class Job:
         if row is None:
             raise BulkError(f"{source.name} has no rows to run")
         try:
-            body = self._builder.build(row)
+            request = self._builder.build(row)
         except RowError as error:
-            raise BulkError(f"{source.name}, line {row.line}: {error}") from None
+            raise BulkError(f"{source.name}, {row.place}: {error}") from None
+        body = request.body | ({"lora_name": request.adapter} if request.adapter else {})
         try:
             self._show(json.dumps(body, indent=2, ensure_ascii=False, default=str))
         except UnicodeEncodeError:  # a narrow locale

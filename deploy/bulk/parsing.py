@@ -11,11 +11,12 @@ MAX_ROW_CHARACTERS = 64 * 2**20
 MAX_DEPTH = 200  # well below where Python's encoder and deepcopy give up
 _BLOCK = 2**16
 _LONGEST_LITERAL = 16  # an error nearer than this to the end of a block may only be where the block was cut
-_TOO_LONG = f"longer than {MAX_ROW_CHARACTERS:,} characters"
+TOO_LONG = f"longer than {MAX_ROW_CHARACTERS:,} characters"
 _TOO_DEEP = f"nested more than {MAX_DEPTH} deep"
 # What lies between rows: spaces, commas, the byte-order marks of joined files, comments and code fences.
 _FILLER = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#|```)[^\n]*)*+")
 _UNDECODED = re.compile("[\ud800-\udfff]")
+_FIRST_KEY = re.compile(r'[\[\s]*\{\s*"')
 _LINE_BREAK = re.compile(r"\n\s*")
 
 
@@ -27,6 +28,12 @@ def parse_rows(text: TextIO) -> Iterator[Row]:
     is_document = _is_document(_Cursor(text))
     text.seek(0)
     return _document_rows(_Cursor(text)) if is_document else _line_rows(text)
+
+
+def starts_as_json(text: TextIO) -> bool:
+    head = text.read(_BLOCK)
+    text.seek(0)
+    return _FIRST_KEY.match(head, _skip_filler(head, 0)) is not None
 
 
 def _is_message(value: Any) -> bool:
@@ -42,7 +49,7 @@ def _line_rows(text: TextIO) -> Iterator[Row]:
         if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
             while line and not line.endswith("\n"):
                 line = text.readline(_BLOCK)
-            yield _bad_row(number, _TOO_LONG)
+            yield _bad_row(number, TOO_LONG)
             continue
         rows = []  # joining files that lack a last line end puts two rows on a line
         start = _skip_filler(line, 0)
@@ -53,7 +60,7 @@ def _line_rows(text: TextIO) -> Iterator[Row]:
                 start = _skip_filler(line, end)
         except (json.JSONDecodeError, RecursionError) as error:
             column = f" (column {error.pos + 1})" if isinstance(error, json.JSONDecodeError) else ""
-            rows = [_bad_row(number, _encoding_problem(line) or _syntax_problem(error) + column)]
+            rows = [_bad_row(number, encoding_problem(line) or _syntax_problem(error) + column)]
         yield from [row for row in rows if row.problem][:1] or rows
 
 
@@ -142,7 +149,7 @@ class _Cursor:
     def _read_more(self) -> bool:
         unread = len(self._buffer) - self._start
         if unread > MAX_ROW_CHARACTERS:
-            raise DocumentError(f"line {self._line}: the next row is {_TOO_LONG}")
+            raise DocumentError(f"line {self._line}: the next row is {TOO_LONG}")
         # Doubling keeps the cost of a long row linear.
         more = self._text.read(max(_BLOCK, min(unread, MAX_ROW_CHARACTERS - unread)))
         if more:
@@ -151,7 +158,7 @@ class _Cursor:
 
 
 def _row(line: int, value: Any, text: str) -> Row:
-    if problem := _encoding_problem(text):
+    if problem := encoding_problem(text):
         return _bad_row(line, problem)
     if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
         return _bad_row(line, _TOO_DEEP)
@@ -181,8 +188,10 @@ def _skip_filler(text: str, start: int) -> int:
     return match.end() if match else start
 
 
-def _encoding_problem(text: str) -> str | None:
-    return "not UTF-8 text: save the file as UTF-8" if not text.isascii() and _UNDECODED.search(text) else None
+def encoding_problem(text: str) -> str | None:
+    if text.isascii() or not _UNDECODED.search(text):
+        return None
+    return "not UTF-8 text: save the file as UTF-8, or name its encoding, as in --input_encoding cp1252"
 
 
 def _syntax_problem(error: Exception) -> str:

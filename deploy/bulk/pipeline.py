@@ -4,18 +4,16 @@ Each stage is bounded, so a slow one holds back those before it.
 """
 
 import asyncio
-import copy
-import inspect
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from typing import Any
 
 from deploy.bulk.errors import RowError
 from deploy.bulk.journal import Journal
 from deploy.bulk.options import Options
 from deploy.bulk.plan import Work
+from deploy.bulk.postprocess import Postprocessor
 from deploy.bulk.progress import ProgressBar, Summary
 from deploy.bulk.requests import RequestBuilder
 from deploy.bulk.results import Result, answered, failed
@@ -41,15 +39,15 @@ class Pipeline:
         self._answered: asyncio.Queue[tuple[Work, Result]] = asyncio.Queue(options.max_concurrent_requests)
         self._unwritten: asyncio.Queue[tuple[int, str]] = asyncio.Queue(max(options.max_concurrent_requests, 256))
         self._writer = ThreadPoolExecutor(1, "bulk-writer")
-        self._postprocessors = ThreadPoolExecutor(options.postprocess_workers, "bulk-postprocess")
+        self._postprocessor = Postprocessor(options.postprocess, options.timeout) if options.postprocess else None
 
     async def run(self, rows: Iterable[Work], check_stop: Callable[[], None]) -> None:
         try:
             async with asyncio.TaskGroup() as group:
                 services = [group.create_task(self._write()), group.create_task(self._watch(check_stop))]
-                if postprocess := self._options.postprocess:
+                if self._postprocessor:
                     workers = range(self._options.postprocess_workers)
-                    services += [group.create_task(self._postprocess(postprocess)) for _ in workers]
+                    services += [group.create_task(self._postprocess(self._postprocessor)) for _ in workers]
                 await self._feed(rows, group)
                 await self._answered.join()
                 await self._unwritten.join()
@@ -58,7 +56,8 @@ class Pipeline:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
-            self._postprocessors.shutdown(wait=False, cancel_futures=True)
+            if self._postprocessor:
+                self._postprocessor.close()
             self._writer.shutdown()
             if not self._unwritten.empty():
                 with suppress(OSError):  # the error that stopped the job is the one to report
@@ -84,8 +83,9 @@ class Pipeline:
     async def _generate(self, work: Work) -> None:
         started = time.time()
         try:
-            answer = await self._retrier.ask(self._builder.build(work.row), work)
-            result = answered(work.row, answer, started, self._options)
+            request = self._builder.build(work.row)
+            answer = await self._retrier.ask(request, work)
+            result = answered(work.row, request, answer, started, self._options)
             tokens = (answer.usage or {}).get("completion_tokens")
             self._summary.generated_tokens += tokens if isinstance(tokens, int) else 0
         except RowError as error:
@@ -98,28 +98,10 @@ class Pipeline:
             raise self._retrier.fatal_error
         self._slots.release()
 
-    async def _postprocess(self, function: Callable[[Result], Any]) -> None:
-        loop = asyncio.get_running_loop()
+    async def _postprocess(self, postprocessor: Postprocessor) -> None:
         while True:
             work, result = await self._answered.get()
-            try:
-                changed = copy.deepcopy(result)
-                returned = await loop.run_in_executor(self._postprocessors, _call, function, changed)
-                returned = await returned if inspect.isawaitable(returned) else returned
-                if not isinstance(returned, dict | None):
-                    raise TypeError(f"it must return a dict or None, not {type(returned).__name__}")
-                # finish_reason stays, as it is what tells a resume that the row is done.
-                changed = {**(changed if returned is None else returned)}
-                changed.setdefault("finish_reason", result["finish_reason"])
-                if has_failed(changed):
-                    changed.setdefault("error", f"line {work.row.line}: postprocess set finish_reason to error")
-                text, result = work.row.serialize(changed), changed
-            except (Exception, SystemExit, asyncio.CancelledError) as error:  # the user's function can raise anything
-                if (task := asyncio.current_task()) and task.cancelling():
-                    raise
-                result = failed(work.row, RowError(f"postprocess failed: {type(error).__name__}: {error}"), result)
-                text = work.row.serialize(result)
-            await self._record(work, result, text)
+            await self._record(work, *await postprocessor.apply(work.row, result))
             self._answered.task_done()
 
     async def _record(self, work: Work, result: Result, text: str) -> None:
@@ -149,10 +131,3 @@ class Pipeline:
                 await asyncio.sleep(_TICK_SECONDS)
                 check_stop()
                 bar.update()
-
-
-def _call(function: Callable[[Result], Any], result: Result) -> Any:
-    try:
-        return function(result)
-    except StopIteration as error:  # a future cannot hold this one, and its waiter would never wake
-        raise RuntimeError(repr(error)) from error

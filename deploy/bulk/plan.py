@@ -3,17 +3,18 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
-from deploy.bulk.errors import BulkError, RowError
+from deploy.bulk.errors import BulkError
 from deploy.bulk.options import Options
 from deploy.bulk.requests import RequestBuilder
 from deploy.bulk.rows import DECODER, Row, has_failed
 from deploy.bulk.source import Source
 from deploy.bulk.store import Store
+from deploy.bulk.survey import Survey
 
-_WARNINGS = 5
 _log = logging.getLogger(__name__)
 
 
@@ -44,44 +45,42 @@ class Plan:
         self._store = store
         self._selection = select_rows(source, options)
         self.rows = self.done = 0
+        survey = Survey(source.name, builder, options)
         digest = hashlib.sha256()
-        problems, unusable = [], 0
-        for work in self._work(self._selection.stop):
-            check_stop()
-            digest.update(work.row.digest().encode())
-            self.rows += 1
-            self.done += work.is_done
-            try:
-                builder.build(work.row)
-            except RowError as error:
-                unusable += 1
-                if unusable <= _WARNINGS:
-                    problems.append(f"{source.name}, line {work.row.line}: {error}")
+        with closing(survey):
+            for work in self._work(self._selection.stop):
+                check_stop()
+                digest.update(work.row.digest().encode())
+                self.rows += 1
+                self.done += work.is_done
+                survey.add(work.row)
         self.job: dict[str, Any] = {"rows": self.rows, "input_sha256": digest.hexdigest(), "settings": builder.settings}
+        self.is_batch, self.needs_model = survey.is_batch, survey.needs_model
         self._check_stored_jobs()
-        if problems and unusable == self.rows:
-            raise BulkError(f"no row can be used: {problems[0]}")
-        for problem in problems:
-            _log.warning("warning: %s; this row will fail", problem)
-        if unusable > _WARNINGS:
-            _log.warning("warning: %d of %d rows will fail in all", unusable, self.rows)
-        if not self.rows:
-            _log.warning("warning: %s has no rows to run", source.name)
+        survey.report()
 
     def work(self) -> Iterator[Work]:
         """Ends early if the input is written to: an answer to another row would block every resume."""
         return takewhile(lambda _: not self._source.has_changed(), self._work(self._selection.start + self.rows))
+
+    def inputs(self) -> Iterator[Row]:
+        yield from islice(self._source.rows(), self._selection.start, self._selection.start + self.rows)
+        self.check_unchanged()
+
+    def check_unchanged(self) -> None:
+        if self._source.has_changed():
+            raise BulkError(f"{self._source.name} was written to while the job ran")
 
     def _work(self, stop: int | None) -> Iterator[Work]:
         rows = islice(self._source.rows(), self._selection.start, stop)
         for position, (row, text) in enumerate(zip(rows, self._store.results(), strict=False)):
             result = None if text is None else DECODER.decode(text)
             if result is None and self._store.finished:
-                raise self._changed(f"{self._store.path} has no row for line {row.line}")
+                raise self._changed(f"{self._store.path} has no row for {row.place}")
             failed = result is not None and has_failed(result)
             # A failed row may have been repaired: it has no answer that could be paired with the wrong prompt.
             if result is not None and not failed and not row.is_source_of(result):
-                raise self._changed(f"line {row.line} is not the row that was answered")
+                raise self._changed(f"{row.place} is not the row that was answered")
             yield Work(position, row, result is not None and not failed, failed)
 
     def _check_stored_jobs(self) -> None:
@@ -96,7 +95,7 @@ class Plan:
                 raise self._changed("a row that has no answer yet is different")
         if journal.jobs:
             before, now = journal.jobs[-1].get("settings", {}), self.job["settings"]
-            if changed := [name for name in before if name in now and before[name] != now[name]]:
+            if changed := [name for name in before | now if before and before.get(name) != now.get(name)]:
                 _log.warning("warning: the rows that are kept were made with another %s", ", ".join(changed))
 
     def _changed(self, how: str) -> BulkError:

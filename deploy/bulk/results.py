@@ -7,16 +7,25 @@ from typing import Any
 from deploy.bulk.errors import RowError
 from deploy.bulk.generation import Generation
 from deploy.bulk.options import Options
+from deploy.bulk.requests import Request
 from deploy.bulk.rows import Row, has_failed
 
 Result = dict[str, Any]
 
 
-def answered(row: Row, answer: Generation, started: float, options: Options) -> Result:
-    fields = answer.fields()
-    text = fields.pop("generation")
-    for phrase in options.stop_phrase:  # some servers leave it in
-        text = text.partition(phrase)[0]
+def answered(row: Row, request: Request, answer: Generation, started: float, options: Options) -> Result:
+    samples = answer.samples()
+    if isinstance(wanted := request.body.get("n"), int) and len(samples) < wanted:
+        raise RowError(f"n asks for {wanted} samples, and the server gave {len(samples)}")
+    for sample in samples:
+        text = sample.pop("generation")
+        for phrase in request.stop_phrases:  # some servers leave it in
+            text = text.partition(phrase)[0]
+        sample[options.generation_key] = text
+    fields = {**samples[0], **({"samples": samples} if len(samples) > 1 else {})}
+    text = fields.pop(options.generation_key)
+    if request.is_batch:
+        fields["response"] = {"status_code": 200, "request_id": answer.request_id, "body": answer.reply}
     if options.add_generation_stats:
         ended = time.time()
         usage = answer.usage or {}
@@ -33,17 +42,18 @@ def answered(row: Row, answer: Generation, started: float, options: Options) -> 
     result = {**row.fields, **fields, options.generation_key: text}
     if has_failed(row.fields):  # an earlier job's output is this one's input
         result.pop("error", None)
-    if options.response_format is not None and "tool_calls" not in fields:
+    for sample in samples:
         try:
-            _check_format(text, options.response_format)
+            if request.response_format is not None and "tool_calls" not in sample:
+                _check_format(sample[options.generation_key], request.response_format)
         except Exception as error:  # the validators of the user's model can raise anything
-            problem = f"the answer (finish_reason {answer.finish_reason}) does not fit response_format: {error}"
+            problem = f"the answer (finish_reason {sample['finish_reason']}) does not fit response_format: {error}"
             return failed(row, RowError(" ".join(problem.split())), result)
     return result
 
 
 def failed(row: Row, error: RowError, result: Result) -> Result:
-    return {**row.fields, **result, "finish_reason": "error", "error": f"line {row.line}: {error}"}
+    return {**row.fields, **result, "finish_reason": "error", "error": f"{row.place}: {error}"}
 
 
 def _check_format(text: str, response_format: Any) -> None:

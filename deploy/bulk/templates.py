@@ -9,6 +9,7 @@ import yaml
 
 from deploy.bulk.errors import RowError
 from deploy.bulk.options import FilePath
+from deploy.bulk.rows import find_field
 
 _BRACES = "write {{ and }} for a literal brace"
 
@@ -24,10 +25,14 @@ class Template:
         self._keys = [re.split(r"[.\[]", field)[0] for field in fields]
         if any(not key or key.isdecimal() or key[0] in "\"' \n" for key in self._keys):
             raise ValueError(f"{name} has braces without a field's name in them; {_BRACES}")
+        self.columns = tuple(key for key in self._keys if key != "examples")
+        self.reads_inside_columns = fields != self._keys
 
     def fill(self, fields: dict[str, Any]) -> str:
         values = {"examples": "", **fields}  # NeMo-Skills' templates have this place for few-shot examples
         for key in self._keys:
+            if key not in values and (spelled := find_field(fields, key)) in fields:
+                values[key] = fields[spelled]
             if values.get(key) is None:
                 raise RowError(
                     f"{self._name} needs the field {key!r}, which is {'null' if key in values else 'missing'}"

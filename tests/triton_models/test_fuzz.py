@@ -101,6 +101,7 @@ def test_valid_tensors_are_served(engine, model, rows, data):
     st.sets(st.sampled_from([name for name in vllm_backend._SWITCHES if name != "apply_chat_template"])),
 )
 def test_valid_chats_and_sampling_parameters_are_served(engine, sent, chat, switches):
+    switches -= {"return_message"} if "stream" in switches else set()
     tensors = vllm_tensors(json.dumps(chat), sent, apply_chat_template=True, **dict.fromkeys(switches, True))
     assert check(engine, "llm_generate", vllm_backend.FORMAT, tensors)
 
@@ -109,6 +110,14 @@ def test_valid_chats_and_sampling_parameters_are_served(engine, sent, chat, swit
 @given(CHATS | JSON)
 def test_chats(engine, chat):
     tensors = vllm_tensors(json.dumps(chat), {"max_tokens": 1}, apply_chat_template=True)
+    check(engine, "llm_generate", vllm_backend.FORMAT, tensors)
+
+
+@settings(max_examples=60)
+@given(st.dictionaries(st.sampled_from(["messages", "tools", "tool_choice", "reasoning_effort", "other"]), JSON))
+def test_chats_with_options(engine, options):
+    chat = json.dumps({"messages": [{"role": "user", "content": "a"}], **options})
+    tensors = vllm_tensors(chat, {"max_tokens": 1}, apply_chat_template=True, return_message=True)
     check(engine, "llm_generate", vllm_backend.FORMAT, tensors)
 
 

@@ -8,10 +8,10 @@ from functools import partial
 from deploy.bulk.errors import BulkError
 from deploy.bulk.generation import Generation
 from deploy.bulk.options import Options
-from deploy.bulk.requests import Body
+from deploy.bulk.requests import Request
 
-# Makes one attempt, given the body, the request's id and whether this is a retry. Cancelling it frees the request.
-Target = Callable[[Body, str, bool], Awaitable[Generation]]
+# Makes one attempt, given the request, its id and whether this is a retry. Cancelling it frees the request.
+Target = Callable[[Request, str, bool], Awaitable[Generation]]
 Connect = Callable[[], AbstractAsyncContextManager[Target]]
 
 
@@ -24,14 +24,14 @@ def find_api_key(options: Options, *more_variables: str) -> str | None:
 
 
 @contextmanager
-def prepare_target(options: Options, rows: int) -> Iterator[Connect]:
+def prepare_target(options: Options, rows: int, needs_model: bool) -> Iterator[Connect]:
     """Does the slow, blocking part outside the job's loop, where Ctrl-C can reach it."""
     with ExitStack() as stack:
         try:
             if options.base_url:
                 from deploy.bulk.targets import openai
 
-                connect = partial(openai.connect, options, min(rows, options.max_concurrent_requests))
+                connect = partial(openai.connect, options, min(rows, options.max_concurrent_requests), needs_model)
             elif options.triton_url:
                 from deploy.bulk.targets import triton
 

@@ -5,20 +5,31 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import Any
 
 from pydantic import ValidationError
 
-from deploy.bulk.errors import BulkError, RowError, ServerFault
+from deploy.bulk.errors import BulkError, Rejection, ServerFault
 from deploy.bulk.generation import Generation
 from deploy.bulk.options import Options
-from deploy.bulk.requests import Body
+from deploy.bulk.requests import CHAT, TEXT, Request
 from deploy.bulk.targets import Target
 from deploy.openai.bodies import ChatBody, CompletionBody
 from deploy.openai.chat import chat_job
 from deploy.openai.completions import completion_job
 from deploy.openai.errors import ApiError, from_validation
+from deploy.openai.responses.body import ResponsesBody
+from deploy.openai.responses.job import response_job
+from deploy.openai.responses.store import ResponseStore
 from deploy.openai.run import Run
 from engine import InferenceEngine
+
+# A row cannot refer to another's response, so each has a store of its own.
+_ROUTES: dict[str, tuple[Any, Any]] = {
+    CHAT: (ChatBody, chat_job),
+    TEXT: (CompletionBody, completion_job),
+    "responses": (ResponsesBody, lambda body, engine, model: response_job(body, engine, model, ResponseStore())),
+}
 
 
 class _EngineTarget:
@@ -27,24 +38,27 @@ class _EngineTarget:
         self._timeout = timeout
         self._room = asyncio.Semaphore(engine.config.max_queued_requests)
 
-    async def __call__(self, body: Body, request_id: str, is_retry: bool) -> Generation:
+    async def __call__(self, request: Request, request_id: str, is_retry: bool) -> Generation:
         try:
             async with self._room:
-                return Generation.of(await self._run(body).whole())
+                return Generation.of(await self._run(request).whole())
         except ApiError as error:
             if self._engine.failure is not None:
                 raise BulkError(str(self._engine.failure)) from None
-            raise (RowError if error.status == 400 else ServerFault)(str(error)) from None
+            raise (Rejection if error.status == 400 else ServerFault)(str(error)) from None
 
-    def _run(self, body: Body) -> Run:
-        deadline = time.monotonic() + self._timeout
-        try:
-            if "messages" in body:
-                chat = ChatBody.model_validate(body)
-                return Run(self._engine, chat, partial(chat_job, chat, self._engine, ""), deadline)
+    def _run(self, request: Request) -> Run:
+        deadline, body = time.monotonic() + self._timeout, request.body
+        if request.adapter or request.route not in _ROUTES:
+            raise Rejection(f"{'lora_name' if request.adapter else f'/v1/{request.route}'} needs --base_url")
+        if request.route == TEXT and not request.is_batch:
             body = {"max_tokens": self._engine.max_seq_len, **body}  # in place of the API's 16
-            text = CompletionBody.model_validate(body)
-            return Run(self._engine, text, partial(completion_job, text, self._engine, ""), deadline)
+        kind, make_job = _ROUTES[request.route]
+        try:
+            checked = kind.model_validate(body)
+            return Run(
+                self._engine, checked, partial(make_job, checked, self._engine, checked.model or "llm"), deadline
+            )
         except ValidationError as error:
             raise from_validation([{**each, "loc": ("body", *each["loc"])} for each in error.errors()], body) from None
 

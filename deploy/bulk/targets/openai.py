@@ -2,26 +2,36 @@
 
 import asyncio
 import json
+import logging
 import os
 import resource
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import openai
 from yarl import URL
 
-from deploy.bulk.errors import BulkError, Cause, ServerFault
+from deploy.bulk.errors import BulkError, Cause, Rejection, ServerFault
+from deploy.bulk.formats.openai_batch import ROUTES
 from deploy.bulk.generation import Generation
 from deploy.bulk.options import Options
-from deploy.bulk.requests import Body
+from deploy.bulk.requests import Body, Request
 from deploy.bulk.targets import Target, find_api_key, transports
 from deploy.bulk.targets.reply import failure
 from deploy.bulk.urls import parse_base_url
 
 _SPARE_FILES = 64
 _COOLDOWN_SECONDS = {Cause.TRANSIENT: 1.0, Cause.REFUSED: 10.0, Cause.UNREACHABLE: 10.0}
+_OFF = {
+    "top_k": (-1, 0),
+    "min_p": (0,),
+    "repetition_penalty": (1,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+}
+_log = logging.getLogger(__name__)
 _encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
@@ -29,16 +39,37 @@ _encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
 class _Server:
     post: transports.Post
     headers: dict[str, str]
-    chat_url: URL
-    text_url: URL
+    urls: dict[str, URL]  # by route
     in_flight: int = 0
     sent: int = 0
     # A server that fails at once has the fewest in flight, and would draw every request without a cooldown.
     cooldown_end: float = 0.0
     last_fault: Cause | None = None
+    takes_off_value: dict[str, bool] = field(default_factory=dict)  # by field, once that is known
 
-    async def ask(self, body: Body, request_id: str) -> Generation:
-        url = self.chat_url if "messages" in body else self.text_url
+    async def ask(self, route: str, body: Body, request_id: str) -> Generation:
+        """An "off" value overrides a model's default where the field is known, and is left out where it is not."""
+        off = [name for name, values in _OFF.items() if name in body and body[name] in values]
+        doubtful = {name for name in off if name not in self.takes_off_value}
+        left_out = {name for name in off if self.takes_off_value.get(name) is False}
+        while True:
+            sent = {name: value for name, value in body.items() if name not in left_out} if left_out else body
+            try:
+                answer = await self._send(self.urls[route], sent, request_id)
+                break
+            except Rejection as rejection:
+                if not (suspects := doubtful - left_out):
+                    raise
+                left_out |= {name for name in suspects if name in str(rejection)} or suspects
+        for name in doubtful - self.takes_off_value.keys():
+            self.takes_off_value[name] = name not in left_out
+            if name in left_out:
+                _log.warning(
+                    "warning: %s refuses %s, which is off and is now left out", self.urls[route].origin(), name
+                )
+        return answer
+
+    async def _send(self, url: URL, body: Body, request_id: str) -> Generation:
         try:
             reply = await self.post(url, _encode(body).encode(), {**self.headers, "X-Request-Id": request_id})
         except transports.CONNECT_ERRORS as error:
@@ -53,16 +84,17 @@ class _Server:
 
 
 class _Balancer:
-    def __init__(self, servers: list[_Server], model: str) -> None:
+    def __init__(self, servers: list[_Server], model: str | None) -> None:
         self._servers = servers
         self._model = model
 
-    async def __call__(self, body: Body, request_id: str, is_retry: bool) -> Generation:
+    async def __call__(self, request: Request, request_id: str, is_retry: bool) -> Generation:
         server = self._choose(is_retry)
         server.in_flight += 1
         server.sent += 1
         try:
-            answer = await server.ask({"model": self._model, **body}, request_id)
+            body = {"model": self._model, **request.body, **({"model": request.adapter} if request.adapter else {})}
+            answer = await server.ask(request.route, body, request_id)
         except ServerFault as fault:
             server.cool_down(fault.cause)
             if any(other.last_fault is not fault.cause for other in self._servers):
@@ -83,7 +115,7 @@ class _Balancer:
 
 
 @asynccontextmanager
-async def connect(options: Options, in_flight: int) -> AsyncIterator[Target]:
+async def connect(options: Options, in_flight: int, needs_model: bool) -> AsyncIterator[Target]:
     urls = [parse_base_url(text) for text in options.base_url]
     _raise_file_limit(in_flight, len(urls))
     key = find_api_key(options, "OPENAI_API_KEY")
@@ -101,9 +133,8 @@ async def connect(options: Options, in_flight: int) -> AsyncIterator[Target]:
         servers = []
         for url in urls:
             post = await stack.enter_async_context(open_transport(url))
-            chat_url, text_url = ((url / path).with_query(url.query) for path in ("chat/completions", "completions"))
-            servers.append(_Server(post, headers, chat_url, text_url))
-        yield _Balancer(servers, options.model or await _only_model(client, urls))
+            servers.append(_Server(post, headers, {route: (url / route).with_query(url.query) for route in ROUTES}))
+        yield _Balancer(servers, options.model or (await _only_model(client, urls) if needs_model else None))
 
 
 async def _only_model(client: openai.AsyncOpenAI, urls: list[URL]) -> str:

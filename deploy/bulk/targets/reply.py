@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 
-from deploy.bulk.errors import BulkError, Cause, RowError, ServerFault
+from deploy.bulk.errors import BulkError, Cause, Rejection, RowError, ServerFault
 from deploy.bulk.generation import Generation, error_message
 
 MAX_REPLY_BYTES = 512 * 2**20
@@ -42,7 +42,7 @@ class Reply:
             self._add(self._unread)
             return self._answer
         self.feed(b"\n\n")
-        if not self._saw_end and self._answer.finish_reason is None:
+        if not self._saw_end and not all(self._answer.finish_reasons or [None]):
             raise ServerFault(f"the stream from {self._url} ended before the answer did")
         return self._answer
 
@@ -76,7 +76,7 @@ def failure(url: str, status: int, headers: Mapping[str, str], content: bytes) -
         return ServerFault(message, retry_after=_retry_after(headers))
     if status in (402, 403, 404, 405, 407) or status < 400:
         return ServerFault(message, Cause.REFUSED)
-    return RowError(message)
+    return Rejection(message)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

@@ -1,12 +1,15 @@
 """A real HTTP server whose replies a test scripts, and a job in a folder."""
 
 import asyncio
+import csv
 import json
 import socket
 import threading
 import time
 from dataclasses import dataclass
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from aiohttp import web
 
 from deploy import bulk
@@ -89,7 +92,17 @@ def numbered(count):
     return [{"id": index, "prompt": f"p{index}"} for index in range(count)]
 
 
+def batch_row(custom_id, text, **body):
+    body = {"model": "m", "messages": [{"role": "user", "content": text}], **body}
+    return {"custom_id": custom_id, "method": "POST", "url": "/v1/chat/completions", "body": body}
+
+
 def read_rows(path):
+    if path.suffix == ".parquet":
+        return pq.read_table(path).to_pylist()
+    if path.suffix in (".csv", ".tsv"):
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file, delimiter="," if path.suffix == ".csv" else "\t"))
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
@@ -98,8 +111,26 @@ class Job:
         self.input, self.output, self.side = folder / "in.jsonl", folder / "out.jsonl", folder / "out.jsonl-async"
         self.options = {"input_file": self.input, "output_file": self.output, "progress": False, **options}
 
+    def name_files(self, input_name="in.jsonl", output_name="out.jsonl"):
+        self.input, self.output = self.input.with_name(input_name), self.output.with_name(output_name)
+        self.side = self.side.with_name(f"{output_name}-async")
+        self.options |= {"input_file": self.input, "output_file": self.output}
+
     def write(self, rows):
-        self.input.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        match self.input.suffix:
+            case ".parquet":
+                pq.write_table(pa.Table.from_pylist(rows), self.input, row_group_size=200)
+            case ".csv" | ".tsv" as suffix:
+                with self.input.open("w", encoding="utf-8", newline="") as file:
+                    writer = csv.writer(file, delimiter="," if suffix == ".csv" else "\t")
+                    writer.writerows([rows[0], *(row.values() for row in rows)])
+            case ".txt":
+                self.input.write_text("".join(row["prompt"] + "\n" for row in rows))
+            case ".json":  # as pandas does
+                columns = {name: {index: row[name] for index, row in enumerate(rows)} for name in rows[0]}
+                self.input.write_text(json.dumps(columns))
+            case _:
+                self.input.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def run(self, rows=None, **options):
         if rows is not None:

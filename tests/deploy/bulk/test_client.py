@@ -67,7 +67,7 @@ def test_a_stream_can_be_cut_anywhere(cuts):
     reader = Reply("url", 200, {"content-type": "text/event-stream"})
     for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
         reader.feed(STREAM[start:end])
-    assert reader.finish().fields() == WHOLE
+    assert reader.finish().samples()[0] == WHOLE
 
 
 PIECES = [b"data:", b"\n", b"\r\n", b"[DONE]", b": ", b"\xff", b"[", b"1", json.dumps(delta("stop")).encode()]
@@ -79,7 +79,7 @@ def test_any_bytes_are_an_answer_or_that_rows_error(pieces, status, content_type
     with contextlib.suppress(RowError):
         for piece in pieces:
             reader.feed(piece)
-        assert (reader.finish().fields()["finish_reason"], status) == ("stop", 200)
+        assert (reader.finish().samples()[0]["finish_reason"], status) == ("stop", 200)
 
 
 KEYS = st.sampled_from(["content", "text", "delta", "message", "tool_calls", "function", "index", "logprobs", "tokens"])
@@ -93,7 +93,7 @@ PARTS = st.recursive(
 @given(PARTS, PARTS)
 def test_any_reply_is_an_answer_or_that_rows_error(choice, usage):
     with contextlib.suppress(RowError):
-        assert isinstance(Generation.of({"choices": [choice], "usage": usage}).fields()["generation"], str)
+        assert isinstance(Generation.of({"choices": [choice], "usage": usage}).samples()[0]["generation"], str)
 
 
 @transports

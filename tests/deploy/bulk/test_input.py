@@ -50,7 +50,7 @@ def read(tmp_path, data):
 
 def build(fields, **options):
     builder = RequestBuilder(Options(input_file="in", output_file="out", dry_run=True, **options))
-    return builder.build(Row(1, fields, json.dumps(fields)))
+    return builder.build(Row(1, fields, json.dumps(fields))).body
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
@@ -151,7 +151,7 @@ def test_bad_lines_fail_alone_and_can_be_repaired(job, server, caplog):
         (b'{"prompt": "a", }', "line 1: not valid JSON: a comma after the last item"),
         (b'[{"prompt": "a"},\n', "line 2: the file ends too early"),
         (gzip.compress(LINES.encode())[:-9], "cannot read"),
-        (b"id,prompt\n1,a\n", "no row can be used: .* line 1"),
+        (b"id,prompt\n1,a\n", "no row can be used: .* line 1.*--input_format"),
     ],
 )
 def test_an_unreadable_file_is_refused_before_any_request(job, server, data, message):

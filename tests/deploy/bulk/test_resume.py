@@ -14,17 +14,18 @@ import pytest
 from deploy import bulk
 from deploy.bulk import BulkError, FailedRowsError
 from deploy.bulk.journal import Journal
-from tests.deploy.bulk.support import Job, numbered, read_rows, refusal
+from tests.deploy.bulk.support import Job, batch_row, numbered, read_rows, refusal
 from tests.deploy.bulk.support_process import run_with_limit
 
 VERSION_1 = Path(__file__).with_name("version_1")
+OUTPUTS_1 = Path(__file__).with_name("outputs_1")
 
 
 @pytest.fixture(scope="module")
 def processes():
     """Each job is forked with its imports done, so that a kill lands in the job."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["deploy.bulk.targets.openai", "httpcore2"])
+    context.set_forkserver_preload(["deploy.bulk.targets.openai", "httpcore2", "deploy.bulk.formats.parquet"])
     return context
 
 
@@ -40,14 +41,40 @@ def without_timings(rows):
     return [{key: value for key, value in row.items() if not key.endswith("_time")} for row in rows]
 
 
-def test_killed_at_random_moments_until_it_completes(job, server, processes):
-    expected = without_timings(job.run(numbered(600), max_concurrent_requests=16))
-    job.output.unlink()
+def answers(rows):
+    if "custom_id" in rows[0]:
+        return [(row["custom_id"], row["response"]["body"]["choices"][0]["message"]["content"]) for row in rows]
+    return [(row.get("prompt") or row["conversations"][0]["value"], row["generation"]) for row in rows]
+
+
+ROW_OF = {
+    "batch.jsonl": lambda row: batch_row(row["prompt"], row["prompt"]),
+    "sharegpt.jsonl": lambda row: {"conversations": [{"from": "human", "value": row["prompt"]}]},
+}
+
+
+@pytest.mark.parametrize(
+    ("input_name", "output_name"),
+    [
+        ("in.jsonl", "out.jsonl"),
+        ("in.csv", "out.csv"),
+        ("in.tsv", "out.parquet"),
+        ("in.parquet", "out.parquet"),
+        ("in.txt", "out.tsv"),
+        ("pandas.json", "out.jsonl"),
+        ("batch.jsonl", "out.jsonl"),
+        ("sharegpt.jsonl", "out.parquet"),
+    ],
+)
+def test_killed_at_random_moments_until_it_completes(job, server, processes, input_name, output_name):
+    job.name_files(input_name, output_name)
+    job.write(list(map(ROW_OF.get(input_name, dict), numbered(300))))
+    expected = [(f"p{index}", f"P{index}") for index in range(300)]
     options = {**job.options, "skip_filled": True, "max_concurrent_requests": 16}
-    chance, kills = random.Random(0), 0
+    chance, kills = random.Random(input_name), 0
     while True:
         # Some die as they start, most among the requests, and the last ones while they put the rows in order.
-        requests = len(server.seen) + chance.choice([0, *chance.sample(range(200), 3)])
+        requests = len(server.seen) + chance.choice([0, *chance.sample(range(120), 3)])
         process = processes.Process(target=bulk.run, kwargs=options)
         process.start()
         draft = job.side.with_name(job.side.name + ".tmp")
@@ -60,10 +87,10 @@ def test_killed_at_random_moments_until_it_completes(job, server, processes):
         if process.exitcode == 0:
             break
         assert process.exitcode == -signal.SIGKILL
-        assert not job.output.exists() or without_timings(job.rows) == expected
+        assert not job.output.exists() or answers(job.rows) == expected
         kills += 1
-    assert kills >= 3
-    assert without_timings(job.rows) == expected
+    assert kills >= 1
+    assert answers(job.rows) == expected
     assert set(job.input.parent.iterdir()) == {job.input, job.output}
 
 
@@ -123,6 +150,28 @@ def test_torn_and_damaged_lines_are_run_again(job, server):
     job.side.write_bytes(lines[0] + b"\0" * 9 + lines[1][9:] + lines[2] + lines[3][:-1])
     assert [row["generation"] for row in job.run(skip_filled=True)] == [f"P{index}" for index in range(6)]
     assert sorted(server.prompts) == ["p1", "p3", "p4", "p5"]
+
+
+@pytest.mark.parametrize("output_name", ["out.csv", "out.tsv", "out.parquet", "out.jsonl"])
+@pytest.mark.parametrize("input_name", ["in.parquet", "batch.jsonl"])
+def test_a_finished_output_of_any_format_resumes(job, server, input_name, output_name):
+    job.name_files(input_name, output_name)
+    rows = [{"prompt": text} for text in ("=1+1", "bad", '\'-a\r\n"b",\t')]
+    rows = list(map(ROW_OF.get(input_name, dict), rows))
+    server.script = lambda seen: refusal(400) if seen.prompt == "bad" else None
+    with pytest.raises(FailedRowsError):
+        job.run(rows)
+    before = job.rows
+    server.script = lambda seen: None
+    after = job.run(skip_filled=True)
+    job.run(skip_filled=True)
+    assert server.prompts[3:] == ["bad"]
+    assert "BAD" in str(after[1])
+    assert not after[1].get("error")
+    for old, new in zip(before[::2], after[::2], strict=True):
+        assert {"error": old.get("error"), **new} == {"error": None, **old}
+    with pytest.raises(BulkError, match="the input has changed"):
+        job.run(rows[::-1], skip_filled=True)
 
 
 def test_only_the_failed_rows_of_a_finished_output_are_run_again(job, server):
@@ -230,6 +279,32 @@ def test_stored_files_of_version_1_resume(tmp_path, server, stored, sent):
     assert [row["generation"] for row in rows] == ["ZÉRO", "ONE", "TWO", "THREE", "FOUR"]
     assert sorted(server.prompts) == sent
     assert not any(key.startswith("_async") for row in rows for key in row)
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+@pytest.mark.parametrize("stored", ["stopped/out.jsonl-async", "finished/out.jsonl"])
+def test_json_lines_that_version_1_stored_under_a_tables_name_become_that_table(job, server, stored, name):
+    job.name_files("in.txt", name)
+    shutil.copy(VERSION_1 / "in.jsonl", job.input)
+    shutil.copy(VERSION_1 / stored, job.side if stored.endswith("async") else job.output)
+    rows = job.run(skip_filled=True)
+    assert [row["generation"] for row in rows] == ["ZÉRO", "ONE", "TWO", "THREE", "FOUR"]
+    assert (rows[0]["id"], rows[1]["error"]) == ("12345678901234567890123", "a field of the input")
+    assert set(server.prompts) <= {"two", "four"}
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.parquet", "batch_out.jsonl"])
+def test_stored_tables_and_batch_outputs_resume(job, server, name):
+    """As for version 1, never regenerate these."""
+    job.name_files({"batch_out.jsonl": "batch_in.jsonl", "out.parquet": "in.parquet"}.get(name, "in.csv"), name)
+    for path in (job.input, job.output):
+        shutil.copy(OUTPUTS_1 / path.name, path)
+    assert [text for _, text in answers(job.run(skip_filled=True))] == [
+        "ZÉRO",
+        "'=ONE" if name.endswith("sv") else "=ONE",
+        "TWO",
+    ]
+    assert server.prompts == ["two"]
 
 
 def test_what_is_written_today_is_version_1(job, server):

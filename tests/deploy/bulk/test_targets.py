@@ -2,14 +2,17 @@ import asyncio
 import json
 import re
 import subprocess
+from contextlib import nullcontext
 
 import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
 
 from deploy import DeployPyTriton, bulk
 from deploy.bulk import BulkError, FailedRowsError
 from deploy.openai import OpenAIServer
 from engine import DynamicInferenceEngine, SamplingParams
-from tests.deploy.bulk.support import Job, closed_port, numbered, read_rows
+from tests.deploy.bulk.support import Job, batch_row, closed_port, numbered, read_rows
 from tests.serving import REPOSITORY, Ports
 from tests.waiting import wait_until
 from triton_models import LLMDeployable
@@ -72,6 +75,54 @@ def test_a_schema_is_followed_and_a_row_too_long_fails_alone(targets, tmp_path, 
         job.run([ROWS[0], {"prompt": "a " * 3000}], response_format={"enum": ["Oslo"]})
     assert json.loads(job.rows[0]["generation"]) == "Oslo"
     assert failure.value.summary.retries == 0
+
+
+@each_target
+def test_tools_are_called(targets, tmp_path, target):
+    parameters = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+    tool = {"name": "weather", "parameters": parameters | {"additionalProperties": False}, "strict": True}
+    row = {**ROWS[0], "tools": [tool], "tool_choice": "required"}
+    job = Job(tmp_path, **targets[target], row_settings=True, extra_body={"parallel_tool_calls": False})
+    (row,) = job.run([row], tokens_to_generate=60)
+    (function,) = (call["function"] for call in row["tool_calls"])
+    assert (function["name"], json.loads(function["arguments"])) == ("weather", {"city": "Paris"})
+    assert (row["generation"], row["finish_reason"]) == ("", "tool_calls")
+
+
+def test_every_target_keeps_the_same_samples(engine, targets, tmp_path):
+    params = [
+        SamplingParams(temperature=1.5, top_p=0.95, seed=7 + index, num_tokens_to_generate=4) for index in range(3)
+    ]
+    expected = [result.generated_text for result in engine.generate([ROWS[1]["prompt"]] * 3, params)]
+    assert len(set(expected)) == 3
+    for options in targets.values():
+        job = Job(tmp_path, **options, row_settings=True, overwrite=True)
+        (row,) = job.run([{**ROWS[1], "temperature": 1.5, "seed": 7, "max_tokens": 4}], n=3)
+        assert [sample["generation"] for sample in row["samples"]] == expected
+        assert (row["generation"], row["num_generated_tokens"]) == (expected[0], 12)
+
+
+@each_target
+def test_a_batch_file_gets_openais_responses(targets, tmp_path, target):
+    chat = batch_row("a", ROWS[0]["messages"][0]["content"], temperature=0, max_completion_tokens=9, logprobs=True)
+    text = {"custom_id": "b", "url": "/v1/completions", "body": {"prompt": "1, 2, 3,", "temperature": 0, "stop": "6"}}
+    other = {"custom_id": "c", "url": "/v1/responses", "body": {"input": "Hi", "max_output_tokens": 16}}
+    job = Job(tmp_path, **targets[target], model="llm")
+    with pytest.raises(FailedRowsError, match="no /v1/responses") if target == "triton" else nullcontext():
+        job.run([chat, text, other])
+    first, second, third = (row["response"] and row["response"]["body"] for row in job.rows)
+    (choice,) = ChatCompletion.model_validate(first).choices
+    assert "Paris" in choice.message.content
+    assert 0 < len(choice.logprobs.content) <= 9
+    assert Completion.model_validate(second).choices[0].text == " 4, 5, "
+    assert target == "triton" or third["object"] == "response"
+
+
+@each_target
+def test_a_setting_that_is_rejected_in_every_row_stops_the_job(targets, tmp_path, target):
+    job = Job(tmp_path, **targets[target], max_concurrent_requests=2)
+    with pytest.raises(BulkError, match=r"the first 10 requests were all rejected.*colour"):
+        job.run(numbered(50), extra_body={"colour": "red"})
 
 
 @each_target

@@ -1,0 +1,69 @@
+"""A whole table saved as one JSON object, as pandas' `to_json` does."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from deploy.bulk.formats.layout import Layout
+from deploy.bulk.parsing import DocumentError
+from deploy.bulk.rows import Origin, Row
+
+Records = Iterable[dict[str, Any]]
+
+
+def unpacked(rows: Iterator[Row], layout: Layout) -> Iterator[Row]:
+    head = list(islice(rows, 2))
+    if len(head) == 1 and (records := _records(head[0].fields, layout)) is not None:
+        return (Row.of(number, fields, Origin.RECORD) for number, fields in enumerate(records, 1))
+    return chain(head, rows)
+
+
+def _records(table: dict[str, Any], layout: Layout) -> Records | None:
+    """None if the object is itself a row."""
+    names, values = list(table), list(table.values())
+    has_columns = layout.is_satisfied_by(names)
+    if not values or (has_columns and (layout.reads_inside_columns or layout.columns == ())):
+        return None
+    if all(isinstance(each, dict) for each in values):
+        inner = list(values[0])
+        if not has_columns and (layout.is_satisfied_by(inner) or all(map(str.isdecimal, names))):  # orient="index"
+            return _labelled(names, values)
+        if all(each.keys() == values[0].keys() for each in values):  # orient="columns", the default
+            return _labelled(inner, ({name: table[name][label] for name in names} for label in inner))
+    if has_columns:
+        return _from_lists(table, layout)
+    match table:
+        case {"columns": list(columns), "data": list(data)} if _are_rows_of(data, columns):  # orient="split"
+            records = (dict(zip(map(str, columns), each, strict=True)) for each in data)
+            index = table.get("index")
+            return _labelled(index, records) if isinstance(index, list) and len(index) == len(data) else records
+    # orient="table", and any object that wraps the list of rows
+    lists = [each for each in values if isinstance(each, list) and each and all(isinstance(x, dict) for x in each)]
+    usable = [each for each in lists if layout.is_satisfied_by(list(each[0]))]
+    return usable[0] if len(usable) == 1 else None
+
+
+def _from_lists(table: dict[str, Any], layout: Layout) -> Records | None:
+    values = list(table.values())
+    if not all(isinstance(each, list) and each and len(each) == len(values[0]) for each in values):
+        return None
+    if any(isinstance(each[0], dict) and each[0].keys() & {"role", "from"} for each in values):  # one conversation
+        return None
+    if layout.columns is not None:
+        raise DocumentError(
+            "line 1: every field of the only object is a list, so it may be one row or the columns of many. "
+            "Save one object for each row, or give --input_format jsonl if it is one"
+        )
+    return (dict(zip(table, each, strict=True)) for each in zip(*values, strict=True))
+
+
+def _are_rows_of(data: list[Any], columns: list[Any]) -> bool:
+    is_distinct = len(set(map(str, columns))) == len(columns)
+    return is_distinct and all(isinstance(each, list) and len(each) == len(columns) for each in data)
+
+
+def _labelled(labels: list[Any], records: Records) -> Records:
+    """An index that only counts the rows says nothing."""
+    if all(str(label) == str(number) for number, label in enumerate(labels)):
+        return records
+    return ({"index": label, **record} for label, record in zip(labels, records, strict=True))
