@@ -11,7 +11,8 @@ from safetensors import safe_open
 from engine.models.files import mapped_bytes, reading, shard_of_tensors, stamp
 
 _DTYPES = {
-    **{"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn},
+    **{"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
     **{"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8},
 }
 

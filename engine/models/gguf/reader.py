@@ -8,7 +8,7 @@ from typing import Any
 from engine.models.files import reading
 from engine.models.gguf.header import read_model
 from engine.models.gguf.settings import convert
-from engine.models.gguf.tensors import GgufTensors
+from engine.models.gguf.tensors import FLOAT_TYPES, GgufTensors, QuantizedGgufTensors
 from engine.models.gguf.tokenizer import Vocabulary
 from engine.models.plain_config import plain_config
 
@@ -30,7 +30,8 @@ class GgufReader:
         with reading(path):
             metadata, stored = read_model(path)
             self._settings, head_size = convert(path, metadata, stored)
-            self.tensors = GgufTensors(stored, self._settings, head_size)
+            is_plain = all(each.type in FLOAT_TYPES for each in stored.values())
+            self.tensors = (GgufTensors if is_plain else QuantizedGgufTensors)(stored, self._settings, head_size)
             self._vocabulary = Vocabulary(path, metadata)
             eos_ids = self._vocabulary.eos_ids()
         self._settings |= {"bos_token_id": self._vocabulary.token_id("bos"), "eos_token_id": eos_ids or None}

@@ -65,13 +65,27 @@ class GgufTensors:
         self._paired_head = head_size if family in _PAIRED else 0
         self._norm_offset = 1 if family.startswith("gemma") else 0
         self.names = frozenset(self._stored)
-        others = sorted({each.type.name for each in stored.values() if each.type not in {*FLOAT_TYPES, *GROUPED_TYPES}})
-        self.scheme = f"GGUF with {' and '.join(others)} widened" if others else "GGUF"
 
     def read(self, name: str) -> torch.Tensor:
         """A quantized tensor comes as float32."""
         tensor = read_stored(name, self._stored[name], self._rows(name))
         return tensor.float() - self._norm_offset if self._norm_offset and name.endswith("norm.weight") else tensor
+
+    def _rows(self, name: str) -> np.ndarray:
+        rows = self._stored[name].rows()
+        if not self._paired_head or name.split(".")[-2] not in ("q_proj", "k_proj"):
+            return rows
+        with reading(f"{name} as heads of size {self._paired_head}"):
+            return rows.reshape(-1, self._paired_head // 2, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
+
+
+class QuantizedGgufTensors(GgufTensors):
+    @property
+    def scheme(self) -> str:
+        """The engine's description goes on with "weights kept as stored" or "weights widened"."""
+        others = {each.type for each in self._stored.values()} - FLOAT_TYPES.keys() - GROUPED_TYPES
+        names = ", ".join(sorted(kind.name for kind in others))
+        return f"{names} weights widened and other GGUF" if others else "GGUF"
 
     def read_quantized(self, name: str, outputs: int, inputs: int) -> GroupedLinear | None:
         stored = self._stored.get(name := f"{name}.weight")
@@ -80,13 +94,6 @@ class GgufTensors:
         if stored.shape != (outputs, inputs):
             raise ModelLoadError(f"{name} has shape {stored.shape}, but the settings imply {(outputs, inputs)}")
         return grouped_linear(self._rows(name), stored.type)
-
-    def _rows(self, name: str) -> np.ndarray:
-        rows = self._stored[name].rows()
-        if not self._paired_head or name.split(".")[-2] not in ("q_proj", "k_proj"):
-            return rows
-        with reading(f"{name} as heads of size {self._paired_head}"):
-            return rows.reshape(-1, self._paired_head // 2, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
 
 
 def read_stored(name: str, stored: Stored, rows: np.ndarray) -> torch.Tensor:

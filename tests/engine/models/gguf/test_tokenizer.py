@@ -2,6 +2,7 @@
 
 import io
 import json
+import random
 
 import pytest
 import sentencepiece
@@ -19,7 +20,6 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.files import find_folder
 from engine.text.lazy_tokenizer import as_transformers
 from tests.engine.models.gguf.support import Type, as_gguf, write
-from tests.serving import REPOSITORY
 
 PIECES = ["the", " engine", "Triton's", " I'LL", "  ", " ", "\n", "\t", "12345", "é", "你好", "🦊", "):", "/", "aB"]
 TEXTS = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
@@ -99,7 +99,8 @@ def test_each_named_pre_tokenizer_cuts_its_own_words(open_with, pre, words):
 
 @pytest.mark.parametrize("adds_space", [True, False])
 def test_a_sentencepiece_tokenizer_gives_the_same_ids(open_with, adds_space):
-    lines, saved = (REPOSITORY / "docs/architecture.md").read_text().splitlines(), io.BytesIO()
+    generator, saved = random.Random(0), io.BytesIO()
+    lines = ["".join(generator.choices([*PIECES[:6], *"aeinorst "], k=40)) for _ in range(200)]
     options = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "add_dummy_prefix": adds_space}
     options |= {"model_type": "bpe", "vocab_size": 600, "byte_fallback": True, "allow_whitespace_only_pieces": True}
     sentencepiece.SentencePieceTrainer.train(

@@ -10,7 +10,7 @@ from engine import DynamicInferenceEngine, SamplingParams
 from engine.models.checkpoint import Checkpoint
 from engine.models.gguf.blocks import GROUPED_TYPES
 from engine.models.linear import GroupedLinear, read_linear
-from tests.checkpoints import assert_matches, load_reference, random_prompts, save_adapter
+from tests.checkpoints import assert_matches, load_reference, random_prompts, reference_log_probs, save_adapter
 from tests.engine.models.gguf.support import MODELS, Type, as_gguf, save_source, write
 
 SCORED = SamplingParams(top_k=1, num_tokens_to_generate=4, termination_id=-1, return_log_probs=True)
@@ -61,7 +61,7 @@ def test_a_type_has_the_weights_that_the_gguf_package_gives(tiny_ids_model, tmp_
         assert isinstance(linear, GroupedLinear) == (kind in GROUPED_TYPES)
         assert torch.equal(linear.widened().weight.float(), weight)
         assert torch.equal(ours.read(f"{module}.weight").float(), weight)
-    assert (f"{kind.name} widened" in ours.scheme) == (kind in (Type.IQ2_XS, Type.TQ2_0))
+    assert (f"{kind.name} weights widened" in getattr(ours, "scheme", "")) == (kind in (Type.IQ2_XS, Type.TQ2_0))
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,17 @@ def test_a_quantized_model_runs_as_its_dequantized_weights_do(name, kind, option
     widened = {each.name: gguf.dequantize(each.data, each.tensor_type) for each in gguf.GGUFReader(path).tensors}
     plain = write(tmp_path / "plain.gguf", metadata, {name: torch.tensor(each) for name, each in widened.items()})
     check(path, load_reference(export(plain, tmp_path / "exported", progress=False)), **options)
+
+
+@pytest.mark.parametrize(("kind", "ending"), [(Type.F16, "1 thread)"), (Type.Q4_0, "GGUF weights kept as stored")])
+def test_a_quantized_model_stays_small_and_says_so(kind, ending, tmp_path):
+    path = write(tmp_path / "model.gguf", *as_gguf(save_source(tmp_path / "source", "llama")), kind)
+    reference = load_reference(export(path, tmp_path / "exported", progress=False))
+    with DynamicInferenceEngine.from_pretrained(path, num_threads=1) as engine:
+        assert engine.description.endswith(ending)
+        (result,) = engine.generate(prompts := random_prompts(30), SCORED)
+    expected = reference_log_probs(reference, prompts[0][:-1])[range(29), prompts[0][1:]]
+    torch.testing.assert_close(torch.tensor(result.prompt_log_probs), expected, atol=0.1, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
