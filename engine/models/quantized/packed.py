@@ -66,7 +66,8 @@ class Gptq(Scheme):
         name = "checkpoint_format" if settings.get("checkpoint_format") else "format"
         self._lowers_zeros = self._choice(settings, name, "gptq", "gptq_v2") == "gptq"
         self._layouts = []
-        for override in ({}, *(settings.get("dynamic") or {}).values()):
+        overrides: list[Any] = [{}, *(settings.get("dynamic") or {}).values()]
+        for override in overrides:
             self._refuse_others(override or {}, ("bits", "group_size", *_WITHOUT_EFFECT))
             own = settings | (override or {})
             self._layouts.append(checked_layout(self._choice(own, "bits", 4, 2, 3, 8), 1, own.get("group_size", 128)))
