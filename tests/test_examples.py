@@ -1,6 +1,7 @@
 """The scripts in examples/, run as a user would."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -31,3 +32,19 @@ def test_nemos_client_gets_an_answer_from_the_deploy_script(smollm):
         finally:
             server.kill()
     assert (answer, status) == (b" Paris.\n", 0)
+
+
+def test_the_training_loops_log_probs_match_the_trainers(tiny_model):
+    """The learning rate is so large that stale weights would be off by more than 0.1."""
+    command = [
+        sys.executable,
+        "examples/train_and_update.py",
+        "--model",
+        tiny_model,
+        "--rounds=3",
+        "--learning_rate=0.01",
+    ]
+    printed = subprocess.check_output(command, cwd=REPOSITORY, text=True, timeout=TIMEOUT_S)
+    rounds = re.findall(r"version (\d+): reward (\S+), log-probs within (\S+)", printed)
+    assert [version for version, *_ in rounds] == ["0", "1", "2"]
+    assert float(rounds[0][1]) > 0 and max(float(distance) for *_, distance in rounds) < 1e-3

@@ -65,7 +65,8 @@ def save_updates(
     """Checks and writes one at a time, under the names that `base` has. They must fit in `dtype`, or in base's own."""
     file, saved, head = _File(), dict[str, SavedTensor](), None
     embedding = _tied_embedding(base) if is_tied else None
-    with reading("the new weights"), open(file.path, "wb") as out:
+    # Not "wb": ext4 writes a file that was truncated to disk as soon as it is closed.
+    with reading("the new weights"), open(file.path, "r+b") as out:
         for given, value in named_tensors:
             if not isinstance(given, str) or not isinstance(value, torch.Tensor | np.ndarray):
                 raise ModelLoadError(f"new weights are pairs of a name and a tensor; got {given!r} and {type(value)}")
