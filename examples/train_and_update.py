@@ -1,6 +1,6 @@
 """A small loop of reinforcement learning: generate, take a training step, and hand the engine the new weights.
 
-The reward is the share of an answer's characters that are digits. Each round prints how far the engine's
+The reward is for short words. Each round prints how far the engine's
 log-probs are from the trainer's, which would grow if the engine served stale weights.
 """
 
@@ -20,7 +20,7 @@ def log_probs_of(model: torch.nn.Module, result: InferenceRequest) -> torch.Tens
 
 
 def reward(text: str) -> float:
-    return sum(map(str.isdigit, text)) / max(1, len(text))
+    return len(text.split()) / max(1, len(text))
 
 
 def main() -> None:
