@@ -27,13 +27,16 @@ class WeightMethods:
         """0 at the start, and one more with each update."""
         return self._core.executor.weights_version
 
-    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
-        """Takes a PEFT LoRA adapter's folder or hub id. If that raises `ModelLoadError`, nothing has changed."""
+    def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
+        """Takes a PEFT LoRA adapter's folder or hub id. If that raises `ModelLoadError`, nothing has changed.
+
+        With `replace`, a name that is loaded means the new adapter from now on, and the old one is unloaded.
+        """
         core, name = self._core, adapter_name("name", name)
         if not isinstance(path, str | os.PathLike):
             raise InvalidRequestError("path", f"must be a folder or a hub id, got {type(path).__name__}")
-        run_blocking(core.thread.call(partial(core.adapters.check_new, name)))
-        run_blocking(core.thread.call(partial(core.adapters.load, name, Lora(path, core.adapters.free_bytes))))
+        run_blocking(core.thread.call(partial(core.adapters.check_new, name, replace)))
+        run_blocking(core.thread.ask(partial(core.load_adapter, name, Lora(path, core.adapters.free_bytes), replace)))
 
     def unload_adapter(self, name: str) -> None:
         """New requests cannot name it from now on. Returns when those that did have ended."""

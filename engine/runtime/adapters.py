@@ -24,14 +24,14 @@ class Adapters:
         """One that is being unloaded still counts."""
         return self._most_bytes - sum(lora.bytes for lora in self._executor.adapters.values())
 
-    def check_new(self, name: str) -> None:
-        if name in self.ids:
+    def check_new(self, name: str, replace: bool) -> None:
+        if name in self.ids and not replace:
             raise ModelLoadError(f"an adapter named {name!r} is loaded already; unload it first")
         if len(self._executor.adapters) >= MAX_ADAPTERS:
             raise ModelLoadError(f"{MAX_ADAPTERS} adapters are loaded, which is the limit")
 
-    def load(self, name: str, lora: Lora) -> None:
-        self.check_new(name)
+    def load(self, name: str, lora: Lora, replace: bool) -> None:
+        self.check_new(name, replace)
         lora.require_room(self.free_bytes)
         self._executor.change_adapter(adapter := next(self._next_id), lora)
         self.ids = {**self.ids, name: adapter}

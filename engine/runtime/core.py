@@ -19,6 +19,7 @@ from engine.errors import (
 )
 from engine.execution.executor import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL, Executor, Outcome
 from engine.execution.prepare import preparation_cost
+from engine.models.lora import Lora
 from engine.models.versions import Update
 from engine.request import Request
 from engine.result import FinishReason, InferenceRequest
@@ -164,11 +165,24 @@ class Core:
         self._updates.append((update, reply))
         self._after_change()
 
+    def load_adapter(self, name: str, lora: Lora, replace: bool, reply: Reply[None]) -> None:
+        old = self.adapters.ids.get(name)
+        try:
+            channels = [] if old is None else self._requests_of(old)
+            self.adapters.load(name, lora, replace)
+        except Exception as error:
+            reply.fail(error)
+            return
+        if old is None:
+            reply.settle(lambda: None)
+        else:
+            self._unloading.append((old, channels, reply))
+            self._after_change()
+
     def unload_adapter(self, name: str, reply: Reply[None]) -> None:
         try:
             adapter = self.adapters.find(name, "name")
-            if channels := [channel for channel in self.intake.all() if channel.request.adapter == adapter]:
-                self.check_not_suspended()
+            channels = self._requests_of(adapter)
         except EngineError as error:
             reply.fail(error)
             return
@@ -197,6 +211,12 @@ class Core:
         self.abort(*self.intake.all())
         self.executor.forget_prefixes()
         self.executor.context.reset_counters()
+
+    def _requests_of(self, adapter: int) -> list[Channel]:
+        """Those that its unloading must wait for."""
+        if channels := [channel for channel in self.intake.all() if channel.request.adapter == adapter]:
+            self.check_not_suspended()
+        return channels
 
     def _apply_changes(self) -> None:
         """Those that no request holds up any more."""

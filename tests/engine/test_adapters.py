@@ -150,6 +150,17 @@ def test_unloading_waits_for_its_requests_and_for_no_others(start, adapters, wit
             engine.unload_adapter("all")
 
 
+def test_replacing_leaves_running_requests_on_the_old_adapter(start, adapters):
+    folders, models = adapters
+    with start() as engine:
+        earlier = engine.add_request(0, PROMPTS[0], using("all"))
+        engine.step_modern()
+        engine.load_adapter("all", folders["some"], replace=True)
+        assert_matches([earlier.result()], models["all"])
+        assert_matches(engine.generate(PROMPTS[:1], using("all")), models["some"])
+        assert len(engine._core.executor.adapters) == len(engine.adapters) == 3
+
+
 def test_unloading_runs_requests_that_wait_for_step_calls(start):
     with start() as engine:
         future = engine.add_request(0, PROMPTS[0], using("all"))
