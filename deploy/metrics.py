@@ -49,6 +49,8 @@ class Metrics:
             ("ready", _READY, self._health.unready_reason() is None),
             ("stalled_seconds", "Time with work to do and no finished step", self._engine.stalled_seconds),
             ("replicas", "Copies of the model that are up", stats.replicas),
+            ("adapters", "LoRA adapters that requests can choose", len(self._engine.adapters)),
+            ("weights_version", "Updates of the weights since the start", self._engine.weights_version),
             ("requests_running", "Requests in the batch", stats.running),
             ("requests_waiting", "Requests in the queue", stats.waiting),
             ("kv_blocks_used", "KV cache blocks that live requests hold", stats.used_kv_blocks),

@@ -73,14 +73,19 @@ class ServedModels:
     def selections(self) -> list[Selection]:
         """One for each name that a request can use."""
         names = dict.fromkeys(name for model in self.loaded for name in model.names)
-        return [Selection(model, name) for name in names if isinstance(model := self._by_name[name], ServedModel)]
+        bases = [Selection(model, name) for name in names if isinstance(model := self._by_name[name], ServedModel)]
+        adapters = (Selection(model, name, name) for model in self.loaded for name in model.engine.adapters)
+        return bases + [each for each in adapters if each.name not in self._by_name]
+
+    def with_adapter(self, name: str) -> ServedModel | None:
+        return next((model for model in self.loaded if name in model.engine.adapters), None)
 
     def named(self, name: str | None) -> ServedModel | FailedModel:
-        """Raises `UnknownModelError`."""
+        """For an adapter, its base model. Raises `UnknownModelError`."""
         if name is None:
             return self._models[0]
-        if name in self._by_name:
-            return self._by_name[name]
+        if model := self._by_name.get(name) or self.with_adapter(name):
+            return model
         names = ", ".join(each.name for each in self.selections())
         raise UnknownModelError(f"model {name[:200]!r} does not exist; this server has {names}")
 
@@ -89,7 +94,7 @@ class ServedModels:
         model = self.named(name)
         if isinstance(model, FailedModel):
             raise ModelNotLoadedError(f"{model.label}: {model.problem()}")
-        return Selection(model, name or model.names[0])
+        return Selection(model, name or model.names[0], None if name in self._by_name else name)
 
     def problem(self) -> str | None:
         """Why no model takes new requests, or None while one does."""

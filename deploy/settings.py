@@ -1,6 +1,7 @@
 """Where a server listens, and Triton's other settings. Light enough to check before torch loads."""
 
 import errno
+import os
 import re
 import socket
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ API_KEY_VARIABLE = "TIDELOOP_API_KEY"
 TRITON_KEY_HEADER = "triton-access-token"
 MAX_API_KEY_CHARS = 1024
 MAX_REQUEST_BYTES = 64 * 2**20
+NO_ADAPTER = "-1"  # in NeMo's lora_uids, so no adapter may have this name
 HOST_PATTERN = r"[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*\.?"  # a name or an IPv4 address
 
 
@@ -30,6 +32,15 @@ def check_api_key(key: str | None) -> None:
     # An empty key is usually a variable that was never set, and must not leave the server open.
     if key is not None and not re.fullmatch(f"[!-~]{{1,{MAX_API_KEY_CHARS}}}", key):
         raise ValueError(f"api_key must be 1 to {MAX_API_KEY_CHARS} printable ASCII characters, with no spaces")
+
+
+def check_admin(routes: bool, folder: str | os.PathLike[str] | None, api_key: str | None) -> None:
+    if routes and api_key is None:
+        raise ValueError("admin_routes needs an api_key, as those routes change what every client gets")
+    if folder is not None and not routes:
+        raise ValueError("admin_folder needs admin_routes")
+    if folder is not None and not os.path.isdir(folder):
+        raise ValueError(f"admin_folder must be a folder, got {os.fspath(folder)!r}")
 
 
 class Listener(NamedTuple):

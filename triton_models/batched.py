@@ -13,6 +13,7 @@ from triton_models.errors import TritonError
 from triton_models.wire_format import (
     SequenceState,
     check_one_prompt_input,
+    decode_text,
     optional_inputs,
     text_tensor,
     token_list,
@@ -20,8 +21,14 @@ from triton_models.wire_format import (
 )
 
 PROMPT_INPUTS = (*optional_inputs(bytes, "prompts"), *optional_inputs(np.int32, "input_ids"))
-OUTPUT_IDS_SWITCH = Tensor(name="return_output_ids", shape=(-1,), dtype=np.bool_, optional=True)
-OUTPUT_IDS = Tensor(name="output_ids", shape=(-1,), dtype=np.int32)
+ADAPTER_INPUTS = optional_inputs(bytes, "lora_uids")
+# The outputs that all of NeMo's formats add, each with a switch.
+ADDED_OUTPUTS = (
+    Tensor(name="output_ids", shape=(-1,), dtype=np.int32),
+    Tensor(name="weights_version", shape=(-1,), dtype=np.int64),
+)
+ADDED_SWITCHES = optional_inputs(np.bool_, *(f"return_{output.name}" for output in ADDED_OUTPUTS))
+_NO_ADAPTER = (b"-1", b"")
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ def split_rows(call: Call, skip: Collection[str] = ()) -> list[dict[str, Any]]:
             f"this model takes no request parameters, and has no input {reprlib.repr(min(call.parameters))}"
         )
     check_one_prompt_input(call.inputs, "prompts")
-    columns = {name: tensor for name, tensor in call.inputs.items() if name not in (*skip, "input_ids")}
+    columns = {name: tensor for name, tensor in call.inputs.items() if name not in (*skip, "input_ids", "lora_uids")}
     for name, tensor in columns.items():
         if tensor.shape[1:] != (1,):
             raise TritonError(f"{name} must have shape [batch, 1], got {list(tensor.shape)}")
@@ -56,6 +63,9 @@ def split_rows(call: Call, skip: Collection[str] = ()) -> list[dict[str, Any]]:
     )
     if not rows:
         raise TritonError("prompts must have at least one row")
+    if "lora_uids" in call.inputs:
+        for row, uid in zip(rows, _adapter_of_each(call.inputs["lora_uids"]), strict=True):
+            row["lora_uids"] = None if uid in _NO_ADAPTER else decode_text("lora_uids", uid)
     return [
         row | {name: _as_python(tensor[index, 0]) for name, tensor in columns.items()} for index, row in enumerate(rows)
     ]
@@ -73,6 +83,7 @@ def read_settings(
             raise TritonError(f"{disagreeing} are the same setting but differ; send only one")
         fields[setting.field] = values[sent[0]] if sent else setting.default
         names[setting.field] = f"{(sent or setting.input_names)[0]}[{index}]"
+    fields["lora_name"], names["lora_name"] = values.get("lora_uids"), f"lora_uids[{index}]"
     return fields, names
 
 
@@ -81,10 +92,31 @@ def text_column(sequences: Sequence[SequenceState]) -> np.ndarray:
     return text_tensor([sequence.echo + sequence.text for sequence in sequences])[:, None]
 
 
-def output_ids(sequences: Sequence[SequenceState]) -> np.ndarray:
+def wanted_additions(values: Mapping[str, Any]) -> set[str]:
+    return {str(output.name) for output in ADDED_OUTPUTS if values.get(f"return_{output.name}")}
+
+
+def _output_ids(sequences: Sequence[SequenceState]) -> np.ndarray:
     return token_tensor(
         [each.result.generated_tokens if "output_ids" in each.row.outputs else () for each in sequences]
     )
+
+
+def _weights_versions(sequences: Sequence[SequenceState]) -> np.ndarray:
+    return np.array([[each.result.weights_version] for each in sequences], np.int64)
+
+
+ENCODE_ADDED = {"output_ids": _output_ids, "weights_version": _weights_versions}
+
+
+def _adapter_of_each(uids: np.ndarray) -> Sequence[bytes]:
+    """One column has each prompt's own. NeMo's clients put the whole list, with one for each prompt, in every row."""
+    rows = uids.tolist()
+    if all(len(set(row)) == 1 for row in rows):
+        return [row[0] for row in rows]
+    if len(rows[0]) != len(rows) or any(row != rows[0] for row in rows):
+        raise TritonError(f"lora_uids must name one adapter for each of the {len(rows)} prompts, or one for all")
+    return rows[0]
 
 
 def _as_python(value: Any) -> Any:

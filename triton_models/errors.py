@@ -7,6 +7,7 @@ class ErrorCode(enum.StrEnum):
     """Triton's names for the codes that it turns into HTTP and gRPC statuses."""
 
     INVALID_ARG = "INVALID_ARG"
+    NOT_FOUND = "NOT_FOUND"
     UNAVAILABLE = "UNAVAILABLE"
     INTERNAL = "INTERNAL"
 

@@ -17,7 +17,7 @@ from engine import (
 )
 from engine.api.merge import merge_streams
 from triton_models.errors import ErrorCode, TritonError
-from triton_models.wire_format import SequenceState, refusal
+from triton_models.wire_format import SequenceState, refusal, refusal_code
 
 
 def complete(engine: InferenceEngine, sequences: Sequence[SequenceState]) -> None:
@@ -99,7 +99,7 @@ def as_triton_errors() -> Iterator[None]:
 
 def _error_code(error: EngineError) -> ErrorCode:
     if isinstance(error, InvalidRequestError):
-        return ErrorCode.INVALID_ARG
+        return refusal_code(error)
     if isinstance(error, QueueFullError | EngineUnavailableError | RequestTimeoutError):
         return ErrorCode.UNAVAILABLE
     return ErrorCode.INTERNAL

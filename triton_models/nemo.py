@@ -13,15 +13,17 @@ from pytriton.model_config import Tensor
 from engine import InferenceEngine
 from engine.params import MAX_STRINGS
 from triton_models.batched import (
-    OUTPUT_IDS,
-    OUTPUT_IDS_SWITCH,
+    ADAPTER_INPUTS,
+    ADDED_OUTPUTS,
+    ADDED_SWITCHES,
+    ENCODE_ADDED,
     PROMPT_INPUTS,
     Setting,
-    output_ids,
     read_settings,
     setting_inputs,
     split_rows,
     text_column,
+    wanted_additions,
 )
 from triton_models.deployable import Call, Tensors
 from triton_models.errors import TritonError
@@ -57,18 +59,14 @@ _LOGIT_SWITCHES = {
     "output_context_logits": ("context_logits", "return_prompt_logits"),
 }
 _WORD_LISTS = {"end_strings": "stop_words", "stop_words_list": "stop_words", "bad_words_list": "bad_words"}
-# Inputs that must say "none" in the given way, and why.
-_UNSUPPORTED = {
-    "lora_uids": (b"-1", 'must be "-1": adapters are merged when the model is loaded, not chosen per request'),
-    "task_id": (b"", "is not supported: this server has no prompt tables"),
-}
 
 _INPUTS = (
     *PROMPT_INPUTS,
-    OUTPUT_IDS_SWITCH,
+    *ADDED_SWITCHES,
+    *ADAPTER_INPUTS,
     *setting_inputs(_SETTINGS),
     *optional_inputs(np.bool_, "use_greedy", "apply_chat_template", "compute_logprob", "echo", *_LOGIT_SWITCHES),
-    *optional_inputs(bytes, *_WORD_LISTS, *_UNSUPPORTED),
+    *optional_inputs(bytes, *_WORD_LISTS, "task_id"),
     *optional_inputs(np.int64, "max_batch_size"),  # NeMo's Megatron server declares it, and never reads it either
 )
 _OUTPUTS = (
@@ -77,15 +75,14 @@ _OUTPUTS = (
     Tensor(name="log_probs", shape=(-1,), dtype=np.float32),
     *(Tensor(name=name, shape=(-1, -1), dtype=np.float32) for name, _ in _LOGIT_SWITCHES.values()),
     Tensor(name="top_logprobs_by_id", shape=(-1,), dtype=bytes),
-    OUTPUT_IDS,
+    *ADDED_OUTPUTS,
 )
 
 
 def _decode(call: Call, timeout: float | None, streams: bool = False) -> list[Row]:
-    for name, (none, problem) in _UNSUPPORTED.items():
-        if name in call.inputs and any(value != none for value in call.inputs[name].flat):
-            raise TritonError(f"{name} {problem}")
-    rows = split_rows(call, skip=(*_WORD_LISTS, *_UNSUPPORTED))
+    if "task_id" in call.inputs and any(call.inputs["task_id"].flat):
+        raise TritonError("task_id is not supported: this server has no prompt tables")
+    rows = split_rows(call, skip=(*_WORD_LISTS, "task_id"))
     for name in _WORD_LISTS.keys() & call.inputs.keys():
         for values, words in zip(rows, _word_lists(name, call.inputs[name]), strict=True):
             values[name] = words
@@ -115,7 +112,7 @@ def decode_row(values: dict[str, Any], index: int, timeout: float | None, stream
             fields[field] = [*fields.get(field, ()), *values[name]]
             names[field] = name
 
-    outputs = {"output_ids"} if values.get("return_output_ids") else set()
+    outputs = wanted_additions(values)
     for switch, (output, field) in _LOGIT_SWITCHES.items():
         if values.get(switch):
             outputs.add(output)
@@ -166,8 +163,8 @@ def _encode(sequences: Sequence[SequenceState], _engine: InferenceEngine) -> Ten
     for name in frozenset().union(*(sequence.row.outputs for sequence in sequences)):
         if name in _TEXT_OUTPUTS:
             reply[name] = text_tensor(list(map(_TEXT_OUTPUTS[name], sequences)))[:, None]
-        elif name == "output_ids":
-            reply[name] = output_ids(sequences)
+        elif name in ENCODE_ADDED:
+            reply[name] = ENCODE_ADDED[name](sequences)
         else:
             read = _NUMERIC_OUTPUTS[name]
             reply[name] = padded(

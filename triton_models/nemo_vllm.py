@@ -13,15 +13,17 @@ from engine.coerce import as_int
 from engine.params import MAX_TOP_N
 from engine.text.top_log_probs import best_by_text
 from triton_models.batched import (
-    OUTPUT_IDS,
-    OUTPUT_IDS_SWITCH,
+    ADAPTER_INPUTS,
+    ADDED_OUTPUTS,
+    ADDED_SWITCHES,
+    ENCODE_ADDED,
     PROMPT_INPUTS,
     Setting,
-    output_ids,
     read_settings,
     setting_inputs,
     split_rows,
     text_column,
+    wanted_additions,
 )
 from triton_models.deployable import Call, Tensors
 from triton_models.errors import TritonError
@@ -45,9 +47,15 @@ _SETTINGS = (
 )
 _OUTPUT_OF_COUNT = {"n_log_probs": "log_probs", "n_prompt_log_probs": "prompt_log_probs"}
 
-_INPUTS = (*PROMPT_INPUTS, OUTPUT_IDS_SWITCH, *setting_inputs(_SETTINGS), *optional_inputs(np.int64, *_OUTPUT_OF_COUNT))
+_INPUTS = (
+    *PROMPT_INPUTS,
+    *ADDED_SWITCHES,
+    *ADAPTER_INPUTS,
+    *setting_inputs(_SETTINGS),
+    *optional_inputs(np.int64, *_OUTPUT_OF_COUNT),
+)
 _TEXT_OUTPUTS = ("sentences", "log_probs", "prompt_log_probs", "log_probs_by_id", "prompt_log_probs_by_id")
-_OUTPUTS = (*(Tensor(name=name, shape=(-1,), dtype=bytes) for name in _TEXT_OUTPUTS), OUTPUT_IDS)
+_OUTPUTS = (*(Tensor(name=name, shape=(-1,), dtype=bytes) for name in _TEXT_OUTPUTS), *ADDED_OUTPUTS)
 
 
 def _decode(call: Call, timeout: float | None) -> list[Row]:
@@ -71,15 +79,15 @@ def _decode_row(values: dict[str, Any], index: int, timeout: float | None) -> Ro
         fields["skip_prompt_log_probs"] = "prompt_log_probs" not in top_n
         fields["top_n_logprobs"] = max(top_n.values())
     params = sampling_params({**fields, "timeout": timeout}, names)
-    outputs = frozenset([*top_n, "output_ids"] if values.get("return_output_ids") else top_n)
+    outputs = frozenset([*top_n, *wanted_additions(values)])
     return Row(values["prompts"], params, names, outputs=outputs, top_n=top_n)
 
 
 def _encode(sequences: Sequence[SequenceState], engine: InferenceEngine) -> Tensors:
     reply = {"sentences": text_column(sequences)}
     for name in frozenset().union(*(sequence.row.outputs for sequence in sequences)):
-        if name == "output_ids":
-            reply[name] = output_ids(sequences)
+        if name in ENCODE_ADDED:
+            reply[name] = ENCODE_ADDED[name](sequences)
             continue
         rows = [tops(each.result, name, each.row.top_n[name]) if name in each.row.top_n else None for each in sequences]
         reply[name] = cells([None if row is None else by_text(engine, row) for row in rows])

@@ -37,6 +37,7 @@ _EXTRA_OUTPUTS = (
     Tensor(name="logprobs", shape=(-1,), dtype=bytes),
     Tensor(name="num_input_tokens", shape=(1,), dtype=np.uint32),
     Tensor(name="num_output_tokens", shape=(-1,), dtype=np.uint32),
+    Tensor(name="weights_version", shape=(-1,), dtype=np.int64),
     Tensor(name="engine_stats", shape=(1,), dtype=bytes),
     Tensor(name="output_ids", shape=(-1, -1), dtype=np.int32),
     Tensor(name="message", shape=(-1,), dtype=bytes),
@@ -98,6 +99,8 @@ def _encode(sequences: Sequence[SequenceState], engine: InferenceEngine) -> Tens
         reply["cumulative_logprob"] = np.array([sequence.log_prob_sum for sequence in sequences], dtype=np.float32)
     if "logprobs" in wanted:
         reply["logprobs"] = text_tensor([json.dumps(_log_probs(sequence, tokenizer)) for sequence in sequences])
+    if "weights_version" in wanted and all(sequence.new.finished for sequence in sequences):
+        reply["weights_version"] = np.array([sequence.result.weights_version for sequence in sequences], np.int64)
     if "num_input_tokens" in wanted:
         # Declared with shape [1], but the vLLM backend's clients are used to a scalar.
         reply["num_input_tokens"] = np.array(len(first.prompt), dtype=np.uint32)

@@ -10,7 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from engine import DynamicInferenceEngine, InferenceEngine, InferenceRequest, InvalidRequestError, SamplingParams
+from engine import (
+    DynamicInferenceEngine,
+    InferenceEngine,
+    InferenceRequest,
+    InvalidRequestError,
+    ModelLoadError,
+    SamplingParams,
+)
 from engine.coerce import as_int
 from engine.params import MAX_TOP_N
 from triton_models import nemo_vllm
@@ -33,6 +40,7 @@ class vLLMExporter(NemoDeployable):
         self.request_timeout = None
         self._primary = nemo_vllm.FORMAT
         self.lora_models: dict[str, Any] = {}
+        self._enable_lora = False
         self._adapted: InferenceEngine | None = None
         self._adapter_lock = threading.Lock()
 
@@ -81,7 +89,7 @@ class vLLMExporter(NemoDeployable):
                 logger.warning("%s has no effect: %s", name, reason)
 
         self.close()
-        self._source, self._enable_lora = model_path_id, enable_lora
+        self._source = model_path_id
         self._options = options | {
             "tokenizer": hf_model_id if supplies_tokenizer else tokenizer,
             "trust_remote_code": trust_remote_code,
@@ -91,15 +99,20 @@ class vLLMExporter(NemoDeployable):
             "gpu_memory_utilization": gpu_memory_utilization,
         }
         super().__init__(DynamicInferenceEngine.from_pretrained(model_path_id, **self._options), **serving)
+        self._enable_lora = enable_lora
+        for name, adapter in self.lora_models.items() if enable_lora else ():
+            self._load_adapter(name, adapter)
 
     def add_lora_models(self, lora_model_name: str, lora_model: str | os.PathLike[str]) -> None:
-        """Names an adapter for `forward`, which loads it."""
+        """Loads an adapter for `forward` and for clients to name, now or with `export(enable_lora=True)`."""
+        if self._enable_lora and self.lora_models.get(lora_model_name) != lora_model:
+            self._load_adapter(lora_model_name, lora_model)
         self.lora_models[lora_model_name] = lora_model
 
     def close(self) -> None:
         for engine in filter(None, (self._adapted, vars(self).get("engine"))):
             engine.close()
-        self._adapted = None
+        self._adapted, self._enable_lora = None, False
 
     def forward(
         self,
@@ -137,6 +150,8 @@ class vLLMExporter(NemoDeployable):
             raise InvalidRequestError(field, error.problem) from None
         prompts = list(map(as_prompt, [input_texts] if isinstance(input_texts, str) else input_texts))
         with self._engine_for(lora_model_name) as engine:
+            if lora_model_name is not None:
+                params = dataclasses.replace(params, lora_name=lora_model_name if engine is self.engine else None)
             results = engine.generate(prompts, params, wait_for_room=served is None, abort_on_failure=True)
         raise_if_failed(results)
 
@@ -201,11 +216,19 @@ class vLLMExporter(NemoDeployable):
         )
         record_sentences(sequences, output, "forward")
 
+    def _load_adapter(self, name: str, adapter: str | os.PathLike[str]) -> None:
+        try:
+            self.engine.load_adapter(name, adapter, replace=True)
+        except ModelLoadError as error:
+            logger.warning("forward will try to merge %s into a second copy of the model: %s", name, error)
+            if name in self.engine.adapters:
+                self.engine.unload_adapter(name)
+
     @contextlib.contextmanager
     def _engine_for(self, lora_model_name: str | None) -> Iterator[InferenceEngine]:
-        """An adapter is merged into a second copy of the model. One is kept, so calls with adapters take turns."""
+        """An adapter that the engine cannot switch is merged into a second copy. One is kept, so those take turns."""
         plain = self.engine
-        if lora_model_name is None:
+        if lora_model_name is None or lora_model_name in plain.adapters:
             yield plain
             return
         if not self._enable_lora:
@@ -218,6 +241,6 @@ class vLLMExporter(NemoDeployable):
                 self._adapted.close()
                 self._adapted = None
             if self._adapted is None:
-                options = self._options | {"adapter": adapter}
+                options = self._options | {"adapter": adapter, "lora_adapters": None}
                 self._adapted = DynamicInferenceEngine.from_pretrained(self._source, **options)
             yield self._adapted

@@ -17,7 +17,7 @@ from triton_models.errors import TritonError
 MAX_SEQUENCES = 128
 
 _SAME_NAME = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "min_tokens", "priority", "prompt_cache_key"),
+    *("temperature", "top_p", "top_k", "min_p", "seed", "min_tokens", "priority", "prompt_cache_key", "lora_name"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "bad_words", "stop_token_ids"),
 )
 _FIELDS = {
@@ -80,8 +80,6 @@ def _read(values: dict[str, Any]) -> Parameters:
     logprobs = as_int("logprobs", values.pop("logprobs"), 0, MAX_TOP_N) if "logprobs" in values else None
     neutral_values = {**_NEUTRAL_VALUES, "best_of": (n,)}
     for name, value in values.items():
-        if name == "lora_name":
-            raise TritonError("lora_name is not supported: adapters are merged when the model is loaded")
         if name not in neutral_values:
             raise TritonError(f"the sampling parameter {reprlib.repr(name)} is not supported")
         if value not in neutral_values[name]:

@@ -10,8 +10,9 @@ from pytriton.model_config import Tensor
 
 from engine import InferenceEngine, InferenceRequest, InvalidRequestError, SamplingParams, StreamOutput
 from engine.chat import ChatPrompt
+from engine.errors import UnknownAdapterError
 from triton_models.deployable import Call, Tensors
-from triton_models.errors import TritonError
+from triton_models.errors import ErrorCode, TritonError
 
 NO_TOKEN = -1  # pads a tensor of token ids
 
@@ -122,8 +123,12 @@ def sampling_params(fields: Mapping[str, Any], names: Mapping[str, str]) -> Samp
 def refusal(error: InvalidRequestError, names: Mapping[str, str]) -> TritonError:
     """The engine's complaint, under the client's name for the input."""
     if error.field in names:
-        return TritonError(f"{names[error.field]} {error.problem}")
+        return TritonError(f"{names[error.field]} {error.problem}", refusal_code(error))
     return TritonError(f"{names['prompt']}: {error}")
+
+
+def refusal_code(error: InvalidRequestError) -> ErrorCode:
+    return ErrorCode.NOT_FOUND if isinstance(error, UnknownAdapterError) else ErrorCode.INVALID_ARG
 
 
 def text_tensor(texts: Sequence[str]) -> np.ndarray:

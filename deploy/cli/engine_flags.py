@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from deploy.cli.arguments import json_object, positive_int, whole_number
+from deploy.cli.arguments import json_object, name_and_value, positive_int, whole_number
 from deploy.errors import ServerError
 
 if TYPE_CHECKING:
@@ -60,9 +60,43 @@ def _add_model_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     add("-hp", "--hf_model_id_path", required=required, metavar="MODEL", help="a hub id or a checkpoint")
     add("--revision", help="a branch, tag or commit of a model on the hub (default: main)")
     add("--hf_peft_model_id_path", metavar="ADAPTER", help="a LoRA adapter to merge at load: a hub id or a folder")
+    add(
+        "--lora_adapters",
+        nargs="+",
+        type=_named_adapter,
+        action=_AddAdapters,
+        metavar="NAME=ADAPTER",
+        help="LoRA adapters that each request can choose from by name: hub ids or folders",
+    )
+    add(
+        "--max_adapter_bytes",
+        type=positive_int,
+        metavar="N",
+        help="the memory that those adapters may take together (default: 1 GiB)",
+    )
     add("--tokenizer_id_path", metavar="TOKENIZER", help="a hub id or a folder (default: the model's)")
     add("--pooling", metavar="MODE", help="embed with mean, cls, lasttoken or another mode (default: the model's)")
     add("-trc", "--trust_remote_code", action="store_true", help="run Python code that comes with the checkpoint")
+
+
+def _named_adapter(text: str) -> tuple[str, str]:
+    """vLLM also takes a JSON object."""
+    if not text.startswith("{"):
+        return name_and_value(text)
+    match json_object(text):
+        # The base model's name only labels the adapter in vLLM's list of models.
+        case {"name": str(name), "path": str(path), **rest} if name and path and rest.keys() <= {"base_model_name"}:
+            return name, path
+    raise argparse.ArgumentTypeError(f"must have a name, a path and at most a base_model_name, got {text!r}")
+
+
+class _AddAdapters(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, flags: Any, values: Any, flag: str | None = None) -> None:
+        adapters = dict(getattr(flags, self.dest) or {})
+        for name, path in values:
+            if adapters.setdefault(name, path) != path:
+                raise argparse.ArgumentError(self, f"two adapters are called {name}")
+        setattr(flags, self.dest, adapters)
 
 
 def _add_engine_group(parser: argparse.ArgumentParser) -> None:

@@ -47,6 +47,7 @@ def _model_facts(
         "engine": f"{flags.engine}, {engine.max_batch_size} prompts at once, {engine.max_seq_len} tokens each",
         "backend": engine.description,
         **({"chat": _chat(engine)} if engine.task == "generate" else {"task": engine.task}),
+        "adapters": ", ".join(engine.adapters),
         "sampling": _sampling(engine, applied=flags.generation_config == "auto"),
         "models": ", ".join(servers.triton_names(model)),
     }
@@ -60,6 +61,7 @@ def _server_facts(
     facts: dict[str, str | None] = {
         "OpenAI": f"http://{openai.address}:{openai.port}/v1",
         "CORS": ", ".join(flags.cors_origins),
+        "admin": f"open, reading {flags.admin_folder or 'no files'}" if flags.admin_routes else None,
     }
     if servers.triton is None:
         facts["metrics"] = f"http://{openai.address}:{openai.port}/metrics"

@@ -26,6 +26,7 @@ from deploy.settings import (
     API_KEY_VARIABLE,
     LOOPBACK,
     MAX_REQUEST_BYTES,
+    check_admin,
     check_api_key,
     check_model_name,
 )
@@ -58,6 +59,7 @@ def parse_flags(argv: Sequence[str] | None, prog: str) -> argparse.Namespace:
         flags.added_models = added
         name_models(models_of(flags))
         check_api_key(flags.api_key)
+        check_admin(flags.admin_routes, flags.admin_folder, flags.api_key)
         choose_listeners(flags)
         if flags.cors_origins:
             from deploy.openai.cors import checked_origins
@@ -219,6 +221,12 @@ def _add_operations_flags(parser: ArgumentParser) -> None:
         metavar="N",
         help=f"the largest request to Triton, after decompression (default: {MAX_REQUEST_BYTES})",
     )
+    add(
+        "--admin_routes",
+        action="store_true",
+        help="open the OpenAI port's routes for adapters, sleep, new weights and the prefix cache; needs a key",
+    )
+    add("--admin_folder", metavar="FOLDER", help="the one folder from which those routes may read (default: none)")
     add(
         "--triton_admin_routes",
         action="store_true",

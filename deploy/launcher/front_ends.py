@@ -80,6 +80,8 @@ class FrontEnds:
             request_timeout=flags.request_timeout,
             triton_problem=self._triton_problem,
             cors_origins=flags.cors_origins,
+            admin_routes=flags.admin_routes,
+            admin_folder=flags.admin_folder,
         )
 
     def _triton_server(self, flags: argparse.Namespace) -> "TritonServer":

@@ -38,4 +38,4 @@ def failed_model(error: Exception, flags: argparse.Namespace) -> FailedModel:
     cause = str(error) if isinstance(error, ServerError) else describe(error)
     name, traceback = flags.triton_model_name, error if flags.debug_mode else None
     logger.error("The model %s could not be loaded: %s", name, cause, exc_info=traceback)
-    return FailedModel(name, flags.openai_names, cause)
+    return FailedModel(name, [*flags.openai_names, *(flags.lora_adapters or ())], cause)

@@ -33,6 +33,7 @@ class Console(logging.Handler):
     def take_over_logging(self, log_requests: bool) -> None:
         logging.getLogger().addHandler(self)
         _prompt_log.setLevel(logging.INFO)
+        logging.getLogger("deploy.admin").setLevel(logging.INFO)
         for name in _REQUEST_LOGGERS:
             logging.getLogger(name).setLevel(logging.INFO if log_requests else logging.WARNING)
 

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from deploy.cli.arguments import ArgumentParser, name_and_value
+from deploy.settings import NO_ADAPTER
 
 # What a model's name gets added to it in Triton. Known here, so that a clash is found before anything loads.
 TRITON_SUFFIXES = ("", "_nemo", "_stream", "_vllm", "_generate")
@@ -65,6 +66,10 @@ def name_models(models: Sequence[argparse.Namespace]) -> None:
     _refuse_shared(labels, chosen)
     _refuse_shared(labels, list(map(triton_names, models)))
     taken = {name for names in chosen for name in names}
+    for adapter in (name for model in models for name in model.lora_adapters or ()):
+        if adapter in {*taken, NO_ADAPTER, *(model.hf_model_id_path for model in models)}:
+            raise ValueError(f"an adapter cannot be called {adapter}, as that name already means something else")
+        taken.add(adapter)
     for model, names in zip(models, chosen, strict=True):
         # One checkpoint may be served twice, and its path then means the first.
         model.openai_names = [*names, *{model.hf_model_id_path} - taken]

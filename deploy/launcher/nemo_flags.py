@@ -101,7 +101,9 @@ def apply_nemo_flags(flags: argparse.Namespace) -> None:
     if flags.lora_ckpt:
         adapters = {*flags.lora_ckpt, flags.hf_peft_model_id_path} - {None}
         if len(adapters) > 1:
-            raise ValueError("--lora_ckpt can name only one adapter, which is merged at load; start a server for each")
+            raise ValueError(
+                "--lora_ckpt can name only one adapter, which is merged at load; use --lora_adapters for several"
+            )
         (flags.hf_peft_model_id_path,) = adapters
 
 

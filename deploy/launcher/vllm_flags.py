@@ -8,6 +8,7 @@ from deploy.launcher.foreign_flags import add_refused, add_without_effect
 
 _ALIASES = {
     "--tokenizer_id_path": "--tokenizer",
+    "--lora_adapters": "--lora_modules",
     "--torch_dtype": "-dt --dtype",
     "--quantization": "-q",
     "--tool_format": "--tool_call_parser",
@@ -25,6 +26,8 @@ _ALIASES = {
 }
 _SWITCHES_WITHOUT_EFFECT = {
     "--enable_auto_tool_choice": "tool calls are always parsed",
+    "--enable_lora": "adapters need no switch",
+    "--enable_sleep_mode": "the engine can always sleep, and --admin_routes lets clients ask for that",
     "--enable_prefix_caching": "prefixes are cached unless --prefix_cache_bytes is 0",
     "--enable_chunked_prefill": "long prompts always run in chunks of --max_step_tokens",
     "--enable_expert_parallel": "experts are not spread over devices",
@@ -35,12 +38,12 @@ _SWITCHES_WITHOUT_EFFECT = {
 _VALUES_WITHOUT_EFFECT = {
     "-s --seed --random_seed": "a seed belongs to a request, so send one with each",
     "--swap_space": "a request that loses its place in the KV cache is recomputed",
+    "--max_loras --max_cpu_loras --max_lora_rank": "any adapters can share a batch, up to --max_adapter_bytes",
     "--block_size": "the KV cache has one size of block",
 }
 _REFUSED = {
     "--chat_template": "save it as chat_template.jinja in a copy of the tokenizer, and give that as --tokenizer",
     "--tokenizer_revision --code_revision": "--revision applies to the model's tokenizer and code too",
-    "--lora_modules": "one adapter is merged at load; give it as --hf_peft_model_id_path",
     "-sc --speculative_config --speculative_model": "on a CPU, use --speculation, or --draft_model for a smaller model",
     "--num_speculative_tokens --ngram_prompt_lookup_min --ngram_prompt_lookup_max": (
         "on a CPU, --speculation chooses these lengths in each step"

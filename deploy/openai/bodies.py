@@ -95,7 +95,7 @@ class GenerationBody(Body):
     def field_names(self) -> dict[str, str]:
         """From the engine's fields to this request's, for errors."""
         constraint = next((each.field for each in self.constraints), "tools")
-        return {"stop_words": "stop", "json_schema": constraint, "grammar": constraint}
+        return {"stop_words": "stop", "lora_name": "model", "json_schema": constraint, "grammar": constraint}
 
     def _grammar_field(self, tools: list[Any], tool_choice: Any) -> dict[str, str]:
         """Tools share one grammar with the answer's format. A given regex or grammar is the likelier fault."""

@@ -44,6 +44,8 @@ class _ChatReply(ChoicesReply):
         blank |= {"token_ids": []} if "token_ids" in choice else {}
         parts = [(blank if i else choice) | {"delta": each, "finish_reason": None} for i, each in enumerate(deltas)]
         parts[-1]["finish_reason"] = reason
+        for part in parts[:-1]:
+            part.pop("weights_version", None)  # it comes with the reason
         return parts
 
 

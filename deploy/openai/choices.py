@@ -82,6 +82,8 @@ class ChoicesReply(Reply):
             if (choice := self._choices[index].render(output, self._reports_every_token or output.finished)) is None:
                 continue
             choice = {"index": index, **choice, **({"token_ids": output.tokens} if self._body.return_token_ids else {})}
+            if output.result is not None:
+                choice["weights_version"] = output.result.weights_version
             of_prompt = self._prompt_fields(index) if is_first else {}
             yield (choice, of_prompt) if self.has_one_prompt else (choice | of_prompt, {})
 

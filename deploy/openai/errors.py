@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from engine import EngineError, EngineUnavailableError, InvalidRequestError, QueueFullError, RequestTimeoutError
-from engine.errors import PromptTooLongError
+from engine.errors import PromptTooLongError, UnknownAdapterError
 
 MAX_MESSAGE_CHARACTERS = 1000
 MAX_LOGGED_PARAM_CHARACTERS = 100
@@ -55,6 +55,9 @@ def invalid(param: str, problem: str, code: str | None = None) -> ApiError:
 def from_engine(error: EngineError, names: Mapping[str, str]) -> ApiError:
     """`names` maps the engine's fields to the request's."""
     match error:
+        case UnknownAdapterError():
+            param = names.get(error.field, error.field)
+            return ApiError(404, f"{param} {error.problem}", param, "model_not_found")
         case InvalidRequestError():
             code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
             return invalid(names.get(error.field.partition("[")[0], error.field), error.problem, code)
@@ -69,6 +72,8 @@ def from_engine(error: EngineError, names: Mapping[str, str]) -> ApiError:
 
 def from_validation(errors: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
     """Pydantic reports on each member of a union. The one that got furthest into the body is what was meant."""
+    if errors[0]["loc"][0] == "query":
+        return invalid(str(errors[0]["loc"][1]), _problem(errors[0]))
     if not isinstance(body, dict):
         return ApiError(400, "the body must be a JSON object, sent with Content-Type: application/json")
     # What a field holds says more than what it lacks: an image part also lacks `text`.

@@ -145,13 +145,13 @@ class Routes:
         return Response(self._models.render_metrics(), media_type=CONTENT_TYPE_LATEST)
 
     async def _generate(self, job: Callable[[B, InferenceEngine, str], Job], body: B, request: Request) -> Response:
-        model, name, _ = self._models.find(body.model)
+        model, name, adapter = self._models.find(body.model)
         if model.engine.task != "generate":
             raise wrong_task(model.engine.task, "generate")
         make_job = partial(job, with_defaults(body, model.sampling_defaults), model.engine, name)
         _refuse_if(model.problem())
         deadline = request.state.arrival + self._request_timeout
-        run = Run(model.engine, body, make_job, deadline, await self._threads_for(request), self._large_work)
+        run = Run(model.engine, body, make_job, deadline, await self._threads_for(request), self._large_work, adapter)
         return EventStream(run) if body.stream else Response(await run.whole(to_json), media_type="application/json")
 
     async def _threads_for(self, request: Request) -> Executor | None:
@@ -164,6 +164,7 @@ class Routes:
             "created": self._created,
             "owned_by": "tideloop",
             "max_model_len": selection.model.engine.max_seq_len,
+            **({} if selection.adapter is None else {"parent": selection.model.names[0]}),
         }
 
 

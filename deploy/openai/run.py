@@ -40,6 +40,7 @@ class Run:
     # None is the loop's default executor.
     preparing: Executor | None = None
     rendering: Executor | None = None
+    adapter: str | None = None
 
     async def whole(self, encode: Callable[[Json], Any] = to_jsonable_python) -> Any:
         finished: Outputs = {}
@@ -79,7 +80,8 @@ class Run:
             raise invalid("n" if n > 1 else "prompt", f"asks for {count} answers in all; the limit is {limit}")
         self._job = job = self.make_job()
         params = within_log_prob_limit(job.params, list(map(len, job.prompts)), n, self.engine.max_seq_len)
-        params = with_changes(params, timeout=max(0, round(self.deadline - time.monotonic(), 2)))
+        timeout = max(0, round(self.deadline - time.monotonic(), 2))
+        params = with_changes(params, timeout=timeout, lora_name=self.adapter)
         return SharedPromptScores(params_per_sample(params, n))
 
     async def _render(self, outputs: Outputs, render: Callable[..., T], *arguments: Any) -> T:

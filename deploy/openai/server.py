@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import threading
 from collections.abc import Callable, Sequence
@@ -13,13 +14,15 @@ from deploy.errors import ServerError
 from deploy.health import Health
 from deploy.http_server import BACKLOG, GRACE_S, BoundedServer, bounded_config
 from deploy.metrics import Metrics
+from deploy.openai.admin.folder import AdminFolder
+from deploy.openai.admin.routes import AdminRoutes
 from deploy.openai.cors import allow_origins
 from deploy.openai.defaults import checked_defaults
 from deploy.openai.errors import ApiError
 from deploy.openai.gate import Exchange, Gate
 from deploy.openai.routes import Routes
 from deploy.served_models import ServedModel, ServedModels
-from deploy.settings import LOOPBACK, check_api_key
+from deploy.settings import LOOPBACK, check_admin, check_api_key
 from engine import EngineError, InferenceEngine
 from engine.coerce import as_float
 from engine.errors import describe
@@ -49,10 +52,13 @@ class OpenAIServer:
         triton_problem: Callable[[], str | None] | None = None,
         cors_origins: Sequence[str] = (),
         use_generation_config: bool = False,
+        admin_routes: bool = False,
+        admin_folder: str | os.PathLike[str] | None = None,
     ) -> None:
         if isinstance(model_names, str) or not model_names:
             raise ValueError(f"model_names must be a non-empty list of names, got {model_names!r}")
         check_api_key(api_key)
+        check_admin(admin_routes, admin_folder, api_key)
         request_timeout = as_float("request_timeout", request_timeout, 0, MAX_TIMEOUT)
         self.address = address
         self.port = port
@@ -69,6 +75,8 @@ class OpenAIServer:
             self._models = ServedModels([lone])
         routes = Routes(self._models, request_timeout, triton_problem)
         self.app = routes.app()
+        folder = None if admin_folder is None else AdminFolder(admin_folder)
+        AdminRoutes(self._models, request_timeout, admin_routes, folder).add_to(self.app)
         self.app.add_middleware(Gate, api_key=api_key, exchanges=self._exchanges)
         allow_origins(self.app, cors_origins)
         config = bounded_config(self.app, request_timeout, lambda status, message: ApiError(status, message).body)

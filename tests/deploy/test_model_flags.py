@@ -22,9 +22,11 @@ models:
     revision: 1.10
     served_model_name: [big, no]
     rope_scaling: {rope_type: yarn, factor: 4}
+    lora_adapters: {sql: adapters/sql}
   small:
     <<: *base
     served_model_name: null
+    lora_adapters: [{name: poems, path: p}]
     max_seq_len: 64
     trust_remote_code: false
     enable_prefix_caching: false
@@ -91,6 +93,7 @@ def test_a_config_file_sets_what_its_flags_would(tmp_path, encoding, newline):
     flags = parse(f"--config {config} -imsl 256 --add_model last=m")
     yarn = {"rope_type": "yarn", "factor": 4}
     assert flags.server_port == 9000
+    assert values(flags, "lora_adapters")[:3] == [({"sql": "adapters/sql"},), ({"poems": "p"},), (None,)]
     assert values(flags, "openai_names", "max_seq_len", "trust_remote_code", "prefix_cache_bytes") == [
         (["big", "no", "chat", "org/chat"], 256, True, None),
         (["small"], 64, False, 0),

@@ -18,6 +18,7 @@ from tritonclient.utils import InferenceServerException
 from deploy import query
 from deploy.launcher.flags import parse_flags
 from deploy.verify import __main__ as verify
+from tests.checkpoints import save_adapter
 from tests.deploy.cancel_storm import read_metrics, storm
 from tests.serving import PROTOCOLS, REPOSITORY, Client, Ports, examples, fetch, is_gone, launch
 from tests.waiting import TIMEOUT_S, pause, wait_until
@@ -231,8 +232,14 @@ class TestABusyServer:
 def test_a_killed_launcher_leaves_nothing_and_the_next_one_gives_up_on_a_stuck_drain(tiny_model, tmp_path, ports):
     environment = {"TMPDIR": str(tmp_path)}
     flags = ["--api_key", "s3cret", "--primary_format=vllm_backend", "--log_prompts", "--no_request_log", ONE_THREAD]
+    save_adapter(tiny_model, tmp_path / "sql", target_modules=["q_proj"])
+    flags += ["--admin_routes", f"--admin_folder={tmp_path}", f"--lora_adapters=first={tmp_path / 'sql'}"]
     with launch(tiny_model, *flags, ports=ports, environment=environment) as launcher:
         launcher.wait_until_ready()
+        second, key = {"lora_name": "second", "lora_path": "sql"}, {"Authorization": "Bearer s3cret"}
+        assert fetch(ports.openai, "/v1/load_lora_adapter", second, key)[0] == 200
+        launcher.read_until("llm loaded the adapter 'second'")
+        assert "adapters first\n" in launcher.output and read_metrics(ports.metrics)["tideloop_adapters"] == 2
         generate = (ports.http, "/v2/models/llm/generate", {"text_input": "To be logged".ljust(1001, ".")})
         assert (fetch(*generate)[0], complete(ports)[0]) == (403, 401)
         assert fetch(*generate, {"triton-access-token": "s3cret"})[0] == 200

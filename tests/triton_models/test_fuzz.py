@@ -37,7 +37,7 @@ def check(engine, model, wire, tensors):
         answers = replies(engine, model, tensors)
     except TritonError as error:
         # A bias can ban every token, which shows only when one has to be chosen.
-        assert error.code == "INVALID_ARG" or "no token can be chosen" in str(error)
+        assert error.code in ("INVALID_ARG", "NOT_FOUND") or "no token can be chosen" in str(error)
         return False
     declared = {output.name: np.dtype(object if output.dtype is bytes else output.dtype) for output in wire.outputs}
     assert answers

@@ -207,9 +207,11 @@ class Adapted(vLLMExporter):
         return super().forward(input_texts, **settings, lora_model_name="tuned")
 
 
-def test_an_overridden_forward_answers_with_an_added_adapter(root, tmp_path):
+@pytest.mark.parametrize("needs_merging", [False, True])
+def test_an_overridden_forward_answers_with_an_added_adapter(root, tmp_path, needs_merging):
     torch.manual_seed(0)
-    settings = peft.LoraConfig(r=2, lora_alpha=64, target_modules=["v_proj", "down_proj"], init_lora_weights=False)
+    modules = ["v_proj", "down_proj", *["lm_head"] * needs_merging]
+    settings = peft.LoraConfig(r=2, lora_alpha=64, target_modules=modules, init_lora_weights=False)
     adapted = peft.get_peft_model(load_reference(export(root, tmp_path / "hf", progress=False)), settings).eval()
     adapted.save_pretrained(tmp_path / "adapter")
     with exporter(root, Adapted, enable_lora=True) as model:
@@ -220,6 +222,7 @@ def test_an_overridden_forward_answers_with_an_added_adapter(root, tmp_path):
         tokens = reference_greedy(adapted, plain.prompt_tokens, 6, eos_token_id=None)
         reply = ask(model, request_tensors([PROMPT], max_tokens=6, return_output_ids=True))
         assert reply["output_ids"].tolist() == [tokens] != [plain.generated_tokens]
+        assert (model.engine.adapters, model._adapted is None) == (((), False) if needs_merging else (("tuned",), True))
         # A setting that `forward` has no argument for still applies.
         tensors = vllm_tensors(PROMPT, {"temperature": 0, "stop_token_ids": tokens[:1]}, return_finish_reason=True)
         assert texts(ask(model, tensors, "llm_generate")["finish_reason"]) == ["stop"]

@@ -15,8 +15,8 @@ from pytriton.client import DecoupledModelClient, ModelClient
 from pytriton.client.exceptions import PyTritonClientInferenceServerError
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from tests.checkpoints import load_reference
-from tests.serving import PROTOCOLS, request_tensors, serve
+from tests.checkpoints import load_reference, save_adapter
+from tests.serving import PROTOCOLS, fetch, request_tensors, serve
 from tests.triton_models.support import PROMPT, import_nemo, run, texts, vllm_tensors
 from tests.waiting import TIMEOUT_S, wait_until
 
@@ -261,3 +261,45 @@ def test_unary_and_streamed_calls_share_the_batch_and_a_cancel_frees_them(engine
         client.ask([PROMPT], max_length=2)
         unary.cancel()
     assert [result.finish_reason for result in ended()] == ["length"] + ["abort"] * 8
+
+
+@pytest.fixture(scope="module")
+def tuned(engine, tiny_model, tmp_path_factory):
+    """The engine's answer with the adapter "7", whose name must not become a number."""
+    save_adapter(tiny_model, folder := tmp_path_factory.mktemp("adapter"), target_modules="all-linear", lora_alpha=40)
+    engine.load_adapter("7", folder)
+    text = run(engine, lora_name="7").generated_text
+    assert text != run(engine).generated_text
+    return text
+
+
+def test_nemos_client_chooses_an_adapter_for_all_prompts_or_for_each(engine, tuned, nemo):
+    query, plain = nemo("NemoQueryLLM"), run(engine).generated_text
+    for uids, answers in ((["7"], [tuned, tuned]), (["-1", "7"], [plain, tuned])):
+        assert query([PROMPT] * 2, max_output_len=6, lora_uids=uids)[:, 0].tolist() == answers
+
+
+def test_every_model_takes_an_adapter_and_reports_the_weights_version(engine, reference, tuned, client):
+    version = engine.update_weights({"model.norm.weight": reference.model.norm.weight})
+    for route in ("llm/generate", "llm_vllm/generate", "llm_stream/generate_stream"):
+        last = post(
+            client, route, {"prompts": PROMPT, "max_tokens": 6, "lora_uids": "7", "return_weights_version": True}
+        )[-1]
+        assert (last["sentences"], last["weights_version"]) == (tuned, version)
+    parameters = {"max_tokens": 6, "temperature": 0, "lora_name": "7", "stream": True, "return_weights_version": True}
+    replies = post(client, "llm_generate/generate_stream", {"text_input": PROMPT, "parameters": parameters})
+    assert ("".join(reply["text_output"] for reply in replies), replies[-1]["weights_version"]) == (tuned, version)
+
+
+def test_an_unknown_adapter_is_not_found_and_the_names_are_listed(tuned, client):
+    uids = {"name": "lora_uids", "datatype": "BYTES", "shape": [1, 1], "data": ["8"]}
+    for route, body, name in (
+        ("llm/infer", {"inputs": [uids, uids | {"name": "prompts"}]}, "lora_uids[0]"),
+        ("llm_vllm/generate", {"prompts": "a", "lora_uids": "8"}, "lora_uids[0]"),
+        ("llm_generate/generate", {"text_input": "a", "lora_name": "8"}, "lora_name"),
+        ("llm_generate/generate_stream", {"text_input": "a", "lora_name": "8", "stream": True}, "lora_name"),
+    ):
+        status, text = fetch(client.ports.http, f"/v2/models/{route}", body)
+        assert status == 404 and f"{name} '8' is unknown; the loaded adapters are '7'" in text, route
+    with pytest.raises(InferenceServerException, match=r"NOT_FOUND.*lora_uids\[0\]"):
+        client.ask(["a"], lora_uids=b"8")

@@ -142,7 +142,7 @@ def test_structured_outputs(engine, constraint, pattern):
         ({"stop_token_ids": [10**6]}, "stop_token_ids has a token id outside"),
         ({"best_of": 2}, "best_of is supported only as 1"),
         ({"skip_special_tokens": False}, "skip_special_tokens is supported only as true"),
-        ({"lora_name": "a"}, "lora_name is not supported"),
+        ({"lora_name": ""}, "lora_name must not be empty"),
         ({"prompt_logprobs": 1}, "'prompt_logprobs' is not supported"),
         ({"guided_json": {"type": "colour"}}, "guided_json "),
         ({"guided_json": {}, "response_format": {"type": "text"}}, "guided_json and response_format"),

@@ -128,7 +128,7 @@ class ResponseReply(Reply):
         ):
             yield from self._add_text("")  # clients look for a message, and the last tokens may have released no text
         yield from self._items[-1].close(status)
-        self._response |= {"status": status, "usage": self._usage(result)}
+        self._response |= {"status": status, "usage": self._usage(result), "weights_version": result.weights_version}
         if status == "completed":
             self._response["completed_at"] = int(time.time())
         else:

@@ -19,6 +19,7 @@ from deploy.triton_server.front import bodies, checks
 from deploy.triton_server.front.gate import Access, Gate, HeldBytes, Refusal
 from deploy.triton_server.statistics import correct_route
 from triton_models.deployable import NonBlockingModel
+from triton_models.errors import ErrorCode
 
 _MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[0-9]+))?"
 # Every route of Triton's. Nothing else is forwarded.
@@ -151,6 +152,9 @@ class HttpRelay:
         # Triton calls a JSON value of the wrong type its own fault.
         if status == HTTPStatus.INTERNAL_SERVER_ERROR and call and not (call.dispatched or _OWN_FAULT.search(body)):
             status = HTTPStatus.BAD_REQUEST
+        # On /generate, Triton makes a 400 of every error that a model gives.
+        if not reply.ok and call and call.first_error and call.first_error[0] == ErrorCode.NOT_FOUND:
+            status = HTTPStatus.NOT_FOUND
         headers = [header for header in reply.raw_headers if header[0].lower() not in _CONNECTION_HEADERS]
         await send({"type": "http.response.start", "status": status, "headers": headers})
         if streams and call is not None:

@@ -98,4 +98,4 @@ def test_schemathesis_finds_no_server_error_on_the_other_routes(api):
         statuses.add(case.call(api.url).status_code)
 
     call()
-    assert statuses == {200, 404}
+    assert statuses - {403} == {200, 404}
