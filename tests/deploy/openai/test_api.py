@@ -378,8 +378,8 @@ def test_unknown_models_routes_and_methods(api):
     with pytest.raises(openai.NotFoundError, match="this server has llm, org/model") as caught:
         api.client.completions.create(model="gpt-4", prompt="a")
     assert (caught.value.param, caught.value.code) == ("model", "model_not_found")
-    with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings"):
-        api.client.embeddings.create(model="llm", input="a")
+    with pytest.raises(openai.NotFoundError, match="POST /v1/moderations"):
+        api.client.moderations.create(input="a")
     reply = api.http.get(TEXT)
     assert (reply.status_code, reply.headers["Allow"], [*reply.json()]) == (405, "POST", ["error"])
 
