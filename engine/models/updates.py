@@ -1,5 +1,7 @@
 """Tensors that replace some of a checkpoint's. They lie in a temporary file, which every replica and rank can map."""
 
+import _thread
+import contextlib
 import os
 import tempfile
 import weakref
@@ -34,8 +36,14 @@ class _File:
 
     def __init__(self) -> None:
         descriptor, self.path = tempfile.mkstemp(prefix="tideloop-weights-")
-        os.close(descriptor)
-        weakref.finalize(self, Path(self.path).unlink, missing_ok=True)
+        weakref.finalize(self, _delete, self.path, descriptor)
+
+
+def _delete(path: str, descriptor: int) -> None:
+    """The last close frees the file's pages, which takes a second for 8 GB, so no request waits for that."""
+    Path(path).unlink(missing_ok=True)
+    with contextlib.suppress(RuntimeError):  # the interpreter is ending
+        _thread.start_new_thread(os.close, (descriptor,))  # `threading` takes locks, which a finalizer must not
 
 
 class SavedTensor(NamedTuple):
