@@ -65,9 +65,7 @@ soak: install
 GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
-	timeout 600 $(GPU_PYTHON) -m pytest --confcutdir=tests/engine/backends/cuda tests/engine/backends/cuda/device
-	$(GPU_PYTHON) -m benchmarks --device cuda --models 1b
-	$(GPU_PYTHON) -m benchmarks --device cuda --models 8b
+	$(GPU_PYTHON) -m tests.gpu_check $(ARGS)
 
 # The default build of torch brings gigabytes of CUDA. Without a GPU, look for the CPU build:
 # first where pip already looks, then through uv, which knows where PyTorch publishes it.

@@ -25,7 +25,7 @@ from deploy.cli.arguments import positive_int, positive_seconds
 
 QUICK_SHORTENED_BY = 8
 QUICK_DEFAULTS = {"models": ["135m"], "workloads": ["single", "batch", "mixed"], "engines": [OURS, TRANSFORMERS]}
-GPU_DEFAULTS = {"models": ["1b"], "sequential": True, "seconds": 560, "timeout": 560}
+GPU_DEFAULTS = {"models": ["1b"], "sequential": True, "seconds": 400, "timeout": 400}
 
 
 def build_parser(argv: list[str] | None) -> argparse.ArgumentParser:

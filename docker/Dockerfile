@@ -18,7 +18,8 @@ RUN make runtime VENV=/opt/tideloop CUDA=1
 FROM ${BASE} AS server
 # Triton's Python process links to expat.
 RUN apt-get update && apt-get install -y --no-install-recommends libexpat1 && rm -rf /var/lib/apt/lists/* \
- && useradd --create-home --uid 10001 tideloop && install -d -o tideloop /home/tideloop/.cache
+ && useradd --create-home --uid 10001 tideloop && install -d -o tideloop -g root -m 775 /home/tideloop/.cache \
+ && chmod 755 /home/tideloop
 ENV PATH=/opt/tideloop/bin:${PATH}
 WORKDIR /home/tideloop
 COPY docker/healthcheck.py /opt/healthcheck.py
@@ -32,6 +33,8 @@ FROM server AS cuda
 # The GPU kernel compiler builds a small C launcher when the server first starts.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# In the volume, so that compiled kernels outlast the container.
+ENV TRITON_CACHE_DIR=/home/tideloop/.cache/triton CUDA_CACHE_PATH=/home/tideloop/.cache/cuda
 COPY --from=build-cuda /opt/tideloop /opt/tideloop
 USER tideloop
 

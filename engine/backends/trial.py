@@ -3,7 +3,6 @@
 import numpy as np
 
 from engine.backends.protocol import BLOCK_SIZE, Batch, GpuBackend, StepLimits, cache_windows
-from engine.params import MAX_TOP_N
 from engine.sampling.rows import SAMPLE, SamplingRows
 
 
@@ -36,7 +35,7 @@ def trial_rows(count: int, *, edited: bool) -> SamplingRows:
         min_p=np.full(count, 0.01, np.float32),
         draw=np.random.default_rng(0).random(count),
         wants_log_prob=np.ones(count, np.bool_),
-        top_n=np.full(count, MAX_TOP_N, np.int32),
+        top_n=np.full(count, 3, np.int32),
         edit_starts=np.arange(count + 1, dtype=np.int32).clip(max=edits),
         edit_tokens=np.zeros(edits, np.int32),
         edit_scales=np.full(edits, 1.5, np.float32),

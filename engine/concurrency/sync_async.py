@@ -60,12 +60,16 @@ class Signal:
     def __init__(self) -> None:
         self.waiters: set[Waiter] = set()
 
-    def notify(self, wakeups: Wakeups) -> None:
-        while self.waiters:
-            try:  # noqa: SIM105 (this runs for every streamed token, and `suppress` would triple its time)
-                wakeups.add(self.waiters.pop())
+    def notify(self, wakeups: Wakeups) -> bool:
+        """Returns whether anybody was waiting."""
+        waiters, found = self.waiters, False
+        while waiters:
+            try:
+                wakeups.add(waiters.pop())
+                found = True
             except KeyError:  # the last waiter has just left
                 pass
+        return found
 
     def notify_now(self) -> None:
         wakeups = Wakeups()

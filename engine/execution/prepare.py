@@ -137,10 +137,11 @@ class Preparer:
             raise InvalidRequestError("prompt", "must not be empty")
         if len(prompt) > self.max_seq_len:
             raise self._too_long(len(prompt))
-        if not all(issubclass(kind, int | np.integer) and kind is not bool for kind in set(map(type, prompt))):
+        kinds = set(map(type, prompt))
+        if not all(issubclass(kind, int | np.integer) and kind is not bool for kind in kinds):
             raise InvalidRequestError("prompt", "must be text or a flat list of integer token ids")
         _check_ids("prompt", prompt, self.vocab_size)
-        return list(map(int, prompt))
+        return list(prompt if kinds == {int} else map(int, prompt))
 
     def _check_logit_bytes(self, params: SamplingParams, prompt_length: int, new_tokens: int) -> None:
         rows = {"return_logits": new_tokens, "return_scores": new_tokens, "return_prompt_logits": prompt_length}

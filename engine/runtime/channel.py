@@ -57,11 +57,13 @@ class Channel:
         # Held until now, or a cancelled task could vanish unseen. No longer, as it may hold the stream.
         return reader.pop().cancelled()
 
-    def publish(self, wakeups: Wakeups) -> None:
+    def publish(self, wakeups: Wakeups) -> bool:
+        """Returns whether that woke a reader."""
         count = len(self.request.pieces)
-        if self.result is None and count - self.published >= self._interval:
-            self.published = count
-            self.changed.notify(wakeups)
+        if self.result is not None or count - self.published < self._interval:
+            return False
+        self.published = count
+        return self.changed.notify(wakeups)
 
     def finish(self, reason: FinishReason, exception: EngineError | None, wakeups: Wakeups) -> None:
         """Only the first call counts."""

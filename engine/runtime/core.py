@@ -311,10 +311,10 @@ class Core:
             channel = self._scheduled[outcome.request]
             if outcome.finish_reason is not None:
                 self._finish(channel, outcome.finish_reason, outcome.exception)
+            elif channel.streams and outcome.tokens and channel.publish(self._wakeups):
+                continue  # its reader has come back since the last token
             elif channel.is_abandoned():
                 self._finish(channel, "abort")
-            elif channel.streams and outcome.tokens:
-                channel.publish(self._wakeups)
         self._after_change()
 
     def _expire(self, channel: Channel) -> None:

@@ -224,7 +224,9 @@ class Scheduler(Generic[S]):
             tokens = sequence.token_ids[entry // groups * size : (entry // groups + 1) * size]
             # The salt's hash is longer than a key, so no salt can stand for a prefix.
             key = block_key(keys[-groups] if keys else hashlib.sha256(sequence.cache_salt).digest(), tokens)
-            keys += [key, *(key + group.to_bytes(2) for group in range(1, groups))]
+            keys.append(key)
+            for group in range(1, groups):
+                keys.append(key + group.to_bytes(2))
         return keys[entry]
 
     def _grow(self, sequence: S, extra_tokens: int = 0) -> bool:

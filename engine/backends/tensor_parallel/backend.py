@@ -46,7 +46,7 @@ class TensorParallelBackend(Group):
         self.device = Devices(is_gpu, self._memories * min(rank.free_memory for rank in ranks))
 
     def load_weights(self, weights: DecoderWeights) -> None:
-        self.call("load_weights", weights, timeout=LOAD_TIMEOUT)
+        self.kept_share: float = min(self.call("load_weights", weights, timeout=LOAD_TIMEOUT))
 
     def stage_weights(self, weights: DecoderWeights) -> None:
         self.call("stage_weights", weights, timeout=LOAD_TIMEOUT)

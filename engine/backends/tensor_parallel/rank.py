@@ -58,9 +58,10 @@ class _Rank:
         self.backend = select_backend(weights, config)
         return Started(self.backend.name, self.backend.description, self.backend.device.free_at_start)
 
-    def load_weights(self, weights: DecoderWeights) -> None:
+    def load_weights(self, weights: DecoderWeights) -> float:
         weights.shard = self._shard
         self.backend.load_weights(weights)
+        return self.backend.kept_share
 
     def stage_weights(self, weights: DecoderWeights) -> None:
         weights.shard = self._shard

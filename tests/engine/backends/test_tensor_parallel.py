@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import DynamicInferenceEngine, EngineUnavailableError, ModelLoadError, SamplingParams
+from engine.backends import select
 from engine.backends.tensor_parallel import group
 from engine.backends.torch.device import DeviceLostError
 from engine.config import EngineConfig
@@ -159,6 +160,18 @@ def test_a_rank_that_raises_alone_ends_those_that_wait_for_it(tmp_path, monkeypa
             ranks.call("start", None, [EngineConfig(device="cpu"), EngineConfig(device="nonsense")], str(rendezvous))
     finally:
         ranks.close()
+
+
+def test_when_one_rank_fails_its_first_start_all_fall_back_together(model, monkeypatch, caplog):
+    child = group.Child
+    monkeypatch.setattr(group, "STRAGGLER_TIMEOUT", 0.2)
+    monkeypatch.setattr(group, "Child", lambda entry, env: child("tests.engine.backends.failing_rank:main", env))
+    monkeypatch.setattr(select, "_prefers_cuda", lambda device, config: config.backend == "auto")
+    engine, _ = start(model)
+    with engine:
+        assert engine.stats().backend == "torch" and "ptxas failed" in engine.description
+        assert engine.generate([PROMPT], greedy(2))[0].finish_reason == "length"
+    assert "FALLING BACK" in caplog.text
 
 
 def test_a_call_that_never_ends_ends_the_group():

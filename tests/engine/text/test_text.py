@@ -1,5 +1,7 @@
 """Detokenizing, stop strings and chat templates, with a byte-level and a SentencePiece tokenizer."""
 
+import copy
+
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -64,6 +66,15 @@ def test_special_tokens_and_padding_ids_change_no_text(tokenizer, answer, data):
 @given(tokens=st.lists(st.integers(17, 300) | st.integers(140, 260) | st.integers(17, 49151), max_size=60))
 def test_any_byte_level_tokens_decode_as_the_tokenizer_does(text_engine, tokens):
     assert "".join(pieces_of(text_engine.tokenizer, [30], tokens)) == decode(text_engine.tokenizer, tokens)
+
+
+@given(prompt=TEXTS, tokens=st.lists(st.integers(0, 300) | st.integers(140, 260), max_size=60))
+def test_remembered_texts_are_those_that_decoding_in_context_gives(tokenizer, prompt, tokens):
+    assert tokenizer.decodes_by_token
+    forgetful = copy.copy(tokenizer)
+    forgetful.decodes_by_token, prompt = False, tokenizer.encode(prompt)
+    for _ in range(2):  # the second time from memory
+        assert pieces_of(tokenizer, prompt, tokens) == pieces_of(forgetful, prompt, tokens)
 
 
 def test_a_run_of_broken_bytes_is_not_held_back_for_ever(tokenizer):

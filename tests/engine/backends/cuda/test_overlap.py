@@ -131,13 +131,41 @@ def test_drafts_after_a_step_that_was_launched_ahead(load, monkeypatch):
         return Guess(token, ("told", 0), 1) if len(request.drafts) < 3 else None
 
     monkeypatch.setattr(Lookup, "guess", guess)
-    for name in ("copy_bytes", "use_draft_model", "prepare_draft", "draft_step"):
-        monkeypatch.setattr(OverlappedTorch, name, 1, raising=False)
+    can_draft(monkeypatch)
     engine = load(True, speculation="lookup")
     engine.add_request("a", [3, 4], greedy(12))
     engine.step_modern()
     (result,) = asyncio.run(engine.run_engine_async())
     assert result.generated_tokens == answer and engine.stats().steps == 6
+
+
+def can_draft(monkeypatch):
+    for name, value in {"copy_bytes": 0, "use_draft_model": 1, "prepare_draft": 1, "draft_step": 1}.items():
+        monkeypatch.setattr(OverlappedTorch, name, value, raising=False)
+
+
+def test_lookup_gives_up_the_overlap_only_for_text_that_repeats(load, monkeypatch):
+    can_draft(monkeypatch)
+    plain, engine = load(False), load(True, speculation="lookup")
+    backend = engine._core.executor.backend
+    fresh, looping = greedy(30, no_repeat_ngram_size=1), greedy(60, logit_bias={9: 100})
+    assert engine.generate([[3]], fresh)[0].generated_tokens == plain.generate([[3]], fresh)[0].generated_tokens
+    assert backend.carried_tokens == 29 and not engine.stats().drafted_tokens
+    assert engine.generate([[3]], looping)[0].generated_tokens == [9] * 60
+    assert engine.stats().accepted_tokens > 40
+    assert load(True).stats().drafters == ()
+    with pytest.raises(ValueError, match="speculation='self' needs the cpu backend"):
+        load(True, speculation="self")
+
+
+def test_readers_are_woken_between_a_launch_and_the_wait_for_it(load, monkeypatch):
+    engine, events = load(True), []
+    backend, core = engine._core.executor.backend, engine._core
+    for owner, name in ((backend, "launch"), (core, "wake_readers"), (backend, "collect")):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *rest, name=name, real=real: (events.append(name), real(*rest))[1])
+    assert sum(len(output.tokens) for output in engine.stream([3], greedy(4))) == 4
+    assert events[events.index("collect") + 1 :][:9] == ["launch", "wake_readers", "collect"] * 3
 
 
 def raising(error):
