@@ -28,3 +28,10 @@ class ServerFault(RowError):
         super().__init__(message)
         self.cause = cause
         self.retry_after = retry_after
+
+
+class NotFound(ServerFault):
+    """A 404: the URL or the model, which may be one row's own."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, Cause.REFUSED)

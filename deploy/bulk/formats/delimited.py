@@ -123,7 +123,7 @@ def _row(line: int, names: list[str], cells: list[str], filled: int) -> Row:
     if filled > len(names):
         problem = f"has {filled} cells for {len(names)} columns: a cell that holds the separator needs quotes"
     elif len(cells) < len(names):
-        problem = f"has {len(cells)} cells for {len(names)} columns: a cell that holds a line break needs quotes"
+        problem = f"has {len(cells)} of {len(names)} cells: a cell that holds a line break needs quotes"
     else:
         named = enumerate(zip(names, cells, strict=False), 1)
         return Row.of(line, {name or f"column {n}": cell for n, (name, cell) in named if name or cell}, Origin.TEXT)

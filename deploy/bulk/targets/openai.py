@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import openai
 from yarl import URL
 
-from deploy.bulk.errors import BulkError, Cause, Rejection, ServerFault
+from deploy.bulk.errors import BulkError, Cause, NotFound, Rejection, ServerFault
 from deploy.bulk.formats.openai_batch import ROUTES
 from deploy.bulk.generation import Generation
 from deploy.bulk.options import Options
@@ -92,13 +92,15 @@ class _Balancer:
         server = self._choose(is_retry)
         server.in_flight += 1
         server.sent += 1
+        body = {"model": self._model, **request.body, **({"model": request.adapter} if request.adapter else {})}
         try:
-            body = {"model": self._model, **request.body, **({"model": request.adapter} if request.adapter else {})}
             answer = await server.ask(request.route, body, request_id)
         except ServerFault as fault:
             server.cool_down(fault.cause)
             if any(other.last_fault is not fault.cause for other in self._servers):
                 fault.cause = Cause.TRANSIENT  # another server may take it
+            elif isinstance(fault, NotFound) and body["model"] != self._model:
+                raise Rejection(str(fault)) from None
             raise
         except asyncio.CancelledError:  # by the timeout
             server.cool_down(Cause.TRANSIENT)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 
-from deploy.bulk.errors import BulkError, Cause, Rejection, RowError, ServerFault
+from deploy.bulk.errors import BulkError, Cause, NotFound, Rejection, RowError, ServerFault
 from deploy.bulk.generation import Generation, error_message
 
 MAX_REPLY_BYTES = 512 * 2**20
@@ -74,7 +74,9 @@ def failure(url: str, status: int, headers: Mapping[str, str], content: bytes) -
         return BulkError(f"the server rejects the API key: {message}")
     if status in (408, 409, 429) or status >= 500:
         return ServerFault(message, retry_after=_retry_after(headers))
-    if status in (402, 403, 404, 405, 407) or status < 400:
+    if status == 404:
+        return NotFound(message)
+    if status in (402, 403, 405, 407) or status < 400:
         return ServerFault(message, Cause.REFUSED)
     return Rejection(message)
 

@@ -133,7 +133,12 @@ def test_rows_of_the_wrong_width_fail_alone(job):
     job.input.write_text('ID,Prompt,kind\n1,"a\nb",x\n2,c, d,x\n3,e\nTotal,,3\n')
     with pytest.raises(FailedRowsError, match="3 of 4"):
         job.run()
-    starts = ["A\nB", "line 4: the row has 4 cells", "line 5: the row has 2 cells", "line 6: the row's prompt is empty"]
+    starts = [
+        "A\nB",
+        "line 4: the row has 4 cells",
+        "line 5: the row has 2 of 3 cells",
+        "line 6: the row's prompt is empty",
+    ]
     for row, start in zip(job.rows, starts, strict=True):
         assert (row["generation"] or row["error"]).startswith(start)
     assert job.rows[0]["ID"] == "1"

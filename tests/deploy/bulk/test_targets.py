@@ -12,6 +12,7 @@ from deploy import DeployPyTriton, bulk
 from deploy.bulk import BulkError, FailedRowsError
 from deploy.openai import OpenAIServer
 from engine import DynamicInferenceEngine, SamplingParams
+from tests.checkpoints import save_adapter
 from tests.deploy.bulk.support import Job, batch_row, closed_port, numbered, read_rows
 from tests.serving import REPOSITORY, Ports
 from tests.waiting import wait_until
@@ -123,6 +124,40 @@ def test_a_setting_that_is_rejected_in_every_row_stops_the_job(targets, tmp_path
     job = Job(tmp_path, **targets[target], max_concurrent_requests=2)
     with pytest.raises(BulkError, match=r"the first 10 requests were all rejected.*colour"):
         job.run(numbered(50), extra_body={"colour": "red"})
+
+
+@pytest.fixture(scope="module")
+def adapter(smollm, tmp_path_factory):
+    save_adapter(smollm, folder := tmp_path_factory.mktemp("adapter"), target_modules=["v_proj", "up_proj"])
+    return folder
+
+
+@each_target
+@pytest.mark.parametrize("is_batch", [False, True])
+def test_each_row_chooses_its_adapter(engine, targets, adapter, tmp_path, target, is_batch):
+    names, prompt = ["misspelt", "noise", None], ROWS[1]["prompt"]
+    rows = [{"prompt": prompt, "adapter": name} for name in names]
+    if is_batch:
+        bodies = [{"prompt": prompt, "model": name or "llm"} for name in names]
+        rows = [{"custom_id": body["model"], "url": "/v1/completions", "body": body} for body in bodies]
+    job = Job(tmp_path, **targets[target], row_settings=True, tokens_to_generate=4, temperature=0)
+    engine.load_adapter("noise", adapter)
+    try:
+        params = [SamplingParams(top_k=1, num_tokens_to_generate=4, lora_name=name) for name in names[1:]]
+        expected = [result.generated_text for result in engine.generate([prompt] * 2, params)]
+        with pytest.raises(FailedRowsError, match=r"1 of 3 .* line 1: .*misspelt"):
+            job.run(rows, max_concurrent_requests=1)
+    finally:
+        engine.unload_adapter("noise")
+    texts = [row["response"]["body"]["choices"][0]["text"] if is_batch else row["generation"] for row in job.rows[1:]]
+    assert texts == expected
+    assert expected[0] != expected[1]
+
+
+def test_an_engine_without_adapters_answers_for_any_model(engine, tmp_path, caplog):
+    (row,) = Job(tmp_path, engine=engine).run([batch_row("a", "Hi", model="gpt-4o", max_tokens=1)])
+    assert row["response"]["body"]["model"] == "llm"
+    assert "rows ask for the model gpt-4o" in caplog.text
 
 
 @each_target
