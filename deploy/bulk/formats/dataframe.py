@@ -9,6 +9,10 @@ from deploy.bulk.parsing import DocumentError
 from deploy.bulk.rows import Origin, Row
 
 Records = Iterable[dict[str, Any]]
+_AMBIGUOUS = (
+    "line 1: the only object may be one row or the columns of many, as {}. "
+    "Save one object for each row, or give --input_format jsonl if it is one"
+)
 
 
 def unpacked(rows: Iterator[Row], layout: Layout) -> Iterator[Row]:
@@ -22,14 +26,17 @@ def _records(table: dict[str, Any], layout: Layout) -> Records | None:
     """None if the object is itself a row."""
     names, values = list(table), list(table.values())
     has_columns = layout.is_satisfied_by(names)
-    if not values or (has_columns and (layout.reads_inside_columns or layout.columns == ())):
+    numbered = [name for name, each in table.items() if isinstance(each, dict) and each and _are_numbers(each)]
+    if not values or (has_columns and not numbered and (layout.reads_inside_columns or layout.columns == ())):
         return None
     if all(isinstance(each, dict) for each in values):
-        inner = list(values[0])
-        if not has_columns and (layout.is_satisfied_by(inner) or all(map(str.isdecimal, names))):  # orient="index"
+        if not has_columns and (layout.is_satisfied_by(list(values[0])) or _are_numbers(names)):  # orient="index"
             return _labelled(names, values)
-        if all(each.keys() == values[0].keys() for each in values):  # orient="columns", the default
-            return _labelled(inner, ({name: table[name][label] for name in names} for label in inner))
+        labels = list({label: None for column in values for label in column})
+        if _are_numbers(labels) or all(len(column) == len(labels) for column in values):  # orient="columns"
+            return _labelled(labels, ({name: table[name].get(label) for name in names} for label in labels))
+    if numbered and layout.is_satisfied_by(numbered) and layout.columns != ():
+        raise DocumentError(_AMBIGUOUS.format(f"{numbered[0]} has numbered values, and another field has none"))
     if has_columns:
         return _from_lists(table, layout)
     match table:
@@ -50,11 +57,12 @@ def _from_lists(table: dict[str, Any], layout: Layout) -> Records | None:
     if any(isinstance(each[0], dict) and each[0].keys() & {"role", "from"} for each in values):  # one conversation
         return None
     if layout.columns is not None:
-        raise DocumentError(
-            "line 1: every field of the only object is a list, so it may be one row or the columns of many. "
-            "Save one object for each row, or give --input_format jsonl if it is one"
-        )
+        raise DocumentError(_AMBIGUOUS.format("every field is a list"))
     return (dict(zip(table, each, strict=True)) for each in zip(*values, strict=True))
+
+
+def _are_numbers(labels: Iterable[str]) -> bool:
+    return all(map(str.isdecimal, labels))
 
 
 def _are_rows_of(data: list[Any], columns: list[Any]) -> bool:

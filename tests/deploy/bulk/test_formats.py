@@ -170,6 +170,14 @@ def test_pandas_json(tmp_path, orient, indent, index, columns):
     assert not index or orient == "records" or labels == index
 
 
+def test_pandas_json_with_a_cell_missing_or_a_field_added(tmp_path):
+    table, layout = {"id": {"1": 7}, "q": {"0": ["a"], "1": ["b"]}}, {"columns": ("q",), "reads_inside_columns": True}
+    rows = read(tmp_path, "a.json", json.dumps(table), **layout)
+    assert {row["q"][0]: row["id"] for row in rows} == {"a": None, "b": 7}
+    with pytest.raises(BulkError, match="one row or the columns of many, as q has numbered values"):
+        read(tmp_path, "a.json", json.dumps({"q": table["q"], "title": "May"}), **layout)
+
+
 def test_an_object_of_lists_or_of_objects_may_be_one_row(tmp_path):
     lists = {"prompt": ["a", "b"]}
     assert read(tmp_path, "a.json", json.dumps(lists)) == [{"prompt": "a"}, {"prompt": "b"}]
