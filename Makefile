@@ -16,7 +16,7 @@ NATIVE := $(shell find engine/backends/cpu/native -type f)
 
 # Installs the dependencies in pyproject.toml, and those of the extra that it is called with.
 requirements = $(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-  print(*project["dependencies"], *project["optional-dependencies"].get("$(1)", []), sep="\n")' \
+  extras = project["optional-dependencies"]; print(*project["dependencies"], *extras["pytriton"], *extras.get("$(1)", []), sep="\n")' \
   $(if $(filter 0,$(PYTRITON)),| grep -v ^nvidia-pytriton) | $(BIN)/pip install -q -r /dev/stdin
 
 .PHONY: install runtime serve test test-quick lint bench peers scenarios soak gpu-check
