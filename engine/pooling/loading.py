@@ -15,8 +15,9 @@ from engine.backends.torch.device import Device
 from engine.config import DEFAULT_BATCH_SIZE, EngineConfig
 from engine.errors import ModelLoadError, describe
 from engine.models.configuration import UNSTATED_SEQ_LEN
-from engine.models.files import MODEL_WEIGHTS, find_folder, is_local, read_json, reading, trim_heap
+from engine.models.files import MODEL_WEIGHTS, find_folder, first_file, is_local, read_json, reading, trim_heap
 from engine.models.huggingface import FolderReader
+from engine.models.tensor_files import FileTensors
 from engine.pooling.bert import BertWeights, first_position, missing_from_encoder
 from engine.pooling.encoders.protocol import Encoder
 from engine.pooling.encoders.torch import TorchEncoder
@@ -25,6 +26,7 @@ from engine.pooling.params import PoolingParams
 from engine.pooling.pipeline import Pipeline, read_pipeline
 from engine.pooling.request import PoolingPreparer
 from engine.pooling.tokens import TextEncoder, Tokens
+from engine.pooling.wordpiece import plain_wordpiece
 from engine.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -51,17 +53,18 @@ class PoolingModel:
         self._device = Device(choose_device(options))
         self.max_step_tokens = options.max_step_tokens or STEP_TOKENS[self._device.where.type]
         self.max_batch_size = options.max_batch_size or STEP_TEXTS[self._device.where.type]
-        reader, config, pipeline = self._open()
+        config, pipeline = self._open()
         if pipeline.task == "rerank" and options.pooling is not None:
             raise ValueError(f"pooling cannot apply to {self._name}, which is a cross-encoder")
-        pretrained = reader.load_tokenizer()
+        plain = plain_wordpiece(self._folder) if config.get("model_type") == "bert" else None
+        pretrained = self._reader().load_tokenizer() if plain is None else plain
         texts = TextEncoder(pretrained, 2 if pipeline.task == "rerank" else 1, pipeline.lower_case)
-        sizes = reader.config.get_text_config().to_dict() if missing_from_encoder(config) else config
+        sizes = self._reader().config.get_text_config().to_dict() if missing_from_encoder(config) else config
         max_seq_len = _sequence_limit(sizes, pipeline.max_seq_length, pretrained.model_max_length, options.max_seq_len)
         if max_seq_len < texts.num_special + 2:
             raise ValueError(f"max_seq_len must be at least {texts.num_special + 2} for this model; got {max_seq_len}")
         self._encoder: Encoder | None
-        self._encoder, self.head, output_size = self._load(reader, config, pipeline, texts)
+        self._encoder, self.head, output_size = self._load(config, pipeline, texts)
         self.backend_name, self.description = self._encoder.name, self._encoder.description
         self._settings = _lasting_settings(config, pipeline, output_size)
         self.preparer = PoolingPreparer(
@@ -90,23 +93,25 @@ class PoolingModel:
 
     def reload_weights(self) -> None:
         """The weights may have changed since the start, but nothing that requests are prepared by."""
-        reader, config, pipeline = self._open()
-        encoder, head, output_size = self._load(reader, config, pipeline, self.preparer.texts)
+        config, pipeline = self._open()
+        encoder, head, output_size = self._load(config, pipeline, self.preparer.texts)
         for name, value in _lasting_settings(config, pipeline, output_size).items():
             if value != self._settings[name]:
                 raise ModelLoadError(f"{self._name} now holds another model, which needs a new engine: see {name}")
         self._encoder, self.head = encoder, head
 
-    def _open(self) -> tuple[FolderReader, dict[str, Any], Pipeline]:
+    def _open(self) -> tuple[dict[str, Any], Pipeline]:
         config = read_json(path) if (path := self._folder / "config.json").is_file() else {}
-        pipeline = read_pipeline(self._folder, config, self._options.pooling)  # first, as it explains odd layouts
-        return FolderReader(self._name, self._folder, self._options.trust_remote_code), config, pipeline
+        return config, read_pipeline(self._folder, config, self._options.pooling)
 
-    def _load(
-        self, reader: FolderReader, config: dict[str, Any], pipeline: Pipeline, texts: TextEncoder
-    ) -> tuple[Encoder, Head, int]:
+    def _reader(self) -> FolderReader:
+        """It imports transformers, which takes seconds. It also explains a folder that is no checkpoint."""
+        return FolderReader(self._name, self._folder, self._options.trust_remote_code)
+
+    def _load(self, config: dict[str, Any], pipeline: Pipeline, texts: TextEncoder) -> tuple[Encoder, Head, int]:
         """Also the size of an output, from a trial that shows whether the parts fit together."""
-        options, head, encoder = self._options, pipeline.head, None
+        options, head = self._options, pipeline.head
+        encoder: Encoder
         if (missing := missing_from_encoder(config)) or options.backend == "transformers":
             if options.backend not in ("auto", "transformers"):
                 raise ValueError(f"backend={options.backend!r} needs our own encoder, which lacks {missing}")
@@ -114,10 +119,11 @@ class PoolingModel:
 
             from engine.pooling.encoders.transformers import TransformersEncoder
 
-            encoder = TransformersEncoder(reader, self._device, options, pipeline.has_classifier)
+            encoder = TransformersEncoder(self._reader(), self._device, options, pipeline.has_classifier)
         else:
+            file = first_file(self._folder, MODEL_WEIGHTS) or self._reader().weights_file
             with reading(f"the configuration of {self._name}"):
-                weights = BertWeights(config, reader.tensors)
+                weights = BertWeights(config, FileTensors(file))
             encoder = _own_encoder(weights, self._device, options)
             head = replace(head, steps=(*weights.classifier(), *head.steps)) if pipeline.has_classifier else head
         with reading(f"{self._name}, whose parts do not fit together"):

@@ -9,9 +9,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
+from transformers import AutoTokenizer
 
 from engine import DynamicInferenceEngine, ModelLoadError
-from tests.encoders import TEXTS, WORDS, mean_embeddings, reference_states, save_modules
+from engine.models.files import find_folder
+from engine.pooling.wordpiece import plain_wordpiece
+from tests.encoders import MINILM, MS_MARCO, TEXTS, WORDS, mean_embeddings, reference_states, save_modules
+from tests.engine.support import run_python
 from tests.hub import local_hub
 
 SIZE = 42
@@ -177,3 +181,37 @@ def test_an_output_that_is_not_finite_fails_only_its_own_request(model):
             results = engine.pool([[5, 6], [5, 7, 6], [5, 6, 8]])
         assert [result.finish_reason for result in results] == ["stop", "error", "stop"]
         assert "not finite" in results[1].error and results[1].output is None
+
+
+@pytest.mark.parametrize(
+    ("source", "changes", "is_plain"),
+    [
+        (MINILM, {}, True),
+        (MS_MARCO, {}, True),
+        (MINILM, {"do_lower_case": False, "strip_accents": True, "tokenize_chinese_chars": False}, True),
+        (MINILM, {"truncation_side": "left"}, False),
+        (MINILM, {"sep_token": "[MASK]"}, False),
+        (MS_MARCO, {"additional_special_tokens": ["<query>"]}, False),
+    ],
+)
+def test_the_plain_tokenizer_is_transformers_own_or_absent(source, changes, is_plain, tmp_path):
+    for path in find_folder(source).glob("*token*.json"):
+        shutil.copy(path, tmp_path)
+    edit(tmp_path / "tokenizer_config.json", **changes)
+    plain = plain_wordpiece(tmp_path)
+    assert (plain is not None) == is_plain
+    if is_plain:
+        reference = AutoTokenizer.from_pretrained(tmp_path)
+        reference("a")  # which clears the padding and truncation that the file has
+        assert json.loads(plain.backend_tokenizer.to_str()) == json.loads(reference.backend_tokenizer.to_str())
+        for name in ("model_max_length", "model_input_names", "truncation_side", "all_special_ids"):
+            assert getattr(plain, name) == getattr(reference, name)
+
+
+def test_a_bert_starts_without_transformers(tiny_embedder):
+    program = f"""
+import sys, engine
+with engine.DynamicInferenceEngine.from_pretrained({tiny_embedder!r}, device="cpu") as embedder:
+    print(embedder.embed(["a"]).shape, "transformers" in sys.modules)
+"""
+    assert run_python("-c", program).strip() == "(1, 42) False"

@@ -10,10 +10,12 @@ from engine import (
     DynamicInferenceEngine,
     EngineUnavailableError,
     InvalidRequestError,
+    ModelLoadError,
     Pair,
     PoolingParams,
     QueueFullError,
     RequestTimeoutError,
+    SamplingParams,
     StaticInferenceEngine,
 )
 from tests.encoders import TEXTS, WORDS, wordpiece
@@ -121,6 +123,15 @@ def test_each_model_refuses_the_other_tasks(engine, reranker, tiny_ids_model):
             with pytest.raises(InvalidRequestError, match=message):
                 call()
     assert not engine.has_unfinished_requests()
+
+
+def test_adapters_and_updates_are_refused(engine, tiny_embedder):
+    with pytest.raises(ModelLoadError, match="update_weights needs a model that generates"):
+        engine.update_weights(tiny_embedder)
+    with pytest.raises(TypeError, match="lora_name"):
+        engine.embed(["a"], lora_name="sql")
+    with pytest.raises(InvalidRequestError, match="params must be PoolingParams"):
+        engine.pool(["a"], SamplingParams(lora_name="sql"))
 
 
 def test_callers_share_steps_by_priority_and_compute_no_padding(engine):
