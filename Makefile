@@ -6,8 +6,8 @@ TEST_PROCESSES ?= 2
 VENV ?= .venv
 # 1 takes the CUDA build of torch, and 0 the CPU build.
 CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1 || echo 0)
-# 0 leaves PyTriton out. Its wheels need glibc 2.35, which no marker in pyproject.toml can say.
-PYTRITON ?= $(shell printf 'glibc 2.35\n%s\n' "$$(getconf GNU_LIBC_VERSION 2>/dev/null)" | sort -CV && echo 1 || echo 0)
+# 0 leaves PyTriton out even where it can be installed.
+PYTRITON ?= 1
 
 BIN := $(VENV)/bin
 PYTEST = $(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder
@@ -16,7 +16,8 @@ NATIVE := $(shell find engine/backends/cpu/native -type f)
 
 # Installs the dependencies in pyproject.toml, and those of the extra that it is called with.
 requirements = $(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-  extras = project["optional-dependencies"]; print(*project["dependencies"], *extras["pytriton"], *extras.get("$(1)", []), sep="\n")' \
+  from build_hooks.pytriton_requirement import dynamic_metadata; pytriton = dynamic_metadata({}, project)["dependencies"]; \
+  print(*project["dependencies"], *pytriton, *project["optional-dependencies"].get("$(1)", []), sep="\n")' \
   $(if $(filter 0,$(PYTRITON)),| grep -v ^nvidia-pytriton) | $(BIN)/pip install -q -r /dev/stdin
 
 .PHONY: install runtime serve test test-quick lint bench peers scenarios soak gpu-check
