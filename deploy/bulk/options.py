@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from deploy.bulk.formats.layout import format_of_name
+from deploy.bulk.formats.layout import UNSUPPORTED_SUFFIXES, format_of_name
 from deploy.bulk.rows import RESERVED_KEYS
 from deploy.bulk.urls import parse_base_url, parse_triton_url
 from engine.coerce import FLOAT32_MAX, as_bool, check_fields, integer, number, one_of
@@ -22,7 +22,6 @@ CHOICES = {
     "prompt_format": ("ns", "openai"),
     "endpoint_type": ("auto", "chat", "text"),
 }
-_UNWRITABLE = (".xlsx", ".xls", ".ods", ".arrow", ".feather", ".zip", ".zst", ".bz2", ".xz")
 
 
 class _DefaultInt(int):
@@ -84,7 +83,7 @@ class Options:
     base_url: Annotated[str | Sequence[str], _texts, "OpenAI-compatible servers; several are balanced"] = ()
     triton_url: Annotated[str | None, _text, "HOST:PORT of a tideloop Triton server's gRPC"] = None
     engine: Any = None  # an engine, or a function that loads one if there are rows to run
-    model: Annotated[str | None, _text, "default: the server's only model; llm on Triton"] = None
+    model: Annotated[str | None, _text, "default: the server's only or default model; llm on Triton"] = None
     api_key: Annotated[str | None, _text, "default: $TIDELOOP_API_KEY; for --base_url, then $OPENAI_API_KEY"] = None
     transport: Annotated[str, _choice, "the HTTP client"] = "aiohttp"
     stream: Annotated[bool, as_bool, "stream the answers, which keeps a proxy from closing idle connections"] = False
@@ -175,8 +174,8 @@ class Options:
             ),
             (str(output) in ("-", ".") or output.suffix == ".gz", "output_file must name a plain file"),
             (
-                self.output_format == "auto" and output.suffix.lower() in _UNWRITABLE,
-                f"output_file cannot be {output.suffix}: use .jsonl, .csv, .tsv or .parquet",
+                self.output_format == "auto" and output.suffix.lower() in UNSUPPORTED_SUFFIXES,
+                f"output_file cannot be {output.suffix}: use .jsonl, .csv, .tsv or .parquet, or give output_format",
             ),
             ("stream" in (self.extra_body or {}), "extra_body cannot set stream, which is an option of its own"),
             (

@@ -10,7 +10,7 @@ from deploy.bulk.formats import openai_batch
 from deploy.bulk.options import Options
 from deploy.bulk.prompts import PromptReader
 from deploy.bulk.row_settings import read_settings
-from deploy.bulk.rows import Row
+from deploy.bulk.rows import Row, folded
 from deploy.bulk.templates import Template
 
 Body = dict[str, Any]
@@ -33,6 +33,8 @@ class RequestBuilder:
         self._options = options
         self._prompts = prompts = PromptReader(options)
         self.layout = prompts.layout
+        self.columns_in_prompt = set(map(folded, self.layout.columns or ()))
+        self.columns_in_prompt.update(map(folded, prompts.system.columns if prompts.system else ()))
         self._cache_key = Template("prompt_cache_key", options.prompt_cache_key) if options.prompt_cache_key else None
         self._shared = {route: _shared_fields(options, route, is_batch=False) for route in (CHAT, TEXT)}
         self._batch_shared = {route: _shared_fields(options, route, is_batch=True) for route in (CHAT, TEXT)}

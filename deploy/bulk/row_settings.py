@@ -13,7 +13,7 @@ from engine.coerce import FLOAT32_MAX, Check, integer, number
 from engine.errors import InvalidRequestError
 
 _WHOLE = re.compile(r"[-+]?\d{1,20}")
-_DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|\d,\d{1,2}|0,\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|\d+,\d{1,2}|0,\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")  # or one, with three decimals
 
 

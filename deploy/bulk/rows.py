@@ -27,6 +27,10 @@ RESULT_KEYS = frozenset(
     | {"tokens", "logprobs", "top_logprobs", "num_reasoning_tokens", "usage"}
 )
 _MAX_LITERAL_CHARACTERS = 2**20  # Python's parser takes far more memory than JSON's
+# NumPy prints `array(['a' 'b'], dtype=object)`. Python would read its two items as one text.
+_NUMPY_PRINT = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[])}])(\s+(?=['"[{a]))?|array(?=\()|,\s+dtype=\w+"""
+)
 _PUNCTUATION = re.compile(r"[\s:,]*")
 _ABSENT = object()
 
@@ -118,7 +122,7 @@ def structured(value: Any) -> Any:
         try:
             return json.loads(text)
         except ValueError:
-            return json.loads(json.dumps(ast.literal_eval(text))) if len(text) <= _MAX_LITERAL_CHARACTERS else value
+            return _read_python(text) if len(text) <= _MAX_LITERAL_CHARACTERS else value
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return value
 
@@ -144,6 +148,11 @@ def select_members(text: str, keys: Collection[str]) -> str:
 def to_bytes(text: str) -> bytes:
     """Half of a surrogate pair has no UTF-8, and becomes its JSON escape."""
     return text.encode(errors="backslashreplace")
+
+
+def _read_python(text: str) -> Any:
+    literal = _NUMPY_PRINT.sub(lambda match: (match[1] or "") + ("," if match[2] else ""), text)
+    return json.loads(json.dumps(ast.literal_eval(literal)))
 
 
 @lru_cache(64)

@@ -18,20 +18,14 @@ from typing import IO, Any, TextIO, cast
 from deploy.bulk.errors import BulkError
 from deploy.bulk.formats import dataframe, delimited
 from deploy.bulk.formats import text as plain_text
-from deploy.bulk.formats.layout import Layout, format_of_name
+from deploy.bulk.formats.layout import UNSUPPORTED_SUFFIXES, Layout, format_of_name
 from deploy.bulk.options import FilePath
 from deploy.bulk.parsing import DocumentError, parse_rows, starts_as_json
 from deploy.bulk.rows import Row
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _PARQUET_MAGIC = b"PAR1"
-_UNREADABLE = {
-    b"PK\x03\x04": "a workbook or a zip archive: save the sheet as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook: save the sheet as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it",
-    b"\xfd7zX": "compressed with xz: unpack it",
-    b"\xff\xff\xff\xff": "an Arrow file: save it as Parquet",
-}
+_ZIP_MAGIC = b"PK\x03\x04"
 _JSON_LINES = Layout()
 _log = logging.getLogger(__name__)
 
@@ -53,8 +47,8 @@ class Source:
                 data: Any = gzip.GzipFile(fileobj=file) if is_compressed else file
                 start = data.read(4)
                 data.seek(0)
-                if start in _UNREADABLE:
-                    raise BulkError(f"{self.name} is {_UNREADABLE[start]}")
+                if start == _ZIP_MAGIC:  # whatever the file is called
+                    raise BulkError(f"{self.name} is a workbook or a zip archive: save the sheet as CSV, or unpack it")
                 encoding = self._layout.encoding or json.detect_encoding(start)
                 with io.TextIOWrapper(data, encoding, errors="surrogateescape") as text:
                     yield from self._read(text, self._format(text, start))
@@ -74,6 +68,8 @@ class Source:
             return "parquet"
         if starts_as_json(text):  # whatever the file is called
             return "json" if wanted == "auto" else "jsonl"
+        if wanted == "auto" and (suffix := PurePath(self.name).suffix.lower()) in UNSUPPORTED_SUFFIXES:
+            raise BulkError(f"cannot read {self.name}: save or unpack a {suffix} file as CSV, JSON or Parquet")
         named = (format_of_name(PurePath(self.name)) or "json") if wanted == "auto" else wanted
         if named == "text":
             plain_text.refuse_table(text, self._layout)

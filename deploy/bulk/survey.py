@@ -1,15 +1,17 @@
 """What the rows of an input ask for, and what is wrong with them, found before anything is sent."""
 
 import logging
+from typing import Any
 
 from deploy.bulk.errors import BulkError, RowError
 from deploy.bulk.formats.openai_batch import CustomIds
 from deploy.bulk.options import Options
 from deploy.bulk.requests import CHAT, Request, RequestBuilder
 from deploy.bulk.row_settings import setting_columns
-from deploy.bulk.rows import Row
+from deploy.bulk.rows import Row, folded, structured
 
 _NAMED_ROWS = 5
+_PROMPT_PARTS = {"tools", "system", "system_prompt", "system_message"}
 _log = logging.getLogger(__name__)
 
 
@@ -65,14 +67,47 @@ class Survey:
         self._custom_ids.close()
 
     def _note_what_is_ignored(self, row: Row, request: Request) -> None:
-        body, model = request.body, self._options.model
         if request.is_batch:
-            if model and isinstance(own := row.fields["body"], dict) and own.get("model", model) != model:
-                self._warnings[f"--model {model} replaces the model that the batch requests name"] = None
-        elif self._options.row_settings is None:
-            in_prompt = self._builder.layout.columns or ()
-            self._ignored_fields.update(field for column, field in setting_columns(row) if column not in in_prompt)
-        if not request.is_batch and request.route != CHAT and isinstance(row.fields.get("tools"), list):
-            self._warnings["a prompt that is continued as text has no tools: give --endpoint_type chat"] = None
-        if body.get("n", 1) != 1 and body.get("temperature") == 0:
-            self._warnings["at temperature 0, the n samples of a row are all the same: give --temperature"] = None
+            self._note_batch_fields(row)
+        else:
+            self._note_fields(row, request)
+        if isinstance(tools := request.body.get("tools"), list) and any(map(_has_damaged_properties, tools)):
+            self._warn("a tool has null or text for a parameter's schema, as `datasets` can write it: use Parquet")
+        if request.body.get("n", 1) != 1 and request.body.get("temperature") == 0:
+            self._warn("at temperature 0, the n samples of a row are all the same: give --temperature")
+
+    def _note_batch_fields(self, row: Row) -> None:
+        if (model := self._options.model) and structured(row.fields["body"]).get("model", model) != model:
+            self._warn(f"--model {model} replaces the model that the batch requests name")
+        if self._options.row_settings is not False:
+            for _, field in setting_columns(row):
+                self._warn(f"a batch request's {field} is sent only if it is in the body")
+
+    def _note_fields(self, row: Row, request: Request) -> None:
+        body, options, in_prompt = request.body, self._options, self._builder.columns_in_prompt
+        if options.row_settings is None:
+            self._ignored_fields.update(
+                field for column, field in setting_columns(row) if folded(column) not in in_prompt
+            )
+        if options.row_settings is False:  # the user has said that other fields are plain data
+            return
+        unused = {name: row.fields[row.names[name][0]] for name in row.names.keys() & _PROMPT_PARTS - in_prompt}
+        if "tools" not in body and isinstance(tools := structured(unused.pop("tools", None)), list) and tools:
+            advice = "give --endpoint_type chat" if request.route != CHAT else "a template sends none"
+            self._warn(f"the rows' tools will be copied and not sent: {advice}")
+        has_system = options.system_message is not None or (
+            request.route == CHAT and body["messages"][0]["role"] == "system"
+        )
+        for name, text in unused.items():
+            if name != "tools" and isinstance(text, str) and text.strip() and not has_system:
+                self._warn(f"the rows' {name} will be copied and not sent: put {{{name}}} in --prompt_config's system")
+
+    def _warn(self, text: str) -> None:
+        self._warnings[text] = None
+
+
+def _has_damaged_properties(tool: Any) -> bool:
+    match tool:
+        case {"function": {"parameters": {"properties": properties}}}:
+            return isinstance(properties, str) or (isinstance(properties, dict) and None in properties.values())
+    return False

@@ -19,6 +19,7 @@ from deploy.bulk.rows import DIGEST_KEY, Origin, Row
 HEADER_SEARCH_LINES = 50
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\uffff"  # in a table of one column, a comma is part of the cell
+_NO_ROW: tuple[list[str], ...] = ([], ["```"])  # a table copied from a chat ends with a code fence
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[\s,;]*', re.IGNORECASE)
 # Marks that are there already get one more, so that reading can undo it.
 _FORMULA = re.compile(r"'*\s*[-=+@]")
@@ -67,15 +68,15 @@ def find_header(text: TextIO, layout: Layout) -> Header:
 def read(text: TextIO, header: Header, layout: Layout) -> Iterator[Row]:
     is_spaced = len(header.names) > 1 and all(cell.startswith(" ") for cell in header.cells[1:] if cell)
     reader = _reader(islice(lines(text), header.line - 1, None), header.separator, layout, is_spaced, strict=True)
-    line = header.line
+    line, is_an_output = header.line, DIGEST_KEY in header.names
     names: list[str] = []
     try:
         for cells in reader:
-            cells = [_unescaped(cell) if DIGEST_KEY in header.names else _LINE_END.sub("\n", cell) for cell in cells]
+            cells = [_unescaped(cell) if is_an_output else _LINE_END.sub("\n", cell) for cell in cells]
             stripped = _without_empty_end([cell.strip() for cell in cells])
             if not names:
                 names = stripped
-            elif stripped and (stripped != names or len(names) == 1):  # joined files repeat the header
+            elif stripped not in _NO_ROW and (stripped != names or len(names) == 1):  # joined files repeat the header
                 yield _row(line, names, cells, len(stripped))
             line = header.line + reader.line_num
     except csv.Error as error:

@@ -6,6 +6,7 @@ from pathlib import PurePath
 from deploy.bulk.rows import folded
 
 PROMPT_COLUMNS = ("messages", "prompt", "conversations", "conversation")  # the first that a row has is sent
+UNSUPPORTED_SUFFIXES = (".xlsx", ".xls", ".ods", ".arrow", ".feather", ".zip", ".zst", ".bz2", ".xz")
 _BY_SUFFIX = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet", ".txt": "text"}
 
 
@@ -22,7 +23,7 @@ class Layout:
     def is_satisfied_by(self, names: list[str]) -> bool:
         present = set(map(folded, names))
         if self.columns is None:
-            return not present.isdisjoint(PROMPT_COLUMNS)
+            return not present.isdisjoint(PROMPT_COLUMNS) or {"custom_id", "body"} <= set(names)  # a batch file
         return any(present) and present.issuperset(map(folded, self.columns))
 
     def missing_column(self, names: list[str]) -> str:

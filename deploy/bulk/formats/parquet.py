@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from deploy.bulk.formats.layout import Layout
 from deploy.bulk.formats.table import Results, as_text, table_rows
 from deploy.bulk.parsing import DocumentError
-from deploy.bulk.rows import DIGEST_KEY, Origin, Row
+from deploy.bulk.rows import DECODER, DIGEST_KEY, Origin, Row
 
 _READ_ROWS = 128
 _READ_BUFFER_BYTES = 2**20
@@ -20,6 +20,7 @@ _GROUP_ROWS = 4096
 _GROUP_CHARACTERS = 2**23
 _MAX_STRUCT_FIELDS = 64
 _MAX_NESTING = 12
+_JSON_TYPE = "arrow.json"  # Hugging Face's `datasets` stores objects whose keys vary in this way
 _LARGE_INT = "an integer that a float would round"
 _SCALARS = {None: pa.null(), bool: pa.bool_(), int: pa.int64(), _LARGE_INT: pa.int64(), float: pa.float64()}
 
@@ -36,7 +37,7 @@ def read(file: IO[bytes], layout: Layout) -> Iterator[Row]:
     try:
         table = pq.ParquetFile(file, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False)
         names = table.schema_arrow.names
-        if not layout.is_satisfied_by(names) and not {"custom_id", "body"} <= set(names):
+        if not layout.is_satisfied_by(names):
             raise DocumentError(layout.missing_column(names))
         if twice := [name for name in names if names.count(name) > 1]:
             raise DocumentError(f"two columns are named {twice[0]!r}")
@@ -49,7 +50,7 @@ def read(file: IO[bytes], layout: Layout) -> Iterator[Row]:
                         yield row
     except DocumentError:
         raise
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
         raise DocumentError(f"from row {next(numbers)}: not valid Parquet: {' '.join(str(error).split())}") from None
 
 
@@ -86,19 +87,23 @@ def write(file: IO[bytes], results: Results) -> None:
 def _values(column: pa.Array) -> list[Any]:
     if pa.types.is_temporal(column.type):  # Python's own types have no nanoseconds
         column = column.cast(pa.string())
-    return list(map(_as_json, column.to_pylist()))
+    kind = column.type if _JSON_TYPE in str(column.type) else None  # following the types is slow
+    return [_as_json(value, kind) for value in column.to_pylist()]
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: Any, kind: pa.DataType | None) -> Any:
     match value:
+        case str() if getattr(kind, "extension_name", None) == _JSON_TYPE:
+            return DECODER.decode(value)
         case str() | int() | None:
             return value
         case float():
             return None if math.isnan(value) else value
         case dict():  # a struct has every field that any row has
-            return {key: _as_json(each) for key, each in value.items() if each is not None}
+            kinds = {field.name: field.type for field in kind} if isinstance(kind, pa.StructType) else {}
+            return {key: _as_json(each, kinds.get(key)) for key, each in value.items() if each is not None}
         case list() | tuple():
-            return list(map(_as_json, value))
+            return [_as_json(each, getattr(kind, "value_type", None)) for each in value]
         case bytes():
             try:
                 return value.decode()  # some writers do not mark text as such

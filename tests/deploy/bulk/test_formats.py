@@ -40,6 +40,7 @@ SAVED_AS = {
     "excel's hint": "sep=:\n" + separated(":"),
     "title": "Prompts of May,\n,\n" + CSV,
     "comments": "# From: a, b, c\n\n" + CSV,
+    "a code fence": f"```csv\n{CSV}```\n",
     "empty rows": CSV.replace("1e3", "\n , \n1e3") + ",\n,\n",
     "spaces in the header": CSV.replace("id,prompt", "id ,prompt "),
     "an empty last column": CSV.replace("prompt\n", "prompt,\n").replace("NA", "NA,"),
@@ -104,7 +105,9 @@ def parquet_bytes(table):
         ("a.txt", separated("\t"), "line 1: this looks like a table"),
         ("a.txt", "prompt\na\n", "line 1: this looks like a table"),
         ("a.txt", "first\na\0b\n", "line 2: holds a NUL"),
-        ("a.xlsx", b"PK\x03\x04", "save the sheet as CSV"),
+        ("a.csv", b"PK\x03\x04", "save the sheet as CSV"),
+        ("a.csv.bz2", b"BZh91AY&SY\xc4", r"unpack a \.bz2 file"),
+        ("a.feather", b"ARROW1\0\0\xff", r"\.feather file as CSV"),
         ("a.parquet", CSV, "not valid Parquet"),
         ("a.parquet", parquet_bytes(pa.table({"prompt": ["a"]}))[:-9], "not valid Parquet"),
         ("a.parquet", parquet_bytes(pa.table({"question": ["a"]})), "are: 'question'.*--prompt_column"),
@@ -202,6 +205,37 @@ def test_a_cell_can_hold_messages(job, server, spell, column):
     job.name_files("in.csv")
     job.run([{column: spell([USER])}])
     assert server.seen[0].body["messages"] == [USER]
+
+
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"required": ["a", "b"]}}} for name in "fg"]
+CHAT = {"messages": [USER, {"role": "user", "content": 'it\'s "array(" } {\\'}], "tools": TOOLS, "stop": ["\n", "a b"]}
+
+
+def test_lists_in_cells_as_numpy_prints_them(job, server):
+    job.name_files("in.csv")
+    pa.Table.from_pylist([CHAT]).to_pandas().to_csv(job.input)  # as `datasets` saves a CSV file
+    job.run(row_settings=True)
+    assert {name: server.seen[0].body[name] for name in CHAT} == CHAT
+
+
+@pytest.mark.skipif(not hasattr(pa, "json_"), reason="pyarrow 18 cannot make the type")
+def test_parquets_json_type_is_decoded_and_kept(job, server):
+    job.name_files("in.parquet", "out.parquet")
+    messages = pa.array(map(json.dumps, CHAT["messages"]), pa.json_())
+    functions = pa.array([json.dumps(tool["function"]) for tool in TOOLS], pa.json_())
+    tools = pa.StructArray.from_arrays([["function"] * 2, functions], ["type", "function"])
+    table = pa.table([pa.ListArray.from_arrays([0, 2], each) for each in (messages, tools)], ["messages", "tools"])
+    pq.write_table(table, job.input)
+    job.run()
+    assert (server.seen[0].body["messages"], server.seen[0].body["tools"]) == (CHAT["messages"], TOOLS)
+    assert pq.read_table(job.output, columns=table.column_names).equals(pq.read_table(job.input))
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.parquet", "in.json"])
+def test_batch_requests_in_a_table(job, name):
+    job.name_files(name)
+    (line,) = job.run([batch_row("007", "a")])
+    assert (line["custom_id"], line["response"]["body"]["choices"][0]["message"]["content"]) == ("007", "A")
 
 
 def test_sharegpt():

@@ -13,7 +13,7 @@ from tests.deploy.bulk.support import ScriptedServer, batch_row, numbered, refus
 from tests.deploy.bulk.test_input import build
 
 SCHEMA = {"type": "object"}
-CELLS = {"Max Tokens": "5", "temperature": "0,5", "stop": "\n", "seed": "7.0", "schema": '{"type": "object"}'}
+CELLS = {"Max Tokens": "50,0", "temperature": "0,5", "stop": "\n", "seed": "7.0", "schema": '{"type": "object"}'}
 
 
 def test_a_rows_settings_are_sent_with_the_switch(job, server):
@@ -22,7 +22,7 @@ def test_a_rows_settings_are_sent_with_the_switch(job, server):
     rows = [{"prompt": "a", **CELLS, "adapter": "sql"}, {"prompt": "b", **dict.fromkeys(CELLS, ""), "adapter": ""}]
     job.write(rows)
     bulk.main([*job.flags, "--row_settings", "--tokens_to_generate=9", "--max_concurrent_requests=1"])
-    own = {"model": "sql", "max_tokens": 5, "temperature": 0.5, "stop": ["\n"], "seed": 7, "top_p": 0.95}
+    own = {"model": "sql", "max_tokens": 50, "temperature": 0.5, "stop": ["\n"], "seed": 7, "top_p": 0.95}
     schema = {"type": "json_schema", "json_schema": {"name": "response", "schema": SCHEMA}}
     assert [seen.body for seen in server.seen] == [
         {"prompt": "a", **own, "response_format": schema},
@@ -36,6 +36,24 @@ def test_without_the_switch_they_are_data_and_a_warning_says_so(job, server, cap
     (row,) = job.run([{"prompt": "a", "temperature": 21.5, "seed": 3}], row_settings=switch)
     assert (row["temperature"], server.seen[0].body["temperature"]) == (21.5, 0)
     assert ("seed, temperature will be copied and not sent. Give --row_settings" in caplog.text) == (switch is None)
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "warning"),
+    [
+        ({"prompt": "a", "System Prompt": "s"}, {}, "put {system_prompt} in --prompt_config"),
+        ({"prompt": "a", "tools": '[{"name": "f"}]'}, {}, "tools will be copied and not sent: give --endpoint_type"),
+        ({"q": "a", "tools": [{"name": "f"}]}, {"prompt_template": "{q}"}, "a template sends none"),
+        (batch_row("a", "x") | {"max_tokens": 3}, {}, "max_tokens is sent only if it is in the body"),
+        (batch_row("a", "x", tools=[{"function": {"parameters": {"properties": {"y": None}}}}]), {}, "a tool has null"),
+        ({"prompt": "a", "system": "s"}, {"row_settings": False}, None),
+        ({"N": 2, "system": "s"}, {"prompt_template": "{system}{n}"}, None),
+        ({"conversations": [{"from": "human", "value": "a"}], "system": "s", "tools": [{"name": "f"}]}, {}, None),
+    ],
+)
+def test_a_field_that_looks_like_part_of_the_request_is_sent_or_named(job, caplog, row, options, warning):
+    job.run([row], **options)
+    assert warning in caplog.text if warning else "warning" not in caplog.text
 
 
 @pytest.mark.parametrize(
