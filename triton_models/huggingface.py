@@ -1,6 +1,7 @@
 """NeMo's `HuggingFaceLLMDeploy`, on our engine."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -66,6 +67,8 @@ class HuggingFaceLLMDeploy(NemoDeployable):
         }
         if model is not None and hf_kwargs:
             raise ValueError(f"{', '.join(hf_kwargs)} cannot apply to a model that is already loaded")
+        if model is None and os.path.isdir(str(hf_model_id_path)) and options.pop("revision", None):
+            logger.warning("revision has no effect: %s is a folder", hf_model_id_path)  # transformers allows it too
         if hf_kwargs:
             model = _load_with_transformers(str(hf_model_id_path), options, hf_kwargs)
         if model is not None and options["tokenizer"] is None:

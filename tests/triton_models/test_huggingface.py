@@ -72,6 +72,11 @@ def test_other_arguments_go_to_transformers(tiny_model, reference, tokenizer, ca
     assert "device_map='balanced' has no effect" in caplog.text
 
 
+def test_a_folder_takes_a_revision_as_in_transformers(tiny_model, caplog):
+    with deploy(tiny_model, revision="main"):
+        assert "revision has no effect" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
