@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.errors import ModelLoadError
 from engine.models.files import reading
-from engine.models.rope_scaling import global_ropes, scaled_length
+from engine.models.rope_scaling import global_ropes, scaled_length, states_scaled_length
 
 UNSTATED_SEQ_LEN = 8192  # the default for a model with no limit of its own, such as BLOOM or Mamba
 _LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
@@ -58,6 +58,7 @@ def sequence_limit(config: Any, wanted: int | None) -> int:
     stated = next((value for name in _LENGTH_SETTINGS if (value := getattr(config, name, None) or 0) > 0), None)
     with reading("the model's RoPE scaling"):
         limit = stated and scaled_length(config, stated)
+        default = stated if stated and states_scaled_length(config) else limit
     if wanted and limit and wanted > limit:
         raise ValueError(f"max_seq_len is {wanted}, but this model's limit is {limit}")
-    return wanted or long_rope_start(config) or limit or UNSTATED_SEQ_LEN
+    return wanted or long_rope_start(config) or default or UNSTATED_SEQ_LEN

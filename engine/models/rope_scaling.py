@@ -14,6 +14,8 @@ _SETTINGS: dict[str, tuple[set[str], set[str]]] = {
     "llama3": ({"factor", "low_freq_factor", "high_freq_factor"}, {_ORIGINAL}),
     "longrope": ({"factor", "short_factor", "long_factor"}, {_ORIGINAL, "attention_factor"}),
 }
+# Linear scaling was made for models that were trained on this length at most, such as Llama 2.
+_LONGEST_UNSCALED = 4096
 _SCALING_SETTINGS = {"type", "rope_type"}.union(*(needed | optional for needed, optional in _SETTINGS.values()))
 
 
@@ -32,15 +34,20 @@ def scaled_length(config: Any, stated: int) -> int:
 
 def _scaled_length(config: Any, rope: dict[str, Any], stated: int) -> int:
     kind, original = rope.get("rope_type"), rope.get(_ORIGINAL) or stated
-    if kind == "yarn" or (kind == "linear" and not _states_scaled_length(config)):
+    if kind == "yarn" or (kind == "linear" and not _is_gemma3(config)):
         extends = stated >= original  # Qwen3 states a little more than its original length
     else:  # Llama 3.2's factor is 32, but it is trained for, and states, 16 times its original length
         extends = kind in ("llama3", "longrope") and stated == original
     return max(stated, int(original * (rope.get("factor") or 1))) if extends else stated
 
 
-def _states_scaled_length(config: Any) -> bool:
-    """With linear scaling, nothing in the settings tells."""
+def states_scaled_length(config: Any) -> bool:
+    """With linear scaling, no setting tells. Vicuna states its original length, and DeepSeek-Coder its extended one."""
+    is_linear = any(rope.get("rope_type") == "linear" for rope in global_ropes(config))
+    return is_linear and (_is_gemma3(config) or config.max_position_embeddings > _LONGEST_UNSCALED)
+
+
+def _is_gemma3(config: Any) -> bool:
     return str(config.model_type).startswith("gemma3")
 
 
@@ -49,18 +56,20 @@ def override_scaling(config: Any, given: Mapping[str, Any]) -> None:
     if not (ropes := global_ropes(config)):
         raise ValueError(f"rope_scaling cannot apply: the model type {config.model_type!r} has no RoPE settings")
     scaling = _checked(given, _rotated_size(config, ropes[0]))
-    original = scaling.get(_ORIGINAL) or ropes[0].get(_ORIGINAL) or config.max_position_embeddings
-    if _states_scaled_length(config) and ropes[0]["rope_type"] == "linear" and _ORIGINAL not in scaling:
-        original = int(original / ropes[0]["factor"])
+    original = ropes[0].get(_ORIGINAL) or config.max_position_embeddings
+    if states_scaled_length(config):
+        original = int(config.max_position_embeddings / ropes[0]["factor"])
+    original = scaling.pop(_ORIGINAL, original)
     if _ORIGINAL in _SETTINGS[scaling["rope_type"]][1]:
         scaling[_ORIGINAL] = original
     for rope in ropes:
         for name in _SCALING_SETTINGS:
             rope.pop(name, None)
         rope |= scaling
-    # Stated as transformers and vLLM expect it, for an export.
-    is_scaled = _ORIGINAL in scaling or (scaling["rope_type"] == "linear" and _states_scaled_length(config))
-    config.max_position_embeddings = int(original * scaling["factor"]) if is_scaled else original
+    # Stated so that an export has the same limit.
+    config.max_position_embeddings = original
+    if _ORIGINAL in scaling or states_scaled_length(config):
+        config.max_position_embeddings = int(original * scaling["factor"])
     if hasattr(config, _ORIGINAL):  # as in Phi-3, where it wins over the one in the RoPE settings
         setattr(config, _ORIGINAL, original)
 
@@ -75,7 +84,7 @@ def _checked(given: Mapping[str, Any], rotated_size: int) -> dict[str, Any]:
     if missing := needed - scaling.keys():
         raise ValueError(f"rope_scaling of type {kind!r} needs {min(missing)}")
     for name, value in scaling.items():
-        if name not in needed | optional | {"rope_theta"}:
+        if name not in needed | optional | {"rope_theta", _ORIGINAL}:
             raise ValueError(f"rope_scaling of type {kind!r} has no setting {name!r}")
         if name in ("short_factor", "long_factor"):
             is_valid = isinstance(value, list) and len(value) == rotated_size // 2 and all(map(_is_positive, value))

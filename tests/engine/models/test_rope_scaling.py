@@ -45,9 +45,18 @@ def test_the_limit_is_extended_once(family, stated, scaling, limit):
         sequence_limit(config, limit + 1)
 
 
+def test_a_long_stated_length_with_linear_scaling_is_extended_only_on_request():
+    deepseek_coder = configuration("llama", 16384, LINEAR)
+    assert [sequence_limit(deepseek_coder, wanted) for wanted in (None, 65536)] == [16384, 65536]
+
+
 @pytest.mark.parametrize(
     ("family", "stated", "own", "given", "limit"),
     [
+        ("qwen2", 32768, None, LINEAR, 131072),
+        ("qwen3", 40960, None, LINEAR | {ORIGINAL: 32768}, 131072),
+        ("llama", 16384, LINEAR, LINEAR | {"factor": 8}, 32768),
+        ("llama", 16384, LINEAR, {"type": "default"}, 4096),
         ("gemma3_text", 32768, None, LINEAR, 131072),
         ("gemma3_text", 131072, LINEAR | {"factor": 8.0}, LINEAR | {"factor": 16}, 262144),
         ("qwen3", 40960, None, YARN | {ORIGINAL: 32768}, 131072),
