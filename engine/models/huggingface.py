@@ -97,4 +97,8 @@ def read_tokenizer(folder: Path, trust_remote_code: bool, config: Any = None) ->
     if not first_file(folder, _TOKENIZER_FILES):
         return None
     with reading(f"the tokenizer in {folder}"):
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, config=config)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, config=config)
+    # A multimodal model may have it only there, where transformers reads it for the image processor alone.
+    if getattr(tokenizer, "chat_template", "") is None and (template := folder / "chat_template.json").is_file():
+        tokenizer.chat_template = read_json(template).get("chat_template")
+    return tokenizer

@@ -86,7 +86,7 @@ def _has_plain_settings(folder: Path, settings: dict[str, Any]) -> bool:
         and not settings.get("split_special_tokens")
         and isinstance(settings.get("extra_special_tokens") or [], list)
         and isinstance(settings.get("chat_template"), str | None)
-        and not (folder / "additional_chat_templates").exists()
+        and not any((folder / name).exists() for name in ("additional_chat_templates", "chat_template.json"))
         and ("added_tokens_decoder" in settings or first_file(folder, _OLDER_FILES) is None)
     )
 

@@ -1,9 +1,10 @@
 """Tensors in safetensors files or in PyTorch's pickles."""
 
 import json
+import struct
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -15,6 +16,7 @@ _DTYPES = {
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
     **{"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8},
 }
+_ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the two fields between it and the data
 
 
 class FileTensors:
@@ -61,13 +63,49 @@ class _Safetensors:
 
 
 class _Pickle:
+    """Unpickled once, to learn where each tensor lies. Kept open, it too would hold all that was read in memory."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.names = list(self._load())
+        self.path, self._stamp = path, stamp(path)
+        tensors = self._load()
+        self.names, self._places = list(tensors), _places(path, tensors)
 
     def read(self, name: str) -> torch.Tensor:
-        return self._load()[name].detach()
+        if name not in self._places:
+            return self._load()[name].detach()
+        offset, dtype, shape, strides = self._places[name]
+        count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        data = mapped_bytes(self.path, self._stamp, offset, count * dtype.itemsize)
+        return torch.from_numpy(data).view(dtype).as_strided(shape, strides)
 
     def _load(self) -> dict[str, torch.Tensor]:
         """`weights_only` runs no code from the file."""
         return dict(torch.load(self.path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path)))
+
+
+class _Place(NamedTuple):
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def _places(path: Path, loaded: dict[str, Any]) -> dict[str, _Place]:
+    """There are none in a file that can only be read whole, such as one from before PyTorch 1.6."""
+    if not zipfile.is_zipfile(path):
+        return {}
+    with zipfile.ZipFile(path) as archive:
+        entries = [each for each in archive.infolist() if each.filename.split("/")[1:-1] == ["data"] and each.file_size]
+    tensors = {name: each for name, each in loaded.items() if torch.is_tensor(each) and each.numel()}
+    storages = {each.untyped_storage().data_ptr() for each in tensors.values()}
+    if not storages or len(storages) != len(entries):
+        return {}
+    # All storages are parts of one mapping of the file, so the first one tells where that starts.
+    with path.open("rb") as file:
+        file.seek(min(each.header_offset for each in entries))
+        name_and_padding = sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size)))
+        start = min(storages) - file.tell() - name_and_padding
+    return {
+        name: _Place(each.data_ptr() - start, each.dtype, tuple(each.shape), each.stride())
+        for name, each in tensors.items()
+    }

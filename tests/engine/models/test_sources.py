@@ -14,6 +14,7 @@ from deploy.export import ExportError, export
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
 from engine.config import EngineConfig
 from engine.execution.loading import load_preparer
+from engine.models.checkpoint import Checkpoint
 from engine.models.tensor_files import FileTensors
 from tests.checkpoints import assert_matches, load_reference, random_prompts, save_adapter, save_tiny
 
@@ -171,13 +172,25 @@ def test_safetensors_of_any_type_and_shape_are_read_as_saved(tmp_path):
     torch.testing.assert_close({name: tensors.read(name) for name in tensors.names}, saved, atol=0, rtol=0)
 
 
+def tokenizer_of(model, **options):
+    return load_preparer(Checkpoint(model, config := EngineConfig(**options)), config).tokenizer
+
+
 def test_the_tokenizer_can_come_from_elsewhere(tiny_ids_model, tiny_model):
     given = transformers.AutoTokenizer.from_pretrained(tiny_model)
     for tokenizer in (given, tiny_model):
-        preparer = load_preparer(tiny_ids_model, EngineConfig(tokenizer=tokenizer))
-        assert preparer.tokenizer.encode("Hello there") == given.encode("Hello there")
+        loaded = tokenizer_of(tiny_ids_model, tokenizer=tokenizer)
+        assert loaded.encode("Hello there") == given.encode("Hello there")
     with pytest.raises(ModelLoadError, match="has no tokenizer"):
-        load_preparer(tiny_model, EngineConfig(tokenizer=tiny_ids_model))
+        tokenizer_of(tiny_model, tokenizer=tiny_ids_model)
+
+
+def test_a_chat_template_is_found_where_a_multimodal_model_keeps_it(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "Q: {{ messages[0].content }}"}))
+    tokenizer = tokenizer_of(tmp_path)
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "Why?"}]) == tokenizer.encode("Q: Why?")
 
 
 @pytest.mark.parametrize(("family", "backend"), [("llama", "cpu"), ("gpt2", "transformers")])
@@ -186,6 +199,18 @@ def test_pickled_weights_load(family, backend, tmp_path):
     torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
     assert backend_that_matches(reference, tmp_path) == backend
+
+
+@pytest.mark.parametrize("form", ["zip", "nested", "before torch 1.6"])
+def test_pickled_tensors_are_read_as_saved(form, tmp_path, monkeypatch):
+    values = torch.arange(24.0).view(4, 6)
+    saved = {"part": values[1:3, 2:], "transposed": values.T, "half": values.bfloat16(), "scalar": torch.tensor(3)}
+    nested = {"state": {"step": torch.ones(3)}} if form == "nested" else {}
+    torch.save(nested | saved, path := tmp_path / "weights.bin", _use_new_zipfile_serialization="1.6" not in form)
+    tensors = FileTensors(path)
+    if form == "zip":  # which is unpickled only once
+        monkeypatch.delattr(torch, "load")
+    torch.testing.assert_close({name: tensors.read(name) for name in saved}, saved, atol=0, rtol=0)
 
 
 def test_pickled_weights_run_no_code(tiny_ids_model, tmp_path):
