@@ -1,6 +1,7 @@
 """The settings and the table of tensors at the start of a GGUF file.
 
-`gguf.GGUFReader` makes several arrays for each token, which takes seconds and hundreds of megabytes.
+`gguf.GGUFReader` is not used: it makes several arrays for each token and merge of the vocabulary, so that it takes
+about ten seconds and hundreds of megabytes to open a current model.
 """
 
 import math

@@ -138,6 +138,8 @@ def _rope(settings: _Settings, length: int) -> Config:
     elif is_scaled:
         rope = {"rope_type": "yarn", "factor": factor, _ORIGINAL: original}
         rope |= {name: value for key, name in _YARN.items() if (value := settings.number(f"rope.scaling.{key}", None))}
+        if (scale := settings.number("rope.scaling.attn_factor", 1)) != 1:  # where OLMo 3's files have it
+            rope["attention_factor"] = scale
         rope |= {"mscale": 1.0} if "mscale_all_dim" in rope else {}
         # Older files do not state it.
         rope["truncate"] = bool(settings.left.pop("rope.scaling.yarn_truncate", settings.prefix != "gpt-oss."))

@@ -17,6 +17,7 @@ ORIGINAL = "original_max_position_embeddings"
 YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 512}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 8192}
 LONG = {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 3, 3, 4], "long_factor": [2, 3, 4, 5, 6, 7.5]}
+OLMO = YARN | {"attention_factor": 1.4}
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 QWEN_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 6}
@@ -42,7 +43,7 @@ MODELS = {
     ),
     "phi3": ("phi3", "phi3", {"rope_scaling": LONG, ORIGINAL: 512, "partial_rotary_factor": 0.75}),
     "olmo2": ("olmo2", "olmo2", {}),
-    "olmo3": ("olmo2", "olmo3", {"sliding_window": 6, "num_hidden_layers": 4, "rope_scaling": YARN}),
+    "olmo3": ("olmo2", "olmo3", {"sliding_window": 6, "num_hidden_layers": 4, "rope_scaling": OLMO}),
     "gpt-oss": ("gpt-oss", "gpt_oss", EXPERTS | {"head_dim": 16, "sliding_window": 6}),
 }
 KEYS = {
@@ -99,6 +100,7 @@ def _rope(config):
     if kind in ("linear", "yarn"):
         settings |= {"scaling.type": kind, "scaling.factor": rope["factor"]}
         settings |= {"scaling.yarn_log_multiplier": rope.get("mscale_all_dim")}
+        settings |= {"scaling.attn_factor": rope.get("attention_factor")}
     if kind in ("yarn", "longrope"):
         settings["scaling.original_context_length"] = rope[ORIGINAL]
     if kind == "llama3":
