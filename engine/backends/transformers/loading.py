@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,7 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
         if quantization is not None and not getattr(module, "is_quantized", False):  # transformers only warns
             method = dict(quantization).get("quant_method")
             raise ModelLoadError(f"transformers cannot apply the quantization {method!r}")
+        _refuse_unused_scales(checkpoint, report["unexpected_keys"])
         if missing := report["missing_keys"]:  # transformers fills them with noise
             raise ModelLoadError(f"{checkpoint.name} lacks the tensor {min(missing)}")
         if mismatched := report["mismatched_keys"]:
@@ -76,6 +78,15 @@ def load_module(checkpoint: Checkpoint, device: torch.device, options: EngineCon
         with reading(f"the adapter {checkpoint.adapter.folder}"):
             module = _merged(module, checkpoint.adapter, checkpoint.vocab_size)
     return module.requires_grad_(False)
+
+
+def _refuse_unused_scales(checkpoint: Checkpoint, unused: Iterable[str]) -> None:
+    """Without a quantization_config, transformers takes a quantized matrix's levels for its weights."""
+    tensors = checkpoint.unadapted_tensors
+    for name in sorted(unused):
+        weight, is_scale, _ = name.rpartition("_scale")
+        if is_scale and weight in tensors.names and tensors.read(weight).element_size() == 1:
+            raise ModelLoadError(f"{weight} is quantized, but transformers would not apply {name}")
 
 
 def _folder_needed(checkpoint: Checkpoint) -> Path | None:

@@ -26,7 +26,8 @@ _QUANTIZED_PARTS = (".qweight", ".weight_scale", ".weight_scale_inv", "_proj_blo
 def stored_tensors(checkpoint: Checkpoint) -> Tensors:
     """As `read_linear` takes them. Raises `UnsupportedSchemeError` with what our decoder lacks."""
     configs = checkpoint.model_config, checkpoint.text_config
-    stated = (getattr(config, "quantization_config", None) for config in configs)
+    # The second name is from early versions of compressed-tensors.
+    stated = (getattr(each, name, None) for name in ("quantization_config", "compression_config") for each in configs)
     settings: Any = next(filter(None, stated), None)
     if settings is None:
         if any(name.endswith(".qweight") for name in checkpoint.tensors.names):

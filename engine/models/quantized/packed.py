@@ -12,7 +12,9 @@ from engine.models.reader import Tensors
 
 _WORDS = (torch.int32,)
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # of eight outputs in their word
-_LAYOUT_SETTINGS = ("quant_method", "method", "bits", "group_size", "format", "checkpoint_format", "pack_dtype")
+_LAYOUT_SETTINGS = ("quant_method", "method", "bits", "group_size", "format", "checkpoint_format")
+# Any other value would change what the levels or the inputs are. The last two are AutoRound's.
+_FIXED_SETTINGS = {"pack_dtype": "int32", "data_type": "int", "act_bits": 16}
 # How the levels were found, which modules have them, and which kernel another library would take.
 _WITHOUT_EFFECT = (
     *("sym", "desc_act", "act_group_aware", "static_groups", "true_sequential", "damp_percent", "damp_auto_increment"),
@@ -23,19 +25,29 @@ _WITHOUT_EFFECT = (
     *("do_fuse", "fuse_max_seq_len", "modules_to_fuse"),
     *("autoround_version", "provider", "iters", "lr", "minmax_lr", "nsamples", "seqlen", "amp", "low_gpu_mem_usage"),
     *("enable_minmax_tuning", "enable_quanted_input", "gradient_accumulate_steps", "scale_dtype"),
+    *("enable_norm_bias_tuning", "train_bs", "quant_block_list", "to_quant_block_names", "pack_impl"),
+    *("act_data_type", "act_dynamic", "act_group_size", "act_sym"),
 )
 
 
-class Awq(Scheme):
-    scheme = "AWQ"
+class _Packed(Scheme):
+    own_settings: tuple[str, ...]
 
     def __init__(self, tensors: Tensors, settings: dict[str, Any]) -> None:
         super().__init__(tensors, settings)
-        self._refuse_others(settings, (*_LAYOUT_SETTINGS, *_WITHOUT_EFFECT, "version", "zero_point"))
+        self._refuse_others(settings, (*_LAYOUT_SETTINGS, *_FIXED_SETTINGS, *_WITHOUT_EFFECT, *self.own_settings))
+        for name, value in _FIXED_SETTINGS.items():
+            self._choice(settings, name, value)
+
+
+class Awq(_Packed):
+    scheme, own_settings = "AWQ", ("version", "zero_point")
+
+    def __init__(self, tensors: Tensors, settings: dict[str, Any]) -> None:
+        super().__init__(tensors, settings)
         for name in ("version", "format", "checkpoint_format"):
             self._choice(settings, name, "gemm")
         self._choice(settings, "zero_point", True)
-        self._choice(settings, "pack_dtype", "int32")
         if settings.get("backend") == "llm-awq":  # which names a format too
             self._choice(settings, "backend", "autoawq")
         self._layout = checked_layout(self._choice(settings, "bits", 4), 1, settings.get("group_size", 128))
@@ -56,13 +68,11 @@ class Awq(Scheme):
         return GroupedLinear(weight, bits=4, group_size=group_size, scales=scales.view_as(zeros), zeros=zeros)
 
 
-class Gptq(Scheme):
-    scheme = "GPTQ"
+class Gptq(_Packed):
+    scheme, own_settings = "GPTQ", ("dynamic",)
 
     def __init__(self, tensors: Tensors, settings: dict[str, Any]) -> None:
         super().__init__(tensors, settings)
-        self._refuse_others(settings, (*_LAYOUT_SETTINGS, *_WITHOUT_EFFECT, "dynamic"))
-        self._choice(settings, "pack_dtype", "int32")
         name = "checkpoint_format" if settings.get("checkpoint_format") else "format"
         self._lowers_zeros = self._choice(settings, name, "gptq", "gptq_v2") == "gptq"
         self._layouts = []

@@ -175,3 +175,21 @@ def test_packed_weights_without_their_settings_are_refused(saved, tmp_path):
     shutil.copy(plain / "config.json", tmp_path)
     with pytest.raises(ModelLoadError, match=r"AWQ or GPTQ weights, but its config\.json has no quantization_config"):
         run(tmp_path)
+
+
+def with_settings(quantized, folder, **settings):
+    path = shutil.copytree(quantized, folder / "changed") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": None} | settings))
+    return path.parent
+
+
+def test_early_compressed_tensors_have_their_settings_under_another_name(saved, tmp_path):
+    quantized = saved["compressed"][0]
+    early = with_settings(quantized, tmp_path, compression_config=SETTINGS[compressed])
+    assert log_probs(run(early)[1]) == log_probs(run(quantized)[1])
+
+
+@pytest.mark.parametrize("backend", ["cpu", "transformers"])
+def test_levels_are_never_taken_for_weights(saved, backend, tmp_path):
+    with pytest.raises(ModelLoadError, match=r"proj\.weight is (quantized|stored as torch.float8)"):
+        run(with_settings(saved["fp8-fused"][0], tmp_path), backend=backend)

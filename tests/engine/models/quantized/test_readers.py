@@ -78,6 +78,12 @@ def test_the_shapes_choose_among_the_configured_layouts():
     assert_as_its_maker("gptq-8-bits", read("gptq-8-bits", overrides))
 
 
+@pytest.mark.parametrize("name", ["awq", "gptq-v2"])
+def test_what_other_quantizers_record_about_their_run_changes_nothing(name):
+    auto_round = {"data_type": "int", "act_bits": 16, "act_dynamic": True, "to_quant_block_names": "model.layers"}
+    assert_as_its_maker(name, read(name, auto_round | {"pack_impl": "cpu"}))
+
+
 def test_earlier_compressed_tensors_scatter_groups_with_an_index():
     groups = torch.arange(64, dtype=torch.int32) % 2
     ours, plain = read("compressed-w4a16", weight_g_idx=lambda _: groups), read("compressed-w4a16")
@@ -117,6 +123,8 @@ def test_a_scheme_says_what_we_keep_wider_than_it_would(name, settings, wider):
         ("gptq-v2", {"is_marlin_format": True}, "the GPTQ setting is_marlin_format"),
         ("gptq-v2", {"rotation": "hadamard"}, "the GPTQ setting rotation"),
         ("gptq-v2", {"pack_dtype": "int16"}, "pack_dtype='int16'"),
+        ("gptq-v2", {"data_type": "mx_fp"}, "data_type='mx_fp'"),
+        ("gptq-v2", {"act_bits": 8}, "act_bits=8"),
         ("gptq-v2", {"dynamic": {"mlp": {"bits": 5}}}, "bits=5"),
         ("fp8-block", {"expert_dtype": "fp4"}, "expert_dtype='fp4'"),
         ("fp8-block", {"weight_scale_semantics": "inverse"}, "the FP8 setting weight_scale_semantics"),
