@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from engine.errors import ModelLoadError
 from engine.models.architecture import (
     SILU,
     TANH_GELU,
@@ -55,6 +56,7 @@ MULTIMODAL = ("gemma3", "llava", "mistral3")
 ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
 ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": TANH_GELU, "gelu_new": TANH_GELU}
 _GEMMAS, _GRANITES = ("gemma2", "gemma3_text"), ("granite", "granitemoe")
+_LARGEST_WINDOW = 2**30  # the kernels count in 32 bits, and no sequence is this long
 
 
 def unsupported_feature(config: Any) -> str | None:
@@ -68,14 +70,15 @@ def unsupported_feature(config: Any) -> str | None:
         return "an unknown layer type"
     ropes = [text.rope_parameters[kind] for kind in sorted(layer_types & text.rope_parameters.keys())]
     ropes = ropes or [text.rope_parameters]
+    heads, kv_heads = (_positive(text, name) for name in ("num_attention_heads", "num_key_value_heads"))
     features = {
         f"the activation {_activation_name(text)!r}": _activation_name(text) not in ACTIVATIONS,
         **{f"the RoPE type {rope.get('rope_type')!r}": rope.get("rope_type") not in ROPE_TYPES for rope in ropes},
         "partial RoPE in this family": family != "phi3" and any(r.get("partial_rotary_factor", 1) != 1 for r in ropes),
-        "a head count that is no multiple of the KV heads": text.num_attention_heads % text.num_key_value_heads > 0,
+        "a head count that is no multiple of the KV heads": heads % kv_heads > 0,
         "bidirectional attention": getattr(text, "use_bidirectional_attention", False),
         "settings for single layers": getattr(text, "is_heterogeneous", False),
-        "an attention_multiplier that is not positive": family in _GRANITES and text.attention_multiplier <= 0,
+        "an attention_multiplier that is not positive": family in _GRANITES and (text.attention_multiplier or 0) <= 0,
         # transformers skips these two caps and other engines apply them. No released model has either.
         "attn_logit_softcapping in Gemma 3": family == "gemma3_text" and text.attn_logit_softcapping,
         "final_logit_softcapping in a multimodal model": is_multimodal and _logit_soft_cap(text),
@@ -86,20 +89,21 @@ def unsupported_feature(config: Any) -> str | None:
 def describe(config: Any, max_seq_len: int | None = None) -> Architecture:
     """`config` is the text model's. With LongRoPE, `max_seq_len` decides between the two sets of frequencies."""
     family = FAMILIES[name := config.model_type]
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    hidden_size, head_dim = _positive(config, "hidden_size"), getattr(config, "head_dim", None)
+    head_size = _positive(config, "head_dim") if head_dim else hidden_size // config.num_attention_heads
     kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
     ropes = {kind: _rope(config, kind, head_size, max_seq_len) for kind in set(kinds)}
     common, rotated = _common_attention(config, head_size), config.no_rope_layers if name == "smollm3" else None
 
     def layer(index: int) -> Layer:
         slides = family.windows == "all" or (family.windows == "typed" and kinds[index] == "sliding_attention")
-        window = (config.sliding_window or 0) if slides else 0
+        window = min(_positive(config, "sliding_window"), _LARGEST_WINDOW) if slides and config.sliding_window else 0
         rope = ropes[kinds[index]] if not rotated or rotated[index] else None
         return Layer(replace(common, window=window, rope=rope), _mlp(config, index))
 
     shape = Architecture(
         vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
+        hidden_size=hidden_size,
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
         head_size=head_size,
@@ -112,17 +116,28 @@ def describe(config: Any, max_seq_len: int | None = None) -> Architecture:
         logit_soft_cap=_logit_soft_cap(config),
     )
     if name in _GEMMAS:
-        return replace(shape, embedding_scale=config.hidden_size**0.5)
+        return replace(shape, embedding_scale=hidden_size**0.5)
     if name in _GRANITES:
-        return replace(shape, embedding_scale=config.embedding_multiplier, residual_scale=config.residual_multiplier)
+        embedding, residual = (_positive(config, f"{part}_multiplier") for part in ("embedding", "residual"))
+        return replace(shape, embedding_scale=embedding, residual_scale=residual)
     if name == "gpt_oss":
-        return replace(shape, activation=Activation(slope=config.swiglu_alpha, limit=config.swiglu_limit, up_offset=1))
+        limit = _positive(config, "swiglu_limit")
+        return replace(shape, activation=Activation(slope=config.swiglu_alpha, limit=limit, up_offset=1))
     return shape
 
 
 def logit_scale(config: Any) -> float:
     """It costs nothing as a factor of the final norm, so it is no part of the description."""
-    return 1 / config.logits_scaling if config.model_type in _GRANITES else 1
+    return 1 / _positive(config, "logits_scaling") if config.model_type in _GRANITES else 1
+
+
+def _positive(settings: Any, name: str, most: float = math.inf) -> Any:
+    """transformers checks only a setting's type."""
+    value = settings[name] if isinstance(settings, dict) else getattr(settings, name)
+    if not isinstance(value, int | float) or not 0 < value <= most:
+        bound = f" and at most {most}" if most < math.inf else ""
+        raise ModelLoadError(f"{name} in the model's configuration must be above 0{bound}; got {value!r}")
+    return value
 
 
 def _activation_name(config: Any) -> str:
@@ -137,7 +152,8 @@ def _common_attention(config: Any, head_size: int) -> Attention:
     name, rope = config.model_type, config.rope_parameters
     plain = Attention(window=0, rope=None, qk_norm=FAMILIES[name].qk_norm, scale=head_size**-0.5)
     if name in _GEMMAS:
-        return replace(plain, scale=config.query_pre_attn_scalar**-0.5, soft_cap=config.attn_logit_softcapping or 0)
+        scale = _positive(config, "query_pre_attn_scalar") ** -0.5
+        return replace(plain, scale=scale, soft_cap=config.attn_logit_softcapping or 0)
     if name in _GRANITES:
         return replace(plain, scale=config.attention_multiplier)
     if name == "ministral3" and (rate := rope.get("llama_4_scaling_beta")):
@@ -148,7 +164,8 @@ def _common_attention(config: Any, head_size: int) -> Attention:
 def _mlp(config: Any, index: int) -> DenseMlp | Experts:
     name = config.model_type
     if name in ("granitemoe", "mixtral", "gpt_oss"):
-        return Experts(config.intermediate_size, config.num_local_experts, config.num_experts_per_tok)
+        count = _positive(config, "num_local_experts")
+        return Experts(config.intermediate_size, count, _positive(config, "num_experts_per_tok", count))
     may_be_sparse = (
         name in ("qwen2_moe", "qwen3_moe") and config.num_experts > 0 and index not in config.mlp_only_layers
     )
@@ -157,7 +174,7 @@ def _mlp(config: Any, index: int) -> DenseMlp | Experts:
     return Experts(
         config.moe_intermediate_size,
         config.num_experts,
-        config.num_experts_per_tok,
+        _positive(config, "num_experts_per_tok", config.num_experts),
         normalized=bool(config.norm_topk_prob),
         shared_size=config.shared_expert_intermediate_size if name == "qwen2_moe" else 0,
     )
@@ -166,14 +183,18 @@ def _mlp(config: Any, index: int) -> DenseMlp | Experts:
 def _rope(config: Any, layer_type: str | None, head_size: int, max_seq_len: int | None) -> Rope:
     layer_type = layer_type if layer_type in config.rope_parameters else None
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    if (kind := rope["rope_type"]) not in ("default", "llama3"):
+    theta, kind = _positive(rope, "rope_theta"), rope["rope_type"]
+    for name in ("factor", "original_max_position_embeddings"):
+        if kind != "default" and rope.get(name) is not None:
+            _positive(rope, name)
+    if kind not in ("default", "llama3"):
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # seconds to import
 
         length = max_seq_len if kind == "longrope" else None
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer_type)
         return Rope(tuple(frequencies.tolist()), scale)
     size = int(head_size * rope.get("partial_rotary_factor", 1))
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
+    frequencies = 1.0 / theta ** (torch.arange(0, size, 2).float() / size)
     if kind == "llama3":
         # A frequency that turns often within the original length is kept, and one that turns seldom is slowed.
         turns = rope["original_max_position_embeddings"] / (2 * math.pi / frequencies)

@@ -105,7 +105,8 @@ def read_linear(tensors: Tensors, name: str, outputs: int, inputs: int) -> Linea
 
 
 def read_floats(tensors: Tensors, name: str, *shape: int) -> torch.Tensor:
-    return read_checked(tensors, name, FLOATS, shape)
+    tensor = read_checked(tensors, name, (*FLOATS, torch.float64), shape)
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
 def read_checked(

@@ -11,6 +11,7 @@ from engine.models.architecture import Experts, QkNorm
 from engine.models.checkpoint import Checkpoint
 from engine.models.configuration import sequence_limit
 from engine.models.families import FAMILIES, describe, logit_scale, unsupported_feature
+from engine.models.files import reading
 from engine.models.linear import GroupedLinear, Linear, QuantizedTensors, read_floats, read_linear
 from engine.models.quantized import UnsupportedSchemeError, stored_tensors
 from engine.models.quantized.floats import read_mxfp4_experts
@@ -89,7 +90,8 @@ class DecoderWeights:
         self._stacks_transposed = config.model_type == "gpt_oss"
         self.max_positions = sequence_limit(config, checkpoint.max_seq_len)
         is_tied = bool(checkpoint.model_config.tie_word_embeddings)
-        self.architecture = replace(describe(config, checkpoint.max_seq_len), tied_head=is_tied)
+        with reading(f"the configuration of {checkpoint.name}"):
+            self.architecture = replace(describe(config, checkpoint.max_seq_len), tied_head=is_tied)
         # Like transformers, believe the tensors if they differ although the configuration ties them.
         if is_tied and {self._embedding, self._head} <= self._modules:
             is_tied = torch.equal(self.embedding().widened().weight, self.head().widened().weight)

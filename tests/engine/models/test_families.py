@@ -1,12 +1,15 @@
 """Tiny random checkpoints of each family and feature, against transformers in float32."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from engine import DynamicInferenceEngine, SamplingParams
+from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
 from tests.checkpoints import TINY, assert_matches, disturb, load_reference, random_prompts, save_tiny
-from tests.families import CHECKPOINTS, GEMMA3, MINISTRAL3, long_rope
+from tests.families import CHECKPOINTS, GEMMA3, MINISTRAL3, SHORT, long_rope, rope
 
 SCORED = SamplingParams(top_k=1, num_tokens_to_generate=24, termination_id=-1, return_log_probs=True)
 PROMPTS = random_prompts(1, 17, 90)
@@ -82,6 +85,32 @@ def test_a_multimodal_checkpoint_serves_its_text_model(kind, text, is_tied, tmp_
 def test_a_setting_that_our_decoder_lacks_is_named(family, options, cause, tmp_path):
     with pytest.raises(ValueError, match=f"our own decoder, which lacks .*{cause}"):
         load(save_tiny(tmp_path, family, head_dim=16, **options))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("mistral", {"num_key_value_heads": 0}, "num_key_value_heads"),
+        ("mistral", {"sliding_window": -1}, "sliding_window"),
+        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok .* at most 4"),
+        ("gemma2", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
+        ("granite-moe", {"logits_scaling": None}, "logits_scaling"),
+        ("olmo2", rope("yarn", factor=0.0, **SHORT), "factor"),
+        ("olmo2", rope("default", rope_theta=None), "rope_theta"),
+    ],
+)
+def test_a_number_that_no_model_can_have_is_named(name, change, cause, tmp_path):
+    family, options = CHECKPOINTS[name]
+    path = Path(save_tiny(tmp_path, family, **options), "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ModelLoadError, match=f"^{cause}"):
+        load(tmp_path)
+
+
+def test_float64_weights_and_a_window_past_32_bits_are_served(tmp_path):
+    folder = save_tiny(tmp_path, "phi3", dtype=torch.float64, sliding_window=10**10)
+    with load(folder) as engine:
+        assert_matches(engine.generate(PROMPTS, SCORED), load_reference(folder))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
