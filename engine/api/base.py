@@ -14,10 +14,10 @@ from engine.api.submit import checked_id, generate, new_request, submit
 from engine.api.weights import WeightMethods
 from engine.backends.select import check_gpu_is_usable
 from engine.chat.formats import check_formats
-from engine.coerce import as_int
+from engine.coerce import as_int, one_of
 from engine.concurrency.sync_async import Closeable, Procedure, run_async, run_blocking, wait_until
 from engine.config import EngineConfig
-from engine.errors import EngineUnavailableError
+from engine.errors import EngineUnavailableError, InvalidRequestError
 from engine.execution.context import InferenceContext
 from engine.execution.executor import AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL, Executor
 from engine.execution.loading import LoadedModel, load_model
@@ -179,11 +179,12 @@ class InferenceEngine(ChatMethods, PoolingMethods, WeightMethods, Closeable):
     async def async_sleep(self, level: int = CACHE_LEVEL) -> None:
         await run_async(self._sleep(level))
 
-    def wake_up(self) -> None:
-        run_blocking(self._thread.call(self._core.wake_up))
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """With vLLM's `tags=["weights"]`, it loads only those, and sleeps on at level 1."""
+        run_blocking(self._wake_up(tags))
 
-    async def async_wake_up(self) -> None:
-        await run_async(self._thread.call(self._core.wake_up))
+    async def async_wake_up(self, tags: Sequence[str] | None = None) -> None:
+        await run_async(self._wake_up(tags))
 
     def is_sleeping(self) -> bool:
         self._thread.check_process()
@@ -209,3 +210,9 @@ class InferenceEngine(ChatMethods, PoolingMethods, WeightMethods, Closeable):
     def _sleep(self, level: int) -> Procedure[None]:
         level = as_int("level", level, CACHE_LEVEL, WEIGHTS_LEVEL)
         return self._thread.ask(partial(self._core.go_to_sleep, level))
+
+    def _wake_up(self, tags: Sequence[str] | None) -> Procedure[None]:
+        if not isinstance(tags, list | tuple | None):
+            raise InvalidRequestError("tags", f"must be a list, got {type(tags).__name__}")
+        wanted = {one_of("weights", "kv_cache")("tags", tag) for tag in tags or ()}
+        return self._thread.call(self._core.wake_weights if wanted == {"weights"} else self._core.wake_up)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from engine.errors import ModelLoadError
 from engine.models.checkpoint import Checkpoint
-from engine.models.versions import WeightVersion
 from engine.models.weights import DecoderWeights, missing_from_decoder
 
 
@@ -24,4 +23,5 @@ class OpenedModel:
         return weights
 
     def reread(self) -> Checkpoint | DecoderWeights:
-        return self.weights_like(WeightVersion.of(self.checkpoint).reread().open())
+        old = self.checkpoint
+        return self.weights_like(Checkpoint(old.model, old.options, dict(old.paths)))

@@ -143,12 +143,9 @@ class Core:
 
     def wake_up(self) -> None:
         """If this raises, the engine sleeps on, and a later call can try again."""
-        executor = self.executor
         try:
-            version = executor.version if executor.sleep_level == WEIGHTS_LEVEL else None
-            if version is not None and (current := version.reread()) != version:
-                executor.use_weights(current)
-            executor.set_sleep_level(AWAKE)
+            self.wake_weights()
+            self.executor.set_sleep_level(AWAKE)
         finally:
             self._sleep_wanted = AWAKE if self.is_suspended else self.executor.sleep_level
         self.is_suspended = False
@@ -157,6 +154,15 @@ class Core:
         held, self._held = list(self._held), {}
         self._prepare(held)
         self._after_change()
+
+    def wake_weights(self) -> None:
+        """It sleeps on, at level 1."""
+        executor = self.executor
+        if executor.sleep_level == WEIGHTS_LEVEL:
+            if executor.version is not None and (current := executor.version.reread()) != executor.version:
+                executor.use_weights(current)
+            executor.set_sleep_level(CACHE_LEVEL)
+        self._sleep_wanted = min(self._sleep_wanted, CACHE_LEVEL)
 
     def update_weights(self, update: Update, reply: Reply[int]) -> None:
         if self.is_suspended and (self._scheduled or self._preparing):  # they would go on with other weights
@@ -375,5 +381,6 @@ class Core:
             self.executor.remove(request, tainted=False)
         self.executor.preparer.close()
         self.executor.close(crashed=failure is not None)
+        self._updates.clear()  # which deletes their files
         if self.executor.version is not None:
-            self.executor.version.updates.clear()  # which deletes their files
+            self.executor.version.updates.clear()

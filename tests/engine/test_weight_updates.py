@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from engine import DynamicInferenceEngine, EngineSuspendedError, ModelLoadError, SamplingParams
+from engine import DynamicInferenceEngine, EngineSuspendedError, InvalidRequestError, ModelLoadError, SamplingParams
 from engine.replicas import fleet, supervisor
 from tests.checkpoints import assert_matches, load_reference, random_prompts, save_adapter, save_tiny
 from tests.engine.support import OPTIONS
@@ -132,7 +133,9 @@ def test_bad_weights_are_refused_by_name_and_the_old_ones_serve_on(base, models,
     poisoned.save_pretrained(tmp_path / "poisoned")
     save_adapter(base, tmp_path / "adapter")
     models[1].save_pretrained(tmp_path / "short", state_dict={key: good[key] for key in good if key != name})
+    models[1].save_pretrained(tmp_path / "turned", state_dict=good | {name: good[name].T.contiguous()})
     cases = [
+        (rf"{name} has shape \(64, 104\)", tmp_path / "turned"),
         ("no tensor model.layers.2.up", good | {"model.layers.2.up": good[name]}),
         (rf"{name} has shape \(64, 104\), and this model's has \(104, 64\)", good | {name: good[name].T}),
         (f"{name} has the value nan", good | {name: good[name].sqrt()}),
@@ -148,10 +151,14 @@ def test_bad_weights_are_refused_by_name_and_the_old_ones_serve_on(base, models,
         ("is an adapter", tmp_path / "adapter"),
     ]
     with start(base, **OPTIONS) as engine:
-        for cause, weights in cases:
-            with pytest.raises(ModelLoadError, match=cause):
-                engine.update_weights(weights)
-        assert_serves(engine, models[0], 0)
+        for is_asleep in (False, True):
+            if is_asleep:
+                engine.sleep(2)
+            for cause, weights in cases:
+                with pytest.raises(ModelLoadError, match=cause):
+                    engine.update_weights(weights)
+            engine.wake_up()
+            assert_serves(engine, models[0], 0)
 
 
 def test_a_part_is_refused_once_the_rest_was_overwritten(base, models, tmp_path):
@@ -162,6 +169,59 @@ def test_a_part_is_refused_once_the_rest_was_overwritten(base, models, tmp_path)
         assert_serves(engine, models[0], 0)
         engine.update_weights(folder)
         assert_serves(engine, models[1], 1)
+
+
+def test_waking_notices_a_change_in_any_one_tensor_and_refuses_nan(base, tmp_path):
+    tensors = load_file(file := shutil.copytree(base, tmp_path / "model") / "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    with start(file.parent) as engine:
+        for version, tensor in enumerate(tensors.values(), 1):
+            engine.sleep(2)
+            tensor += 0.01
+            save_file(tensors, file)
+            engine.wake_up()
+            assert engine.weights_version == version
+        engine.sleep(2)
+        save_file(tensors | {"model.norm.weight": torch.full([64], torch.nan)}, file)
+        with pytest.raises(ModelLoadError, match=r"model\.norm\.weight in .* has the value nan"):
+            engine.wake_up()
+
+
+def test_a_draft_model_that_was_saved_again_wakes(base, models, tmp_path):
+    with start(base, draft_model=shutil.copytree(base, tmp_path / "draft")) as engine:
+        engine.sleep(2)
+        models[1].save_pretrained(tmp_path / "draft")
+        engine.wake_up()
+        assert_serves(engine, models[0], 0)
+
+
+def test_the_weights_can_wake_before_the_cache(base, models, with_and_without_replicas):
+    with start(base, **OPTIONS) as engine:
+        engine.sleep(2)
+        held = engine.stream(PROMPTS[0], SamplingParams(**vars(SCORED) | {"timeout": 600}))
+        engine.wake_up(["weights"])
+        assert engine.is_sleeping() and engine._core.executor.sleep_level == 1
+        engine.update_weights(models[1])
+        for tags in ("weights", ["cache"]):
+            with pytest.raises(InvalidRequestError, match="tags must be"):
+                engine.wake_up(tags)
+        engine.wake_up(["kv_cache"])
+        assert_matches([list(held)[-1].result], models[1])
+        engine.wake_up(["weights"])
+        assert_serves(engine, models[1], 1)
+
+
+def test_tensors_are_refused_if_a_path_with_other_names_overtakes_them(base, models, tmp_path):
+    def overtaken():
+        engine.update_weights(renamed)
+        yield "model.norm.weight", torch.ones(64)
+
+    file = (renamed := shutil.copytree(base, tmp_path / "renamed")) / "model.safetensors"
+    save_file({f"language_model.{name}": each for name, each in load_file(f"{base}/{file.name}").items()}, file)
+    with start(base) as engine:
+        with pytest.raises(ModelLoadError, match=r"renamed has no tensor model\.norm\.weight"):
+            engine.update_weights(overtaken())
+        assert_serves(engine, models[0], 1)
 
 
 def test_requests_that_wait_for_step_calls_end_on_the_old_weights(base, models):

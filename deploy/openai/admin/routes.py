@@ -100,12 +100,9 @@ class AdminRoutes:
 
     async def wake_up(self, query: Annotated[WakeQuery, Query()], request: Request) -> Json:
         model = self._model(query.model)
-        if set(query.tags) == {"weights"}:
-            raise invalid(
-                "tags", "cannot be weights alone, as the KV cache wakes with them; /update_weights works during sleep"
-            )
-        await self._change(request, model, "is awake", model.engine.wake_up)
-        return {"status": "awake", "tags": query.tags or None}
+        outcome = "holds its weights" if set(query.tags) == {"weights"} else "is awake"
+        await self._change(request, model, outcome, lambda: model.engine.wake_up(query.tags))
+        return {"status": "sleeping" if model.engine.is_sleeping() else "awake", "tags": query.tags or None}
 
     async def reset_prefix_cache(self, query: Annotated[ResetQuery, Query()], request: Request) -> Json:
         model = self._model(query.model)

@@ -165,7 +165,9 @@ def test_new_weights_are_served_under_a_new_version_and_bad_ones_change_nothing(
     assert f"tideloop_weights_version {version + 1}.0" in api.http.get("/metrics").text
 
     assert post(api, "/sleep?level=2").json() == {"status": "sleeping", "level": 2}
-    assert post(api, "/update_weights", path="first").status_code == post(api, "/wake_up").status_code == 200
+    assert post(api, "/update_weights", path="first").status_code == 200
+    woken = [post(api, f"/wake_up?tags={tag}").json()["status"] for tag in ("weights", "kv_cache")]
+    assert woken == ["sleeping", "awake"]
     assert answer(api) == (expected["first"], version + 2)
 
 
@@ -206,7 +208,7 @@ def test_the_prefix_cache_is_reset(api):
         ("/sleep?lvl=2", {}, "400 lvl: lvl is not supported"),
         ("/sleep", {"level": 2}, "400 None: /sleep takes query parameters"),
         ("/sleep?model=other", {}, "404 model: model 'other' does not exist; this server has llm"),
-        ("/wake_up?tags=weights", {}, "400 tags: tags cannot be weights alone"),
+        ("/wake_up?tags=cache", {}, "400 tags: tags can only be 'weights' or 'kv_cache'"),
         ("/reset_prefix_cache?reset_running_requests=true", {}, "400 reset_running_requests"),
         ("/update_weights?model=llm", {"path": "next"}, "400 model: model is not a query parameter"),
         ("/update_weights", {"update_info": {}}, "400 update_info: update_info is not supported"),
