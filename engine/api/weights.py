@@ -36,7 +36,9 @@ class WeightMethods:
         if not isinstance(path, str | os.PathLike):
             raise InvalidRequestError("path", f"must be a folder or a hub id, got {type(path).__name__}")
         run_blocking(core.thread.call(partial(core.adapters.check_new, name, replace)))
-        run_blocking(core.thread.ask(partial(core.load_adapter, name, Lora(path, core.adapters.free_bytes), replace)))
+        lora = Lora(path, core.adapters.free_bytes)
+        run_blocking(core.thread.ask(partial(core.load_adapter, name, lora, replace)))
+        lora.warn_if_not_for(core.executor.version and core.executor.version.model)
 
     def unload_adapter(self, name: str) -> None:
         """New requests cannot name it from now on. Returns when those that did have ended."""

@@ -1,19 +1,22 @@
 """A LoRA adapter that requests choose, which is kept apart from the weights."""
 
+import logging
 import os
 import re
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from engine.errors import ModelLoadError
 from engine.models.adapter import Adapter
 from engine.models.architecture import Architecture, Experts
-from engine.models.files import ADAPTER_WEIGHTS, find_folder, reading
+from engine.models.files import ADAPTER_WEIGHTS, find_folder, is_local, reading
 from engine.models.linear import FLOATS, read_checked, require_finite
 from engine.models.shard import Shard
+
+logger = logging.getLogger(__name__)
 
 _IN_LAYER = re.compile(r"(model\.)?(language_model\.)?(model\.)?layers\.(?P<index>\d+)\.(?P<module>.+)")
 _READS_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
@@ -42,7 +45,7 @@ class Lora:
         adapter, self.name = Adapter(find_folder(source, ADAPTER_WEIGHTS)), f"the adapter {os.fspath(source)}"
         if setting := adapter.unsupported_setting(honoured=("rank_pattern", "alpha_pattern")):
             raise ModelLoadError(f"{self.name} has the setting {setting}, {_MERGE_INSTEAD}")
-        self.bytes = 0
+        self.bytes, self._base_name = 0, str(adapter.settings.get("base_model_name_or_path") or "")
         self._layers: dict[int, dict[str, Factors]] = {}
         for module, parts in adapter.modules.items():
             if _READS_IMAGES.match(module):
@@ -55,10 +58,20 @@ class Lora:
             self._layers.setdefault(int(place["index"]), {})[place["module"]] = self._scaled(adapter, module, down, up)
         if not self._layers:
             raise ModelLoadError(f"{self.name} adapts no layer of a language model")
+        self._adapts_every_layer = _targets_every_layer(adapter.settings) and any(
+            module.startswith("self_attn.") for module in self._layers[max(self._layers)]
+        )
 
     def require_room(self, free_bytes: int) -> None:
         if self.bytes > free_bytes:
             raise ModelLoadError(f"{self.name} needs more than the {free_bytes} bytes left of max_adapter_bytes")
+
+    def warn_if_not_for(self, model: object) -> None:
+        """Two models can have the same shapes. A name proves nothing, as a copy or a quantization has another."""
+        if isinstance(model, str) and not is_local(model) and not is_local(self._base_name):
+            ours, theirs = (name.rpartition("/")[2].lower() for name in (model, self._base_name))
+            if ours != theirs:
+                logger.warning("Loaded %s on %s, although it was trained on %s", self.name, model, self._base_name)
 
     def check_fit(self, shape: Architecture) -> None:
         deque(self.layers(shape, Shard()), maxlen=0)
@@ -67,6 +80,8 @@ class Lora:
         """Each layer's factors by role, of which the shard gets its part. Refuses a model that they do not fit."""
         if (last := max(self._layers)) >= len(shape.layers):
             raise self._misfit(f"it adapts layer {last}, and this model has {len(shape.layers)} layers")
+        if self._adapts_every_layer and last + 1 < len(shape.layers):
+            raise self._misfit(f"that had {last + 1} layers, and this model has {len(shape.layers)}")
         for index in range(len(shape.layers)):
             own, roles = self._layers.get(index, {}), _roles(shape, index)
             if others := own.keys() - {module for role in roles.values() for module in role.modules}:
@@ -115,6 +130,14 @@ class Lora:
 
     def _misfit(self, difference: str) -> ModelLoadError:
         return ModelLoadError(f"{self.name} was made for another base model: {difference}")
+
+
+def _targets_every_layer(settings: dict[str, Any]) -> bool:
+    """False also where a pattern leaves that open."""
+    if settings.get("layers_to_transform") is not None or settings.get("exclude_modules"):
+        return False
+    targets = settings.get("target_modules")
+    return isinstance(targets, list) and not re.search(r"\d", str(targets))
 
 
 def _roles(shape: Architecture, index: int) -> dict[str, _Role]:

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import DynamicInferenceEngine, InvalidRequestError, ModelLoadError, SamplingParams, UnknownAdapterError
+from engine.models.lora import Lora
 from tests.checkpoints import assert_matches, load_reference, random_prompts, save_adapter, save_tiny
 from tests.engine.support import OPTIONS, busy
 from tests.families import CHECKPOINTS, odd
@@ -177,6 +178,22 @@ def test_adapter_memory_is_bounded(start, adapters):
         engine.load_adapter("second", adapters[0]["some"])
 
 
+def test_an_adapter_for_only_the_first_layer_loads(start, base, tmp_path):
+    for index, settings in enumerate([{"layers_to_transform": 0}, {"target_modules": ["0.self_attn.q_proj"]}]):
+        reference = save_adapter(base, tmp_path / str(index), **settings)
+        with start(lora_adapters={"a": tmp_path / str(index)}) as engine:
+            assert_matches(engine.generate(PROMPTS[:1], using("a")), reference)
+
+
+def test_another_hub_id_as_the_base_is_a_warning(adapters, tmp_path, caplog):
+    config = shutil.copytree(adapters[0]["some"], tmp_path / "a") / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "org/Small"}))
+    for model in ("mirror/small", "/a/folder", None, "org/Small-Instruct"):
+        Lora(config.parent, 2**20).warn_if_not_for(model)
+    (message,) = caplog.messages
+    assert message.endswith("on org/Small-Instruct, although it was trained on org/Small")
+
+
 def test_a_bad_adapter_is_refused_by_name_and_the_others_go_on(start, base, adapters, tmp_path):
     def edited(name, settings=None, value=None):
         folder = shutil.copytree(adapters[0]["some"], tmp_path / name)
@@ -193,7 +210,9 @@ def test_a_bad_adapter_is_refused_by_name_and_the_others_go_on(start, base, adap
         return tmp_path / name
 
     wider, deeper = save_tiny(tmp_path / "w"), save_tiny(tmp_path / "d", num_hidden_layers=3, **odd(108, 6, 2, 77))
+    shallower = save_tiny(tmp_path / "s", num_hidden_layers=1, **odd(108, 6, 2, 77))
     cases = {
+        "another base model: that had 1 layers, and this model has 2": trained("shallower", shallower),
         r"another base model: its self_attn.q_proj in layer 0 has the shape \(64, 64\)": trained("wider", wider),
         "another base model: it adapts layer 2": trained("deeper", deeper),
         "the setting use_dora": trained("dora", base, use_dora=True),
