@@ -6,6 +6,7 @@ mean on the command line.
 
 import argparse
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from deploy.cli.arguments import ArgumentParser
 
 _NOT_IN_A_FILE = ("config", "add_model", "help")
 _NULL, _BOOL = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"
+# As in text that was copied from a web page. To YAML it is a letter.
+_NO_BREAK_SPACE = re.compile(r"[\w -]*:?\N{NO-BREAK SPACE}")
 
 
 class Entry(NamedTuple):
@@ -33,7 +36,7 @@ class ConfigFile(NamedTuple):
 def read_config(path: str) -> ConfigFile:
     """Raises `ValueError`."""
     try:
-        root = yaml.compose(Path(path).read_bytes(), yaml.SafeLoader)
+        root = yaml.compose(_read_text(path), yaml.SafeLoader)
         if root is None:
             raise ValueError(f"{path} is empty")
         settings = _entries(root, path, "the file must hold lines such as `port: 8080`")
@@ -46,8 +49,9 @@ def read_config(path: str) -> ConfigFile:
     except yaml.MarkedYAMLError as error:  # its own message would quote the line, which may hold the key
         cause = ", ".join(filter(None, (error.context, error.problem)))
         raise ValueError(f"{_place(path, error.problem_mark)}: this is not valid YAML: {cause}") from None
-    except yaml.reader.ReaderError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error.reason} at position {error.position}") from None
+    except (yaml.reader.ReaderError, UnicodeDecodeError) as error:
+        position = error.start if isinstance(error, UnicodeDecodeError) else error.position
+        raise ValueError(f"{path} is not UTF-8 text: {error.reason} at position {position}") from None
     except RecursionError:
         raise ValueError(f"{path} nests too deeply") from None
     _refuse_repeats(settings := [entry for entry in settings if entry.key != "models"])
@@ -62,6 +66,14 @@ def apply_entries(parser: ArgumentParser, flags: argparse.Namespace, entries: Se
                 _apply(parser, flags, _flag(entry), entry.value)
             except (ValueError, TypeError, yaml.YAMLError) as error:
                 parser.error(f"{entry.key} {error}")
+
+
+def _read_text(path: str) -> str:
+    text = (data := Path(path).read_bytes()).decode(json.detect_encoding(data))
+    for number, line in enumerate(text.split("\n"), 1):
+        if _NO_BREAK_SPACE.match(line):
+            raise ValueError(f"{path}, line {number}: this has a no-break space; type an ordinary one in its place")
+    return text.expandtabs() if text.lstrip().startswith("{") else text  # JSON may be indented with tabs
 
 
 def _apply(parser: ArgumentParser, flags: argparse.Namespace, flag: str, value: yaml.Node) -> None:

@@ -14,6 +14,7 @@ from deploy.health import STALL_TIMEOUT_S
 from deploy.launcher.model_flags import (
     add_several_models_flags,
     chosen_source,
+    forget_sources,
     models_of,
     name_models,
     sources,
@@ -45,8 +46,10 @@ def parse_flags(argv: Sequence[str] | None, prog: str) -> argparse.Namespace:
         if flags.config is not None:
             from deploy.launcher.config_file import apply_entries, read_config
 
-            config, flags = read_config(flags.config), parser.parse_args([])
+            config, typed, flags = read_config(flags.config), flags, parser.parse_args([])
             apply_entries(parser, flags, config.settings)
+            if sources(typed):  # it wins, under whichever flag the file names its own
+                forget_sources(flags)
             parser.parse_args(first, flags)
             for name, entries in config.models.items():
                 apply_entries(parser, model := _inherited(parser, flags, name), entries)
@@ -59,6 +62,7 @@ def parse_flags(argv: Sequence[str] | None, prog: str) -> argparse.Namespace:
         flags.added_models = added
         name_models(models_of(flags))
         check_api_key(flags.api_key)
+        flags.admin_folder = flags.admin_folder and os.path.expanduser(flags.admin_folder)
         check_admin(flags.admin_routes, flags.admin_folder, flags.api_key)
         choose_listeners(flags)
         if flags.cors_origins:

@@ -39,6 +39,10 @@ def sources(flags: argparse.Namespace) -> list[str]:
     return list(dict.fromkeys(source for source in given if source is not None))
 
 
+def forget_sources(flags: argparse.Namespace) -> None:
+    vars(flags).update(dict.fromkeys(_SOURCE_FLAGS))
+
+
 def chosen_source(flags: argparse.Namespace) -> str:
     if not (given := sources(flags)):
         raise ValueError("give a model: as the first argument, as --hf_model_id_path or as --megatron_checkpoint")

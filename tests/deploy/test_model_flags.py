@@ -1,5 +1,6 @@
 """Several models in the launcher's flags and in its config file, and how they share the machine."""
 
+import json
 from argparse import Namespace
 
 import pytest
@@ -103,6 +104,14 @@ def test_a_config_file_sets_what_its_flags_would(tmp_path, encoding, newline):
     assert values(flags, "speculation", "revision", "rope_scaling")[:3] == [("off", "1.10", yarn)] * 2 + [(None,) * 3]
 
 
+def test_a_json_file_may_have_tabs_and_a_home_folder_and_gives_way_to_a_typed_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    settings = {"model": "m", "api_key": "k", "admin_routes": True, "admin_folder": "~", "models": {"b": "n"}}
+    (config := tmp_path / "team.json").write_text(json.dumps(settings, indent="\t"))
+    flags = parse(f"typed --config {config}")
+    assert (values(flags, "hf_model_id_path"), flags.admin_folder) == ([("typed",), ("n",)], str(tmp_path))
+
+
 def test_vllms_flat_config_file_serves_one_model(tmp_path):
     (config := tmp_path / "vllm.yaml").write_text("model: m\nmax-model-len: 9\nserved-model-name: a")
     assert vars(parse(f"--config {config}")) == vars(parse("--model m -imsl 9 --served_model_name a")) | {
@@ -131,6 +140,9 @@ def test_vllms_flat_config_file_serves_one_model(tmp_path):
         (b"model: m\nrope_scaling: &a {x: *a}", "line 2: rope_scaling Circular"),
         (b"models:\n\ta: m", "line 2: this is not valid YAML"),
         (b"api_key: s3cret: x", "line 1: this is not valid YAML"),
+        ("models:\n\xa0\xa0a: m".encode(), "line 2: this has a no-break space"),
+        ("port:\xa09\nmodel: m".encode(), "line 1: this has a no-break space"),
+        (b"model: m\0", "is not UTF-8 text"),
         (b"model: caf\xe9", "is not UTF-8 text"),
         (b"[" * 5000, "nests too deeply"),
     ],
