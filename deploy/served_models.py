@@ -57,7 +57,7 @@ class Selection(NamedTuple):
 
 
 class ServedModels:
-    """The first is the one for a request that names none. Any thread may call any method."""
+    """Any thread may call any method."""
 
     def __init__(self, models: Iterable[ServedModel | FailedModel]) -> None:
         self._models = list(models)
@@ -80,18 +80,20 @@ class ServedModels:
     def with_adapter(self, name: str) -> ServedModel | None:
         return next((model for model in self.loaded if name in model.engine.adapters), None)
 
-    def named(self, name: str | None) -> ServedModel | FailedModel:
-        """For an adapter, its base model. Raises `UnknownModelError`."""
+    def named(self, name: str | None, task: str = "generate") -> ServedModel | FailedModel:
+        """For an adapter its base model, and without a name the first for `task`. Raises `UnknownModelError`."""
         if name is None:
-            return self._models[0]
+            # One that failed may be the one that is meant, and the next must not answer in its place.
+            able = (each for each in self if isinstance(each, FailedModel) or each.engine.task == task)
+            return next(able, self._models[0])
         if model := self._by_name.get(name) or self.with_adapter(name):
             return model
         names = ", ".join(each.name for each in self.selections())
         raise UnknownModelError(f"model {name[:200]!r} does not exist; this server has {names}")
 
-    def find(self, name: str | None) -> Selection:
+    def find(self, name: str | None, task: str = "generate") -> Selection:
         """Raises `UnknownModelError` or `ModelNotLoadedError`."""
-        model = self.named(name)
+        model = self.named(name, task)
         if isinstance(model, FailedModel):
             raise ModelNotLoadedError(f"{model.label}: {model.problem()}")
         return Selection(model, name or model.names[0], None if name in self._by_name else name)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from fastapi import FastAPI, Request, Response
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, field_validator
 from pydantic_core import to_json
 
 from deploy.openai.bodies import Body
@@ -61,8 +61,17 @@ class PoolingBody(Body):
 
 class EmbeddingsBody(PoolingBody):
     input: str | TokenIds | Annotated[list[str | TokenIds], Inputs]
+    add_special_tokens: Literal[True] = True
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Positive | None = None
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _is_few_inputs(cls, given: Any) -> Any:
+        """Otherwise the error would be that the first text is no token id."""
+        if isinstance(given, list) and len(given) > MAX_INPUTS and not isinstance(given[0], int):
+            raise ValueError(f"has {len(given)} entries; the limit is {MAX_INPUTS}")
+        return given
 
 
 class Document(Part):
@@ -124,8 +133,7 @@ class PoolingRoutes:
         self, task: str, body: PoolingBody, inputs: Sequence[Any], request: Request, **options: Any
     ) -> tuple[np.ndarray, Json]:
         """A row for each input, and the fields that both replies have."""
-        able = (each.names[0] for each in self._models.loaded if each.engine.task == task)
-        model, name, _ = self._models.find(next(able, None) if body.model is None else body.model)
+        model, name, _ = self._models.find(body.model, task)
         engine, field = model.engine, "input" if task == "embed" else "documents"
         if engine.task != task:
             raise wrong_task(engine.task, task)

@@ -9,6 +9,9 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from deploy.health import Health
+from deploy.metrics import Metrics
+from deploy.served_models import FailedModel, ServedModel, ServedModels
 from engine import DynamicInferenceEngine
 from tests.deploy.openai.support import HELLO, serving
 from tests.encoders import MINILM, MS_MARCO, TEXTS, WORDS, wordpiece
@@ -76,6 +79,8 @@ def test_each_dialect_of_rerank(reranker, path, extras, count, has_documents):
     [
         ("/v1/embeddings", {"input": []}, "input"),
         ("/v1/embeddings", {"input": ["a"] * 501}, "input"),
+        ("/v1/embeddings", {"input": ["a"] * 2049}, "input"),
+        ("/v1/embeddings", {"input": "a", "add_special_tokens": False}, "add_special_tokens"),
         ("/v1/embeddings", {"input": ["a", [10**30]]}, "input[1]"),
         ("/v1/embeddings", {"input": ["a", WORDS * 20], "truncate": False}, "input[1]"),
         ("/v1/embeddings", {"input": "a", "dimensions": 43}, "dimensions"),
@@ -125,6 +130,17 @@ def test_unknown_models_sleep_a_full_queue_and_a_client_that_leaves(embedder):
     wait_until(embedder.is_idle)
     assert engine.stats().steps == steps
     assert 'tideloop_requests_total{outcome="abort"} 0.0' not in embedder.http.get("/metrics").text
+
+
+def test_a_request_without_a_model_goes_to_the_first_for_its_task_and_never_past_a_failed_one(embedder, tiny_ids_model):
+    with DynamicInferenceEngine.from_pretrained(tiny_ids_model, **OPTIONS) as chat:
+        engines = {"embed": embedder.engine, "chat": chat}
+        loaded = [ServedModel(name, [name], each, Health(each), Metrics(each)) for name, each in engines.items()]
+        with serving(ServedModels(loaded)) as api:
+            assert api.http.post("/v1/completions", json={"prompt": [5], "max_tokens": 1}).json()["model"] == "chat"
+        with serving(ServedModels([FailedModel("first", ["first"], "it is missing"), *loaded])) as api:
+            replies = [api.http.post("/v1/embeddings", json={"input": "a", "model": name}) for name in (None, "embed")]
+            assert [reply.status_code for reply in replies] == [503, 200]
 
 
 def test_the_request_timeout_applies(embedder):
