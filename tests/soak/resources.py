@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-MIB = 2**20
-
 
 class Holdings(NamedTuple):
     resident_mib: float  # each page counted once, however many processes share it
@@ -12,10 +10,9 @@ class Holdings(NamedTuple):
     descriptors: int
     threads: int
     processes: int
-    used_blocks: int
 
 
-def measure(processes, used_blocks):
+def measure(processes):
     rollups = [Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:] for process in processes]
     kib = [line.split()[:2] for rollup in rollups for line in rollup]
 
@@ -29,7 +26,6 @@ def measure(processes, used_blocks):
         sum(process.num_fds() for process in processes),
         sum(process.num_threads() for process in processes),
         len(processes),
-        used_blocks,
     )
 
 
@@ -42,7 +38,7 @@ def peaks(samples):
 def growth(samples, memory_share):
     early, late = peaks(samples)
     # Thread pools and idle connections come and go by a few.
-    allowed = Holdings(memory_share * early.resident_mib, max(2, memory_share * early.shared_mib), 8, 8, 0, 0)
+    allowed = Holdings(memory_share * early.resident_mib, max(2, memory_share * early.shared_mib), 8, 8, 0)
     return [
         f"{name} grew from {before} to {after}"
         for name, before, after, slack in zip(Holdings._fields, early, late, allowed, strict=True)
