@@ -29,7 +29,7 @@ from deploy.openai.responses.job import response_job
 from deploy.openai.responses.store import ResponseStore
 from deploy.openai.run import Run
 from deploy.openai.strict_json import StrictJsonRoute
-from deploy.served_models import Selection, ServedModels
+from deploy.served_models import FailedModel, Selection, ServedModels
 from engine import InferenceEngine
 from engine.api.submit import wrong_task
 from engine.text.lazy_tokenizer import class_name
@@ -108,7 +108,7 @@ class Routes:
         return self._card(self._models.find(name))
 
     async def tokenize(self, body: TokenizeBody, request: Request) -> Response:
-        engine = self._models.find(body.model).model.engine
+        engine = self._tokenizing_engine(body.model)
         if (body.prompt is None) == (not body.messages):
             raise invalid("prompt", "or messages is required, and not both")
         threads = await self._threads_for(request)
@@ -116,7 +116,7 @@ class Routes:
         return Response(data, media_type="application/json")
 
     async def detokenize(self, body: DetokenizeBody) -> Json:
-        engine = self._models.find(body.model).model.engine
+        engine = self._tokenizing_engine(body.model)
         if len(body.tokens) > (limit := max(MAX_DETOKENIZED, engine.max_seq_len)):
             raise invalid("tokens", f"has {len(body.tokens)} entries; the limit is {limit}")
         if max(body.tokens, default=0) >= (size := max(engine.tokenizer.size, engine.vocab_size)):
@@ -126,7 +126,7 @@ class Routes:
     async def tokenizer_info(self, model: str | None = None) -> Json:
         """With this, lm-eval needs no tokenizer of its own."""
         names = ("bos_token", "eos_token", "pad_token", "chat_template")
-        pretrained = self._models.find(model).model.engine.tokenizer.pretrained
+        pretrained = self._tokenizing_engine(model).tokenizer.pretrained
         kind = None if pretrained is None else class_name(pretrained)
         return {"tokenizer_class": kind, **{name: getattr(pretrained, name, None) for name in names}}
 
@@ -153,6 +153,13 @@ class Routes:
         deadline = request.state.arrival + self._request_timeout
         run = Run(model.engine, body, make_job, deadline, await self._threads_for(request), self._large_work, adapter)
         return EventStream(run) if body.stream else Response(await run.whole(to_json), media_type="application/json")
+
+    def _tokenizing_engine(self, name: str | None) -> InferenceEngine:
+        """It does not guess: lm-eval names no model here, and would score one model on the token ids of another."""
+        able = [each.label for each in self._models if isinstance(each, FailedModel) or each.engine.task == "generate"]
+        if name is None and len(able) > 1:
+            raise invalid("model", f"is required, as each of {', '.join(able)} has its own tokenizer")
+        return self._models.find(name).model.engine
 
     async def _threads_for(self, request: Request) -> Executor | None:
         return self._large_work if len(await request.body()) > LARGE_BODY_BYTES else None
