@@ -143,7 +143,7 @@ class Checkpoint:
             return None
         if (revision := self.adapter.settings.get("revision")) and not is_revision(revision):
             raise ModelLoadError(f"the revision in {self.adapter.folder / ADAPTER_CONFIG} is not valid: {revision!r}")
-        return revision
+        return None if revision == "unsloth" else revision  # that library once wrote its own name there
 
     def _adopt_adapter(self, name: str, folder: Path) -> str:
         """Returns the model that the adapter was trained on."""

@@ -106,6 +106,8 @@ def test_an_adapter_gets_the_revision_that_it_was_trained_on(hub, old, new, tmp_
     hub.push("some/adapter", adapter, "tuned")
     assert holds(old, adapter) and holds(old, adapter=adapter) and holds(old, "some/adapter", revision="tuned")
     assert holds(new, adapter=adapter, revision="main")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"revision": "unsloth"}))
+    assert holds(new, adapter)
 
 
 def test_only_the_files_that_the_index_names_are_downloaded(hub, old, new, tmp_path):
