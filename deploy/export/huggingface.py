@@ -20,6 +20,7 @@ from engine.config import EngineConfig
 from engine.models.checkpoint import Checkpoint, ModelSource
 from engine.models.gguf.stacking import for_transformers
 from engine.models.huggingface import FolderReader, MemoryReader, read_tokenizer
+from engine.models.quantized import quantization_settings
 from engine.text.lazy_tokenizer import as_transformers
 
 logger = logging.getLogger(__name__)
@@ -32,8 +33,7 @@ def write_huggingface(model: ModelSource, folder: Path, *, progress: bool = True
     """`loading` has the engine's options that choose the model. A `dtype` is that of an adapter's merged weights."""
     options = EngineConfig(**loading)
     checkpoint, trust_remote_code = Checkpoint(model, options), options.trust_remote_code
-    configs = checkpoint.config, checkpoint.text_config
-    if checkpoint.adapter is not None and any(getattr(each, "quantization_config", None) for each in configs):
+    if checkpoint.adapter is not None and quantization_settings(checkpoint):
         raise ExportError(
             f"an adapter cannot be exported into the quantized weights of {checkpoint.name}; "
             "export it with the unquantized model, or give it to the engine as adapter"

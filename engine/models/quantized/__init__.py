@@ -23,13 +23,16 @@ _SCHEMES: dict[str, type[Scheme]] = {
 _QUANTIZED_PARTS = (".qweight", ".weight_scale", ".weight_scale_inv", "_proj_blocks")
 
 
+def quantization_settings(checkpoint: Checkpoint) -> Any:
+    """None if it has none. The second name is from early versions of compressed-tensors."""
+    configs = checkpoint.model_config, checkpoint.text_config
+    stated = (getattr(each, name, None) for name in ("quantization_config", "compression_config") for each in configs)
+    return next(filter(None, stated), None)
+
+
 def stored_tensors(checkpoint: Checkpoint) -> Tensors:
     """As `read_linear` takes them. Raises `UnsupportedSchemeError` with what our decoder lacks."""
-    configs = checkpoint.model_config, checkpoint.text_config
-    # The second name is from early versions of compressed-tensors.
-    stated = (getattr(each, name, None) for name in ("quantization_config", "compression_config") for each in configs)
-    settings: Any = next(filter(None, stated), None)
-    if settings is None:
+    if (settings := quantization_settings(checkpoint)) is None:
         if any(name.endswith(".qweight") for name in checkpoint.tensors.names):
             raise ModelLoadError(
                 f"{checkpoint.name} has AWQ or GPTQ weights, but its config.json has no quantization_config; "
