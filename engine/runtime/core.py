@@ -77,10 +77,7 @@ class Core:
     def accept(self, channels: list[Channel]) -> None:
         channels = [channel for channel in channels if channel in self.intake]
         for channel in channels:
-            try:
-                self.adapters.assign(channel.request)
-            except InvalidRequestError as error:
-                self._finish(channel, "error", error.with_traceback(None))
+            if not self._assign_adapter(channel):
                 continue
             deadline = channel.request.deadline
             if deadline is not None:
@@ -152,7 +149,7 @@ class Core:
         _reply_to(self._after_sleep)
         self._last_progress = time.monotonic()
         held, self._held = list(self._held), {}
-        self._prepare(held)
+        self._prepare([channel for channel in held if self._assign_adapter(channel)])  # it may have been replaced
         self._after_change()
 
     def wake_weights(self) -> None:
@@ -218,9 +215,18 @@ class Core:
         self.executor.forget_prefixes()
         self.executor.context.reset_counters()
 
+    def _assign_adapter(self, channel: Channel) -> bool:
+        try:
+            self.adapters.assign(channel.request)
+        except InvalidRequestError as error:
+            self._finish(channel, "error", error.with_traceback(None))
+        return channel in self.intake
+
     def _requests_of(self, adapter: int) -> list[Channel]:
-        """Those that its unloading must wait for."""
-        if channels := [channel for channel in self.intake.all() if channel.request.adapter == adapter]:
+        """Those that its unloading must wait for. Not those that wait for `wake_up`, which its caller may call next."""
+        if channels := [
+            each for each in self.intake.all() if each.request.adapter == adapter and each not in self._held
+        ]:
             self.check_not_suspended()
         return channels
 

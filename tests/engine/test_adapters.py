@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from engine import DynamicInferenceEngine, InvalidRequestError, ModelLoadError, SamplingParams, UnknownAdapterError
 from engine.models.lora import Lora
 from tests.checkpoints import assert_matches, load_reference, random_prompts, save_adapter, save_tiny
-from tests.engine.support import OPTIONS, busy
+from tests.engine.support import OPTIONS, busy, last
 from tests.families import CHECKPOINTS, odd
 from tests.waiting import wait_until
 
@@ -160,6 +160,19 @@ def test_replacing_leaves_running_requests_on_the_old_adapter(start, adapters):
         assert_matches([earlier.result()], models["all"])
         assert_matches(engine.generate(PROMPTS[:1], using("all")), models["some"])
         assert len(engine._core.executor.adapters) == len(engine.adapters) == 3
+
+
+def test_requests_that_wait_for_waking_hold_up_no_change_and_get_what_their_name_means_then(start, adapters):
+    folders, models = adapters
+    with start() as engine:
+        engine.sleep()
+        replaced, unloaded = (engine.stream(PROMPTS[3], using(name, timeout=600)) for name in ("all", "patterns"))
+        engine.load_adapter("all", folders["some"], replace=True)
+        engine.unload_adapter("patterns")
+        engine.wake_up()
+        assert_matches([last(replaced)], models["some"])
+        assert isinstance(last(unloaded).exception, UnknownAdapterError)
+        assert engine.generate(PROMPTS[3:4], using("all", return_log_probs=False))[0].cached_tokens == 64
 
 
 def test_unloading_runs_requests_that_wait_for_step_calls(start):
