@@ -143,7 +143,7 @@ class LocalExecutor(Executor):
             self.backend.watch(lambda error: thread.post(thread.crash, error))
 
     def warm_up(self) -> None:
-        if self._overlapped is not None and isinstance(self.backend, GpuBackend) and self.backend.device.is_gpu:
+        if self.backend.name == "cuda" and isinstance(self.backend, GpuBackend) and self.backend.device.is_gpu:
             warm_up(self.backend, self._limits, self.preparer.vocab_size, self.scheduler.pool.num_blocks)
 
     def call_after_launch(self, function: Callable[[], None]) -> bool:

@@ -65,13 +65,19 @@ class CudaBackend(DecoderBackend):
             with self.device.in_use():
                 self._setup = KernelSetup(self._shape, self.device.where, self._dtype, self._limits.seq_len)
             self._buckets = self._buckets or Buckets(self._limits, self._setup.attention.tile_tokens)
+            self._graphs.expect_new_kernels()
             super().load_weights(weights)
+
+    def stage_weights(self, weights: DecoderWeights) -> None:
+        self._graphs.expect_new_kernels()  # they may be stored in another format
+        super().stage_weights(weights)
 
     def use_adapters(self, adapters: Mapping[int, Lora]) -> None:
         """The graphs hold the adapters' addresses too."""
         assert self._buckets is not None
         self.device.return_memory()  # a step that nobody collected may still be running
         self._graphs.clear()
+        self._graphs.expect_new_kernels()
         super().use_adapters(adapters)
         if self._cache:
             with self.device.in_use():

@@ -42,6 +42,10 @@ class Graphs:
     def replay(self, bucket: Bucket) -> None:
         self._replays[bucket]()
 
+    def expect_new_kernels(self) -> None:
+        """Each bucket runs once more before its next capture."""
+        self._have_run.clear()
+
     def clear(self) -> None:
         with CAPTURE_LOCK:
             self._replays.clear()

@@ -21,6 +21,7 @@ from engine.backends.torch.device import Device
 
 aten = torch.ops.aten
 HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "unique", "__bool__", "__int__", "__index__", "__float__"}
+PRODUCTS = {aten.mm.default, aten.mm.out, aten.addmm.default, aten.addmm_.default}  # cuBLAS has a kernel for each size
 
 
 class CudaError(RuntimeError):
@@ -110,6 +111,8 @@ class _Operators(TorchDispatchMode):
             gpu.wait(len(gpu.copies))
         if operator.is_view:
             return operator(*arguments, **options)
+        if operator in PRODUCTS:
+            gpu.load((operator.name(), *(tuple(each.shape) for each in arguments[:3])))
         if gpu.graph is None:
             gpu.counts["launches"] += "empty" not in operator.name()
             return operator(*arguments, **options)
@@ -129,7 +132,7 @@ class StrictGpu:
         self.copies, self.ended_copies = [], 0  # for each, what happens when it ends
         self.threads = []  # that used the device, in order
         self._local, self._capturing = threading.local(), threading.Lock()
-        self._pinned, self._compiled = weakref.WeakSet(), set()
+        self._pinned, self._loaded = weakref.WeakSet(), set()
         start, zeros, run = Device.__init__, torch.zeros, InterpretedFunction.run
 
         def start_as_gpu(device, where):
@@ -206,15 +209,16 @@ class StrictGpu:
             self.wait(len(self.copies))
         return target
 
+    def load(self, kernel):
+        if self.graph is not None and kernel not in self._loaded:
+            raise CudaError(f"{kernel} cannot be loaded while the stream is capturing")
+        self._loaded.add(kernel)
+
     def _launch(self, run, arguments, options):
-        kernel = arguments[0]
+        self.load(arguments[0].__name__)
         if self.graph is not None:
-            if kernel not in self._compiled:
-                raise CudaError(f"{kernel.__name__} cannot be loaded while the stream is capturing")
             self.graph.record(run, arguments, options)
-            return
-        self._compiled.add(kernel)
-        if not getattr(self._local, "is_on_side_stream", False):  # there it only runs padding, and would take long
+        elif not getattr(self._local, "is_on_side_stream", False):  # there it only runs padding, and would take long
             self.counts["launches"] += 1
             with self.on_device():
                 run(*arguments, **options)

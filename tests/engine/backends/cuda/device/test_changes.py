@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import DynamicInferenceEngine, SamplingParams
-from tests.engine.backends.cuda.support import DEVICE
+from tests.engine.backends.cuda.support import DEVICE, INTERPRETED
 
 PROMPTS = [list(range(10, 19)), [7], [300, 5, 41]]
 OPTIONS = {"dtype": "float32", "max_batch_size": 4, "max_step_tokens": 16, "kv_cache_bytes": 2**20}
@@ -33,7 +33,7 @@ def save_lora(folder, weights, rank, modules):
     return folder
 
 
-def test_adapters_and_new_weights_match_the_torch_backend(small_model, tmp_path):
+def test_adapters_and_new_weights_match_the_torch_backend(small_model, tmp_path, monkeypatch):
     weights = load_file(f"{small_model}/model.safetensors")
     first, second = save_lora(tmp_path / "1", weights, 3, "_proj"), save_lora(tmp_path / "2", weights, 8, "v_proj")
 
@@ -48,4 +48,8 @@ def test_adapters_and_new_weights_match_the_torch_backend(small_model, tmp_path)
         return [value for result in results for value in result.generated_log_probs]
 
     expected = log_probs(backend="torch", device="cpu", **OPTIONS)
+    if INTERPRETED:
+        from tests.engine.backends.cuda.strict_gpu import StrictGpu
+
+        StrictGpu(monkeypatch)
     assert log_probs(backend="cuda", device=DEVICE, **OPTIONS) == pytest.approx(expected, abs=2e-3)
