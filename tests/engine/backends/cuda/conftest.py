@@ -6,7 +6,11 @@ import torch
 from tests.checkpoints import save_tiny
 from tests.engine.backends.cuda.support import INTERPRETED
 
-if not INTERPRETED and not torch.cuda.is_available():
+if INTERPRETED:
+    from tests.engine.backends.cuda import quick_interpreter
+
+    quick_interpreter.install()
+elif not torch.cuda.is_available():
     collect_ignore = ["device"]
 
 

@@ -14,9 +14,10 @@ HERE = Path(__file__).parent
 
 
 @pytest.mark.skipif(INTERPRETED or torch.cuda.is_available(), reason="they run in this process")
-@pytest.mark.timeout(600)  # a whole file of tests
-@pytest.mark.parametrize("path", sorted((HERE / "device").glob("test_*.py")), ids=lambda path: path.stem)
-def test_under_the_interpreter(path):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--confcutdir={HERE}", str(path)]
-    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+@pytest.mark.timeout(600)  # a whole folder of tests
+def test_under_the_interpreter():
+    plugins = ["-p", "no:cacheprovider", "-p", "pytest_timeout"]
+    command = [sys.executable, "-m", "pytest", "-q", *plugins, f"--confcutdir={HERE}", HERE / "device"]
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    run = subprocess.run(command, env=environment, cwd=HERE.parents[3], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -43,7 +43,7 @@ def reference(small_model):
 def test_greedy_tokens_through_padded_buckets_with_one_upload_a_step(engine, reference, monkeypatch):
     buckets, uploads, replay, upload = [], [], Graphs.replay, Mirror.upload
     monkeypatch.setattr(Graphs, "replay", lambda self, bucket: (buckets.append(bucket.tokens), replay(self, bucket)))
-    monkeypatch.setattr(Mirror, "upload", lambda self, arrays: uploads.append(1) or upload(self, arrays))
+    monkeypatch.setattr(Mirror, "upload", lambda *arguments: uploads.append(1) or upload(*arguments))
     counts, steps = [6, 4, 2], engine.stats().steps
     results = engine.generate(PROMPTS, [greedy(count) for count in counts])
     assert tokens_of(results) == [reference_greedy(reference, *pair) for pair in zip(PROMPTS, counts, strict=True)]
