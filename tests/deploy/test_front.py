@@ -275,6 +275,25 @@ def test_a_stream_that_asks_to_end_at_its_first_error_does(served, client, servi
     wait_until(lambda: served[0].model.held == 0)
 
 
+def test_one_stream_may_mix_models_that_stream_with_models_that_do_not(client, service):
+    kinds = [("llm_stream", "", [1]), ("llm", "", [1, 1]), ("llm_stream", "7", [1])]
+    requests = [
+        service_pb2.ModelInferRequest(
+            id=str(number),
+            model_name=model,
+            model_version=version,
+            inputs=[{"name": "prompts", "datatype": "BYTES", "shape": shape}],
+            raw_input_contents=[b"\7\0\0\0a b c d"],
+        )
+        for number, (model, version, shape) in enumerate(kinds * 200)
+    ]
+    replies = {request.id: [] for request in requests}
+    for reply in service.ModelStreamInfer(iter(requests), timeout=TIMEOUT_S):
+        texts = [each[4:].decode() for each in reply.infer_response.raw_output_contents]
+        replies[reply.infer_response.id] += ["version" in reply.error_message] if reply.error_message else texts
+    assert list(replies.values()) == [["a", "b", "c", "d"], ["a b c d"], [True]] * 200
+
+
 SIZES = st.sampled_from([0, 1, 1, 2, -1, 2**31, 2**32, 2**62, 2**63 - 1])
 
 

@@ -59,10 +59,12 @@ class Gate:
         if access is not Access.OPEN and expected and not hmac.compare_digest(key.encode(), expected.encode()):
             raise Refusal(key_refusal, HTTPStatus.FORBIDDEN)
 
+    def _serves(self, model_name: str, version: str) -> bool:
+        return model_name in self.dispatcher.models and version in ("", str(self.settings.triton_model_version))
+
     def unready_reason(self, model_name: str | None = None, version: str = "") -> str | None:
         """Answered here and not by Triton, which may have frozen."""
-        is_served = model_name in self.dispatcher.models and version in ("", str(self.settings.triton_model_version))
-        if model_name is not None and not is_served and model_name not in self._absent:
+        if model_name is not None and not self._serves(model_name, version) and model_name not in self._absent:
             return "there is no model of that name and version"
         return self._problem(model_name) or self.supervisor.outage
 
@@ -89,12 +91,15 @@ class Gate:
         if proxy := self.dispatcher.proxies.get(model_name):
             await proxy.ping()
 
-    def model(self, name: str) -> NonBlockingModel:
+    def model(self, name: str, version: str = "") -> NonBlockingModel:
         if name in self._absent:
             raise Refusal(str(self._problem(name)), HTTPStatus.SERVICE_UNAVAILABLE)
         if name not in self.dispatcher.models:
             names = ", ".join(self.dispatcher.models)
             message = f"Request for unknown model: {name[:200]!r} is not found; this server has {names}"
+            raise Refusal(message, HTTPStatus.NOT_FOUND)
+        if not self._serves(name, version):
+            message = f"Request for unknown model: {name!r} version {version[:200]} is not found"
             raise Refusal(message, HTTPStatus.NOT_FOUND)
         return self.dispatcher.models[name]
 

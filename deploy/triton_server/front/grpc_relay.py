@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine
 from functools import partial
 from http import HTTPStatus
 from typing import Any, TypeVar
@@ -144,9 +144,8 @@ class _Relay(grpc.GenericRpcHandler):
         with self._gate.dispatcher.calls.open(streams=True, many_requests=True) as call, self._gate.holding() as held:
             call.on_success = held.release_one
             client = StreamClient(context, call, self._gate.settings.request_timeout)
-            requests = self._admitted_requests(client, held)
-            replies = self._gate.triton().grpc.stream_stream(method)(requests, metadata=[*metadata, (TAG, call.tag)])
-            relayed: asyncio.Future[Any] = self._to_its_end(self._pass_back(replies, client, held))
+            forwarding = self._forward_stream(method, [*metadata, (TAG, call.tag)], client, held)
+            relayed: asyncio.Future[Any] = self._to_its_end(forwarding)
             try:
                 await asyncio.wait([relayed, client.failure], return_when=asyncio.FIRST_COMPLETED)
                 if not client.failure.done():
@@ -155,7 +154,26 @@ class _Relay(grpc.GenericRpcHandler):
                 relayed.cancel()
         return await context.abort(*client.failure.result())
 
-    async def _admitted_requests(self, client: StreamClient, held: HeldBytes) -> AsyncIterator[bytes]:
+    async def _forward_stream(
+        self, method: str, metadata: list[tuple[str, Any]], client: StreamClient, held: HeldBytes
+    ) -> None:
+        """Decoupled models get a stream of their own: Triton 2.51 aborts if both kinds write to one at once."""
+        streams: dict[bool, grpc.aio.StreamStreamCall] = {}
+        try:
+            async with asyncio.TaskGroup() as readers:
+                async for data, decoupled in self._admitted_requests(client, held):
+                    if decoupled not in streams:
+                        streams[decoupled] = self._gate.triton().grpc.stream_stream(method)(metadata=metadata)
+                        readers.create_task(self._pass_back(streams[decoupled], client, held))
+                    with contextlib.suppress(asyncio.InvalidStateError):  # its reader raises the cause
+                        await streams[decoupled].write(data)
+                for stream in streams.values():
+                    await stream.done_writing()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _admitted_requests(self, client: StreamClient, held: HeldBytes) -> AsyncIterator[tuple[bytes, bool]]:
+        """Each, and whether its model is decoupled."""
         while (data := await client.next_request()) is not None:
             request = messages.ModelInferRequest()
             try:
@@ -169,9 +187,9 @@ class _Relay(grpc.GenericRpcHandler):
                 reply.infer_response.parameters["triton_final_response"].bool_param = True
                 await client.deliver(reply.SerializeToString(), str(refusal), _CODE_OF_STATUS[refusal.status])
             else:
-                yield data
+                yield data, self._gate.model(request.model_name).decoupled
 
-    async def _pass_back(self, replies: AsyncIterator[bytes], client: StreamClient, held: HeldBytes) -> None:
+    async def _pass_back(self, replies: AsyncIterable[bytes], client: StreamClient, held: HeldBytes) -> None:
         async for reply in replies:
             if error := messages.ModelStreamInferResponse.FromString(reply).error_message:
                 self._gate.supervisor.notice_error(error)
@@ -184,7 +202,8 @@ class _Relay(grpc.GenericRpcHandler):
         return await asyncio.to_thread(read) if len(data) > bodies.SMALL_BODY_BYTES else read()
 
     async def _admit(self, request: messages.ModelInferRequest, size: int, call: ClientCall) -> None:
-        model = self._gate.model(request.model_name)
+        # Triton would answer for another version as for a model that is not decoupled.
+        model = self._gate.model(request.model_name, request.model_version)
         checks.check_counts(inputs=request.inputs, outputs=request.outputs, parameters=request.parameters)
         tensors = [
             checks.DeclaredTensor(each.name, each.datatype, list(each.shape), "shared_memory_region" in each.parameters)
