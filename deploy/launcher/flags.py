@@ -12,6 +12,7 @@ from deploy.cli.arguments import ArgumentParser, positive_int, positive_seconds,
 from deploy.cli.engine_flags import WIRE_FORMATS, add_engine_flags
 from deploy.health import STALL_TIMEOUT_S
 from deploy.launcher.model_flags import (
+    DEFAULT_NAME,
     add_several_models_flags,
     chosen_source,
     forget_sources,
@@ -151,7 +152,7 @@ def build_parser(prog: str = "python -m deploy.serve_triton") -> ArgumentParser:
 
 def _add_server_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
-    add("-tmn", "--triton_model_name", default="llm", metavar="NAME", help="name to serve as (default: llm)")
+    add("-tmn", "--triton_model_name", default=DEFAULT_NAME, metavar="NAME", help="name to serve as (default: llm)")
     add("-tmv", "--triton_model_version", type=positive_int, default=1, metavar="N", help="(default: 1)")
     add(
         "--primary_format",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from deploy.cli.arguments import ArgumentParser, name_and_value
 from deploy.settings import NO_ADAPTER
 
+DEFAULT_NAME = "llm"
 # What a model's name gets added to it in Triton. Known here, so that a clash is found before anything loads.
 TRITON_SUFFIXES = ("", "_nemo", "_stream", "_vllm", "_generate")
 _SOURCE_FLAGS = ("model", "hf_model_id_path", "megatron_checkpoint", "model_path_id", "positional_model")
@@ -76,7 +77,10 @@ def name_models(models: Sequence[argparse.Namespace]) -> None:
         taken.add(adapter)
     for model, names in zip(models, chosen, strict=True):
         # One checkpoint may be served twice, and its path then means the first.
-        model.openai_names = [*names, *{model.hf_model_id_path} - taken]
+        path = [*{model.hf_model_id_path} - taken]
+        # `serve MODEL` lists it first, as vLLM does: clients such as guidellm load the first name's tokenizer.
+        is_unnamed = model.positional_model is not None and names == [DEFAULT_NAME]
+        model.openai_names = path + names if is_unnamed else names + path
         taken.add(model.hf_model_id_path)
 
 

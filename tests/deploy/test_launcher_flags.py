@@ -123,6 +123,14 @@ def test_gpu_counts_become_parallel_sizes(line, split, copies):
     assert (flags.tensor_parallel_size, flags.data_parallel_size) == (split, copies)
 
 
+@pytest.mark.parametrize(
+    ("line", "names"),
+    [("m", "m llm"), ("-hp m", "llm m"), ("m -tmn a", "a m"), ("m --served_model_name a", "a llm m"), ("llm", "llm")],
+)
+def test_a_model_given_as_in_vllm_is_listed_first_by_its_id(line, names):
+    assert parse_flags(line.split(), "serve").openai_names == names.split()
+
+
 def test_the_model_can_be_named_in_each_programs_way(capsys):
     for line in ("m", "--port 9 m", "--model m", "--model_path m", "-mc m", "-mpi m", "m --hf-model-id-path=m"):
         assert parse_flags(line.split(), "serve").hf_model_id_path == "m"

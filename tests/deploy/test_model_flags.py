@@ -53,7 +53,7 @@ def refusal(line, capsys):
 def test_flags_belong_to_the_model_before_them():
     flags = parse("m -imsl 9 -trt 5 --add_model b=n -q int8 -cg --add-model=c=m")
     assert values(flags, "triton_model_name", "max_seq_len", "quantization", "request_timeout", "openai_names") == [
-        ("llm", 9, None, 5, ["llm", "m"]),
+        ("llm", 9, None, 5, ["m", "llm"]),
         ("b", None, "int8", 5, ["b", "n"]),
         ("c", None, None, 5, ["c"]),
     ]
