@@ -18,6 +18,7 @@ from engine.models.linear import FLOATS, require_finite
 from engine.models.reader import Tensors
 
 _ALIGNMENT = 64
+_PIECE_NUMBERS = 2**20
 _HEAD = "lm_head.weight"
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embeddings.weight")
 _IMAGE_MODULES = ("vision_tower.", "multi_modal_projector.")
@@ -70,7 +71,10 @@ class UpdatedTensors:
 def save_updates(
     named_tensors: Iterable[tuple[str, Any]], base: Tensors, is_tied: bool, dtype: torch.dtype | None
 ) -> dict[str, SavedTensor]:
-    """Checks and writes one at a time, under the names that `base` has. They must fit in `dtype`, or in base's own."""
+    """Checks and writes one at a time, under the names that `base` has. They must fit in `dtype`, or in base's own.
+
+    A matrix that `base` has in `dtype` is rounded to that here, which halves the file of a trainer in float32.
+    """
     file, saved, head = _File(), dict[str, SavedTensor](), None
     embedding = _tied_embedding(base) if is_tied else None
     # Not "wb": ext4 writes a file that was truncated to disk as soon as it is closed.
@@ -86,17 +90,28 @@ def save_updates(
             for name, tensor in _as_stored(given, whole, base.names):
                 if name in saved:
                     raise ModelLoadError(f"the new weights have {given} twice")
-                _check(given, tensor, base.read(name), dtype)
+                _check(given, tensor, old := base.read(name), dtype)
+                kept = old.dtype if old.dtype == dtype and old.ndim > 1 else tensor.dtype
                 out.write(bytes(-out.tell() % _ALIGNMENT))
-                saved[name] = SavedTensor(file, out.tell(), tensor.dtype, tuple(tensor.shape))
-                out.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    if head is not None and not (embedding in saved and torch.equal(head, saved[embedding].read())):
+                saved[name] = SavedTensor(file, out.tell(), kept, tuple(tensor.shape))
+                out.writelines(piece.view(torch.uint8).numpy().data for piece in _pieces(tensor, kept))
+    if head is not None and not (embedding in saved and _rounds_to(head, saved[embedding].read())):
         raise ModelLoadError(f"{_HEAD} is tied to {embedding}, so the new weights must have the same values for that")
     if not saved:
         raise ModelLoadError("the new weights have no tensor of the language model")
     if embedding in saved:
         saved |= {name: saved[embedding] for name in base.names if name.endswith(_HEAD)}
     return saved
+
+
+def _pieces(tensor: torch.Tensor, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """Small enough to stay in the cache, and to need no fresh pages."""
+    return (piece.to(dtype) for piece in tensor.reshape(-1).split(_PIECE_NUMBERS))
+
+
+def _rounds_to(given: torch.Tensor, saved: torch.Tensor) -> bool:
+    pieces = _pieces(given, saved.dtype), _pieces(saved, saved.dtype)
+    return given.shape == saved.shape and all(map(torch.equal, *pieces))
 
 
 def _tied_embedding(base: Tensors) -> str | None:

@@ -35,14 +35,16 @@ class WeightVersion:
     resolved_paths: dict[str, Path]
     # Digests of the start of the tensors. They show that files were overwritten, without reading a whole model.
     fingerprint: dict[str, bytes]
+    dtype: torch.dtype | None  # that the engine computes in, where that is known; it stays as at the start
     updates: dict[str, SavedTensor] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, number: int = 0) -> "WeightVersion":
+    def of(cls, checkpoint: Checkpoint, earlier: "WeightVersion | None" = None) -> "WeightVersion":
         paths = checkpoint.paths
         # A file may be a link into the hub's cache, where it has another name.
         resolved = {name: p.resolve() if p.is_dir() else p.parent.resolve() / p.name for name, p in paths.items()}
-        return cls(number, checkpoint.model, checkpoint.options, paths, resolved, _fingerprint(checkpoint))
+        number, dtype = (earlier.number, earlier.dtype) if earlier else (0, _compute_dtype(checkpoint))
+        return cls(number, checkpoint.model, checkpoint.options, paths, resolved, _fingerprint(checkpoint), dtype)
 
     def open(self) -> Checkpoint:
         """Refuses files that hold other weights by now."""
@@ -67,7 +69,7 @@ class WeightVersion:
         """What the paths hold now. Once tensors were given, those stay."""
         if self.updates:
             return self
-        current = WeightVersion.of(checkpoint := self._open(self.paths), self.number)
+        current = WeightVersion.of(checkpoint := self._open(self.paths), self)
         if current.fingerprint == self.fingerprint:
             return current
         self._check_tensors(checkpoint)
@@ -77,28 +79,24 @@ class WeightVersion:
         """Checks a path or named tensors, for `updated`."""
         if isinstance(weights, str | os.PathLike):
             self._check_tensors(checkpoint := _open_other(weights, replace(self.options, revision=None), self.paths))
-            return WeightVersion.of(checkpoint)
+            return WeightVersion.of(checkpoint, self)
         weights = weights.state_dict() if isinstance(weights, torch.nn.Module) else weights
         if not isinstance(weights, Iterable):
             raise ModelLoadError(f"new weights are a path, or pairs of a name and a tensor; got {type(weights)}")
         _require_unquantized(base := self._open(self.resolved_paths))
         is_tied = bool(getattr(base.model_config, "tie_word_embeddings", False))
         pairs = weights.items() if isinstance(weights, Mapping) else weights
-        return save_updates(pairs, base.reader.tensors, is_tied, self._dtype)
+        return save_updates(pairs, base.reader.tensors, is_tied, self.dtype)
 
     def updated(self, update: "Update") -> "WeightVersion":
         if isinstance(update, WeightVersion):
             return replace(update, number=self.number + 1)
         return replace(self, number=self.number + 1, updates=self.updates | update)
 
-    @property
-    def _dtype(self) -> torch.dtype | None:
-        return getattr(torch, self.options.dtype, None)
-
     def _check_tensors(self, checkpoint: Checkpoint) -> None:
         """Also their names and shapes, as an engine that sleeps without its weights would load them too late."""
         for name in sorted(checkpoint.tensors.names):
-            require_finite(f"{name} in {checkpoint.name}", checkpoint.tensors.read(name), self._dtype)
+            require_finite(f"{name} in {checkpoint.name}", checkpoint.tensors.read(name), self.dtype)
         if missing_from_decoder(checkpoint) is None:
             _read_all(DecoderWeights(checkpoint))
 
@@ -119,6 +117,16 @@ def _open_other(path: Any, options: EngineConfig, known: dict[str, Path]) -> Che
     }
     paths = {name: known[name] for name in from_options & known.keys()}
     return Checkpoint(path, options, paths, may_be_adapter=False)
+
+
+def _compute_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
+    options, reader = checkpoint.options, checkpoint.reader
+    if options.dtype != "auto":
+        return getattr(torch, options.dtype)
+    if options.backend == "transformers" or not isinstance(reader, FolderReader) or missing_from_decoder(checkpoint):
+        return None
+    embedding = min((name for name in reader.tensors.names if name.endswith("embed_tokens.weight")), default=None)
+    return None if embedding is None else reader.tensors.read(embedding).dtype
 
 
 def _require_unquantized(base: Checkpoint) -> None:

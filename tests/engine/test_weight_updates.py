@@ -109,6 +109,24 @@ def test_the_prefix_cache_quantized_weights_and_the_draft_copy_follow(base, mode
         assert run(engine) == (*run(fresh)[:2], True)
 
 
+@pytest.mark.parametrize(("dtype", "bytes_per_number"), [("auto", 2), ("float32", 4)])
+def test_float32_tensors_are_rounded_only_where_the_engine_would(
+    models, tmp_path, monkeypatch, dtype, bytes_per_number
+):
+    narrow = save_tiny(tmp_path / "narrow", tie_word_embeddings=True, dtype=torch.bfloat16)
+    models[1].save_pretrained(tmp_path / "wide")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with start(narrow, dtype=dtype) as engine:
+        logits = []
+        for weights in (models[1], tmp_path / "wide"):
+            engine.update_weights(weights)
+            if not logits:
+                (file,) = tmp_path.glob("tideloop-weights-*")
+                assert round(file.stat().st_size / models[1].num_parameters()) == bytes_per_number
+            logits.append(engine.generate(PROMPTS[:1], CACHED)[0].generated_logits.tobytes())
+        assert logits[0] == logits[1]
+
+
 def test_the_caller_may_change_its_tensors_at_once_and_no_file_is_left(base, models, tmp_path, monkeypatch):
     def in_one_buffer(model):
         buffer = torch.empty(2**16)
