@@ -103,7 +103,7 @@ class DecoderWeights:
 
     def stored_dtype(self) -> str:
         embedding = self.embedding()
-        return "bfloat16" if isinstance(embedding, GroupedLinear) else embedding.format
+        return embedding.format if type(embedding) is Linear else "bfloat16"
 
     def describe_storage(self, kept_share: float, is_requantized: bool) -> str:
         """Continues the description of a backend that keeps that share of the quantized matrices as they are."""

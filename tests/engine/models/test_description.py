@@ -28,7 +28,9 @@ SECOND_LAYERS = {
 
 
 def run(folder, backend):
-    with DynamicInferenceEngine.from_pretrained(folder, backend=backend, device="cpu", num_threads=1) as engine:
+    with DynamicInferenceEngine.from_pretrained(
+        folder, backend=backend, dtype="float32", device="cpu", num_threads=1
+    ) as engine:
         return engine.generate(random_prompts(20), SCORED)
 
 

@@ -11,8 +11,8 @@ def scored(count):
     return SamplingParams(top_k=1, num_tokens_to_generate=count, termination_id=-1, return_log_probs=True)
 
 
-def load(folder, **options):
-    return DynamicInferenceEngine.from_pretrained(folder, backend="transformers", num_threads=1, **options)
+def load(folder, backend="transformers", **options):
+    return DynamicInferenceEngine.from_pretrained(folder, backend=backend, num_threads=1, **options)
 
 
 @pytest.fixture(scope="module", params=["gemma2", "bloom"])

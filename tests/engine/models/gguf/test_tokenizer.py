@@ -15,7 +15,6 @@ from transformers import AutoTokenizer
 
 from engine import DynamicInferenceEngine, ModelLoadError, SamplingParams
 from engine.config import EngineConfig
-from engine.execution.loading import load_preparer
 from engine.models.checkpoint import Checkpoint
 from engine.models.files import find_folder
 from engine.text.lazy_tokenizer import as_transformers
@@ -149,4 +148,4 @@ def test_an_unknown_tokenizer_is_refused_unless_another_is_given(open_with, tiny
     checkpoint = open_with(["a", "b"], **settings)
     with pytest.raises(ModelLoadError, match=f"{message}.*--tokenizer_id_path"):
         checkpoint.load_tokenizer()
-    assert load_preparer(checkpoint.name, EngineConfig(tokenizer=tiny_model)).tokenizer.size == 49152
+    assert len(Checkpoint(checkpoint.name, EngineConfig(tokenizer=tiny_model)).load_tokenizer()) == 49152
