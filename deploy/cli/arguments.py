@@ -11,8 +11,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from setproctitle import setproctitle
-
 _MAX_SECONDS = 10_000_000
 
 
@@ -73,6 +71,8 @@ def _hide_api_key() -> None:
             else:
                 shown[index + 1 : index + 2] = ["***"]
     if shown != sys.orig_argv:
+        from setproctitle import setproctitle
+
         setproctitle(" ".join(shown).encode(errors="backslashreplace").decode())
 
 

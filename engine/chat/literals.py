@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from pydantic_core import from_json
-
 from engine.chat.arriving_text import ArrivingText, MalformedError, Sink, Step, TextEndedError
 
 MAX_DEPTH = 64
@@ -86,6 +84,8 @@ def parse_value(whole: str) -> Any:
 
 
 def parse_json(whole: str) -> Any:
+    from pydantic_core import from_json
+
     try:
         value = from_json(whole, allow_inf_nan=False)
     except ValueError:

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic_core import from_json
-
 from engine.chat.tools import Tool
 from engine.errors import InvalidRequestError
 from engine.text.chat_template import Json
@@ -111,6 +109,8 @@ def _text(value: Any, field: str) -> str:
 
 
 def _plain_call(call: Any, field: str) -> Json:
+    from pydantic_core import from_json
+
     match call:
         case {"function": {"name": str(name), "arguments": str() | dict() as arguments}}:
             if isinstance(arguments, str) and arguments.count("[") + arguments.count("{") <= MAX_PARSED_BRACKETS:

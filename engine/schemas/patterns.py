@@ -4,11 +4,13 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator
-
-import pydantic_core
+from typing import TYPE_CHECKING
 
 from engine.schemas.limits import check_time
 from engine.schemas.subschemas import SchemaError
+
+if TYPE_CHECKING:
+    from pydantic_core import SchemaValidator
 
 ANYTHING = "(?s:.*)"
 # What is never closed runs to the end. Going back would take quadratic time, and Python's `re` holds the GIL.
@@ -138,8 +140,9 @@ def _skip_group(tokens: Iterator[str]) -> None:
 
 
 @functools.lru_cache(64)
-def _validator(pattern: str) -> pydantic_core.SchemaValidator | None:
+def _validator(pattern: str) -> "SchemaValidator | None":
     """Pydantic has Rust's engine, which unlike Python's takes linear time on any pattern."""
+    import pydantic_core
     from llguidance import regex_to_lark
 
     check_time()

@@ -13,7 +13,10 @@ from engine.models.architecture import DenseMlp
 from tests.engine.backends.cuda.compilation import CARDS, MODELS, Usage, compiling, launch_layer, launch_sampler
 from tests.engine.backends.cuda.support import INTERPRETED
 
-pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+pytestmark = [
+    pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing"),
+    pytest.mark.timeout(600),  # with an empty cache, on a busy machine
+]
 
 
 def launched_kernels():
