@@ -231,7 +231,7 @@ class LocalExecutor(Executor):
             except Exception:
                 self.backend.use_adapters(self.adapters)  # some ranks may have changed
                 raise
-        self.adapters = adapters
+        self.adapters, self._builder.has_adapters = adapters, bool(adapters)
 
     def _load_again(self) -> None:
         weights = self._model.weights_like(self.version.open())

@@ -1,5 +1,6 @@
 """Turns a plan into the arrays that a backend reads."""
 
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
@@ -37,29 +38,31 @@ def _int32(values: Sequence[int]) -> np.ndarray:
     return np.fromiter(values, np.int32, len(values))
 
 
+def _joined(parts: list) -> np.ndarray:
+    """Of any buffers of int32."""
+    return np.frombuffer(bytearray().join(parts), np.int32)
+
+
 def _gather(
     chunks: dict[Request, int],
     decodes: tuple[np.ndarray, np.ndarray, np.ndarray],
     starts: Iterable[int],
     with_logits: Callable[[Request, int, int], list[int]],
     sampled_before: Mapping[Request, int],
+    has_adapters: bool,
 ) -> StepInputs:
     """`decodes` has the tokens, positions and sources of the first chunks, and `starts` the positions of the others."""
     leading = end_of_tokens = len(decodes[0])
     owners = list(islice(chunks, leading))
     sampled_in = dict(zip(owners, range(leading), strict=True))
-    tokens: list[int] = []
-    positions: list[int] = []
-    carried: dict[int, int] = {}
-    token_starts: list[int] = []
-    logit_rows: list[int] = []
+    tokens, sources, token_starts, logit_rows = array("i"), array("i"), array("i"), array("i")
+    positions: list[np.ndarray] = []
     row_starts, prefill_tokens = [leading], 0
     for start, (request, count) in zip(starts, islice(chunks.items(), leading, None), strict=False):
         end, offset = start + count, end_of_tokens - start
-        if start == len(request.token_ids):
-            carried[end_of_tokens] = sampled_before[request]
-        tokens += request.token_ids[start:end] or [0]
-        positions += range(start, end)
+        sources += array("i", [sampled_before[request] if start == len(request.token_ids) else FROM_HOST]) * count
+        tokens.fromlist(request.token_ids[start:end] or [0])
+        positions.append(np.arange(start, end, dtype=np.int32))
         if start < request.prompt_length or (count > 1 and not request.drafts):
             prefill_tokens += count
         for position in with_logits(request, start, end):
@@ -73,20 +76,18 @@ def _gather(
     counting = np.arange(leading + 1, dtype=np.int32)
     arrays = [*decodes, counting, counting[:leading]]
     if tokens:
-        rest = (*map(_int32, (tokens, positions)), np.full(len(tokens), FROM_HOST, np.int32))
-        rest += (_int32(token_starts), _int32(logit_rows))
-        arrays = [np.concatenate(pair) for pair in zip(arrays, rest, strict=True)]
-        for place, row in carried.items():
-            arrays[2][place] = row
-    all_tokens, all_positions, sources, all_starts, all_rows = arrays
+        rest: tuple[list, ...] = [tokens], positions, [sources], [token_starts], [logit_rows]
+        arrays = [_joined([first, *others]) for first, others in zip(arrays, rest, strict=True)]
+    all_tokens, all_positions, all_sources, all_starts, all_rows = arrays
     tables = [request.blocks for request in chunks]
-    blocks = np.frombuffer(bytearray().join(tables), np.int32)
     block_starts = np.fromiter(accumulate(map(len, tables), initial=0), np.int32, len(tables) + 1)
-    batch = Batch(all_tokens, all_positions, all_starts, blocks, block_starts, all_rows)
-    if any(adapters := [request.adapter for request in chunks]):
+    batch = Batch(all_tokens, all_positions, all_starts, _joined(tables), block_starts, all_rows)
+    if has_adapters and any(adapters := [request.adapter for request in chunks]):
         batch = batch._replace(adapters=_int32(adapters))
     row_positions = all_positions[all_rows] if tokens else all_positions
-    return StepInputs(chunks, leading, batch, sources, row_starts, owners, row_positions, sampled_in, prefill_tokens)
+    return StepInputs(
+        chunks, leading, batch, all_sources, row_starts, owners, row_positions, sampled_in, prefill_tokens
+    )
 
 
 class InputBuilder:
@@ -97,6 +98,7 @@ class InputBuilder:
         self._columns: Mapping[str, np.ndarray] = context.columns
         self._eos_ids = eos_ids
         self._vocab_size = vocab_size
+        self.has_adapters = False  # while none is loaded, no step asks its requests for theirs
 
     def inputs(self, chunks: dict[Request, int]) -> StepInputs:
         """For a step after one that has been recorded."""
@@ -108,7 +110,7 @@ class InputBuilder:
             positions.append(request.computed)
         decodes = _int32(tokens), _int32(positions), _int32([FROM_HOST] * len(tokens))
         starts = [request.computed for request in islice(chunks, len(tokens), None)]
-        return _gather(chunks, decodes, starts, self._positions_with_logits, {})
+        return _gather(chunks, decodes, starts, self._positions_with_logits, {}, self.has_adapters)
 
     def inputs_after(self, in_flight: StepInputs, chunks: dict[Request, int]) -> StepInputs:
         """For a step after one that is not recorded yet. Its decodes go on from the rows of that one."""
@@ -116,7 +118,7 @@ class InputBuilder:
         sources = _int32(rows[: rows.index(None)])
         decodes = np.zeros(len(sources), np.int32), in_flight.row_positions[sources] + 1, sources
         starts = [request.computed + in_flight.chunks.get(request, 0) for request in islice(chunks, len(sources), None)]
-        return _gather(chunks, decodes, starts, self._positions_with_logits, in_flight.sampled_in)
+        return _gather(chunks, decodes, starts, self._positions_with_logits, in_flight.sampled_in, self.has_adapters)
 
     def draft_inputs(self, spans: Mapping[Request, range]) -> StepInputs:
         """For a draft model, which samples only after a request's newest token."""
@@ -125,7 +127,8 @@ class InputBuilder:
             return [end - 1] if end == len(request.token_ids) else []
 
         chunks = {request: len(span) for request, span in spans.items()}
-        return _gather(chunks, (_NO_INTS,) * 3, [span.start for span in spans.values()], with_logits, {})
+        starts = [span.start for span in spans.values()]
+        return _gather(chunks, (_NO_INTS,) * 3, starts, with_logits, {}, self.has_adapters)
 
     def rows(self, inputs: StepInputs) -> SamplingRows:
         """Reads the requests and the context as they are now, so every earlier step must have been recorded."""

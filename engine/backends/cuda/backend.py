@@ -12,7 +12,7 @@ from engine.backends.cuda.graphs import Graphs
 from engine.backends.cuda.layout import Layout, lay_out
 from engine.backends.cuda.matrices import CudaMatrices
 from engine.backends.cuda.operations import CudaOperations, KernelSetup
-from engine.backends.cuda.sampler import Sampler
+from engine.backends.cuda.sampler import LOGIT_SLICE, Sampler
 from engine.backends.cuda.transfer import Mirror, packed_size
 from engine.backends.protocol import (
     BLOCK_SIZE,
@@ -31,7 +31,6 @@ from engine.sampling.rows import Sampled, SamplingRows
 
 # Holds the tables of 67 million tokens. A step with more is launched kernel by kernel.
 UPLOAD_BYTES = 8 * 2**20
-HEAD_IN_GRAPH = 256  # decode buckets up to this size; for the others, logits would take too much memory
 # The engine's thread gets its own cuBLAS handle and workspaces, after the loading thread has sized the cache.
 ENGINE_THREAD_BYTES = 128 * 2**20
 _NOTHING = torch.empty(0)
@@ -64,7 +63,8 @@ class CudaBackend(DecoderBackend):
         if self.decoder is None:  # or the first-start check has loaded them
             with self.device.in_use():
                 self._setup = KernelSetup(self._shape, self.device.where, self._dtype, self._limits.seq_len)
-            self._buckets = self._buckets or Buckets(self._limits, self._setup.attention.tile_tokens)
+            layer_parameters = self._shape.active_parameters // len(self._shape.layers)
+            self._buckets = self._buckets or Buckets(self._limits, self._setup.attention.tile_tokens, layer_parameters)
             self._graphs.expect_new_kernels()
             super().load_weights(weights)
 
@@ -123,7 +123,7 @@ class CudaBackend(DecoderBackend):
         try:
             with self.device.in_use():
                 self._cache = list(empty(2 * self._cache_layout.layers_per_block, num_blocks, *block))
-                self._graph_logits = empty(next(filter(_has_head, buckets)).tokens, shape.vocab_size)
+                self._graph_logits = empty(min(LOGIT_SLICE, self._limits.tokens), shape.vocab_size)
                 self._graph_hidden = empty(buckets[0].tokens, shape.hidden_size)
                 self._graphs.capture(buckets, self._prepare_capture)
             if self._draft is not None:
@@ -175,9 +175,12 @@ class CudaBackend(DecoderBackend):
             return self._sampler.collect()
 
     def logits(self, rows: slice) -> torch.Tensor:
-        """Some rows of the forward pass that was launched last."""
+        """Up to `LOGIT_SLICE` rows of the forward pass that was launched last. The next call may overwrite them."""
         assert self.decoder is not None
-        return self._graph_logits[rows] if self._hidden is None else self.decoder.logits(self._hidden[rows])
+        if self._hidden is None:
+            return self._graph_logits[rows]
+        hidden = self._hidden[rows]
+        return self.decoder.logits(hidden, out=self._graph_logits[: hidden.shape[0]])
 
     def _use_one_group(self) -> int:
         """Returns the bytes that its layers then take of a block."""
@@ -201,4 +204,4 @@ class CudaBackend(DecoderBackend):
 
 def _has_head(bucket: Bucket) -> bool:
     """Few of a mixed step's tokens need logits, so its head is launched apart, for just those."""
-    return not bucket.is_mixed and bucket.tokens <= HEAD_IN_GRAPH
+    return not bucket.is_mixed and bucket.tokens <= LOGIT_SLICE

@@ -12,6 +12,8 @@ from engine.backends.protocol import DRAFTING_STEP_TOKENS, FROM_HOST, MAX_DRAFTS
 
 # A larger step takes so long that its launches no longer matter.
 LARGEST_DECODE_BUCKET, LARGEST_MIXED_BUCKET = 1024, 2048
+# Below this, as in a 1B model, an H100 runs a layer on that many tokens about as fast as Python launches it.
+SMALL_LAYER_PARAMETERS = 10**8
 MOST_PROMPTS = 32  # that a mixed bucket is sure to hold; padding tiles are cheap, but not free
 _PADDING = {"sources": FROM_HOST, "token_tables": NO_TABLE}  # elsewhere 0
 _WORD = 4
@@ -50,13 +52,14 @@ class Bucket:
 
 
 class Buckets:
-    def __init__(self, limits: StepLimits, tile_tokens: int) -> None:
+    def __init__(self, limits: StepLimits, tile_tokens: int, layer_parameters: int) -> None:
+        largest = LARGEST_MIXED_BUCKET * (2 if layer_parameters < SMALL_LAYER_PARAMETERS else 1)
         decodes = min(max(limits.sequences, DRAFTING_STEP_TOKENS), limits.tokens, LARGEST_DECODE_BUCKET)
         sizes = [*(size for size in (1, 2, 4) if size < decodes), *bucket_sizes(decodes)]
         self._decode = [Bucket(size, size, 0) for size in sizes]
         self._mixed = [
             Bucket(size, min(size, limits.sequences), size // tile_tokens + min(limits.sequences, MOST_PROMPTS))
-            for size in bucket_sizes(min(limits.tokens, LARGEST_MIXED_BUCKET))
+            for size in bucket_sizes(min(limits.tokens, largest))
             if size > 1 + MAX_DRAFTS  # shorter chunks are laid out as decodes
         ]
         # The largest first, so that the graphs of the others fit in its memory.

@@ -8,13 +8,13 @@ import torch
 from engine.backends.cuda.kernels.logit_edits import edit_logits
 from engine.backends.cuda.kernels.logit_groups import COPY, SETTINGS, TOP_N
 from engine.backends.cuda.kernels.sampling import TokenChooser
-from engine.backends.cuda.transfer import Mirror
+from engine.backends.cuda.transfer import PAGE, Mirror, aligned
 from engine.backends.torch.device import Device
 from engine.params import MAX_TOP_N
 from engine.sampling.rows import Sampled, SamplingRows, places_of
 
 LOGIT_SLICE = 256
-_WORD = 4
+_WORD, _SETTING_BYTES = 4, 8
 _NONE = -1  # as a row's top_n, copy or mask
 
 
@@ -29,12 +29,14 @@ class Sampler:
 
     def arrays(self, rows: SamplingRows) -> list[np.ndarray]:
         """What `launch` needs on the device: the settings, then the edits and the exported rows if there are any."""
-        settings = np.empty((len(rows.target), SETTINGS.value))
+        # Whole pages, so that the mirror's cached views serve any number of rows.
+        padded = np.empty(aligned(len(rows.target) * SETTINGS.value, PAGE // _SETTING_BYTES))
+        settings = padded.reshape(-1, SETTINGS.value)[: len(rows.target)]
         for column, values in enumerate(rows[: TOP_N.value]):
             settings[:, column] = values
         settings[:, TOP_N.value] = np.where(rows.wants_log_prob, rows.top_n, _NONE)
         settings[:, COPY.value] = _NONE
-        arrays: list[np.ndarray] = [settings.ravel()]
+        arrays: list[np.ndarray] = [padded]
         if (edited := _edited_rows(rows)) is not None:
             slice_starts = edited - edited % LOGIT_SLICE
             settings[edited, COPY.value] = np.arange(len(edited)) - np.searchsorted(edited, slice_starts)
@@ -65,7 +67,7 @@ class Sampler:
                 edited = edit_logits(logits, uploaded[1:6], copies)
             if len(rows.exported_rows) and (exported := _among(rows.exported_rows, start)):
                 self._exported.append(logits.index_select(0, uploaded[-1][exported]))
-            self._choose(logits, edited, uploaded[0], self.tokens, start, top_n)
+            self._choose(logits, edited, uploaded[0], self.tokens, start, count, top_n)
         self._results.start_download(_WORD * count * (2 + 2 * top_n))
 
     def collect(self) -> Sampled:

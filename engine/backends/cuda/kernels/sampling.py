@@ -298,6 +298,7 @@ class TokenChooser:
         settings: torch.Tensor,
         results: torch.Tensor,
         first_row: int,
+        all_rows: int,
         most_tops: int,
     ) -> None:
         """`logits` are those of the rows of `settings` from `first_row` on.
@@ -305,7 +306,7 @@ class TokenChooser:
         `results` are words: each row's token, and then for each row its log-prob, `most_tops` best tokens and theirs.
         """
         require_dense(logits, settings)
-        count, all_rows = logits.shape[0], settings.numel() // SETTINGS.value
+        count = logits.shape[0]
         # Without copies any float32 pointer will do, and the kernels are compiled only once.
         inputs = (logits, self._summaries if edited is None else edited, settings, self._summaries)
         summarize_groups[(count, self._tiles)](*inputs, first_row, *self._constants, num_warps=8)

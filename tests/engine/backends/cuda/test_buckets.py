@@ -9,13 +9,18 @@ from engine.backends.protocol import FROM_HOST, StepLimits
 from engine.backends.trial import trial_batch
 
 TILE_TOKENS = 16
-BUCKETS = Buckets(StepLimits(8192, 1024, 4096), TILE_TOKENS)
+LIMITS = StepLimits(8192, 1024, 4096)
+BUCKETS = Buckets(LIMITS, TILE_TOKENS, 250_000_000)
 
 
 def test_sizes_end_at_the_largest_and_pad_a_large_step_by_an_eighth_at_most():
     assert bucket_sizes(1) == [1] and bucket_sizes(20) == [8, 16, 20]
     sizes = np.array(bucket_sizes(2048))
     assert (sizes[1:] / sizes[:-1])[sizes[:-1] >= 256].max() == 1.125
+
+
+def test_a_small_model_has_graphs_for_larger_steps():
+    assert (BUCKETS.all[0].tokens, Buckets(LIMITS, TILE_TOKENS, 77_000_000).all[0].tokens) == (2048, 4096)
 
 
 @given(decodes=st.integers(0, 992), chunks=st.lists(st.integers(1, 20) | st.integers(1, 300), min_size=1, max_size=32))
