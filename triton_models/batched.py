@@ -56,7 +56,7 @@ def split_rows(call: Call, skip: Collection[str] = ()) -> list[dict[str, Any]]:
     for name, tensor in columns.items():
         if tensor.shape[1:] != (1,):
             raise TritonError(f"{name} must have shape [batch, 1], got {list(tensor.shape)}")
-    rows = (
+    rows: list[dict[str, Any]] = (
         [{} for _ in columns["prompts"]]
         if "prompts" in columns
         else [{"prompts": token_list(ids)} for ids in call.inputs["input_ids"]]

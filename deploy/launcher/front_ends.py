@@ -87,7 +87,8 @@ class FrontEnds:
     def _triton_server(self, flags: argparse.Namespace) -> "TritonServer":
         from deploy.triton_server.server import TritonServer
 
-        bound, absent = [], []
+        bound: list[NonBlockingModel] = []
+        absent: list[str] = []
         for model, own in zip(self.models, models_of(flags), strict=True):
             if isinstance(model, ServedModel):
                 bound += (offered := _triton_models(model.engine, own))

@@ -15,6 +15,7 @@ from engine.result import EngineStats, FinishReason
 
 # Sleep levels: what has been freed.
 AWAKE, CACHE_LEVEL, WEIGHTS_LEVEL = range(3)
+_CANNOT_UPDATE = "update_weights needs a model that generates text"
 
 
 @dataclass(slots=True)
@@ -53,7 +54,7 @@ class Executor(Protocol):
     def read_update(self, weights: Any) -> Update:
         """For any thread."""
         if self.version is None:
-            raise ModelLoadError("update_weights needs a model that generates text")
+            raise ModelLoadError(_CANNOT_UPDATE)
         return self.version.read_update(weights)
 
     def attach(self, thread: EngineThread, deliver: Deliver) -> None:
@@ -92,7 +93,7 @@ class Executor(Protocol):
 
     def use_weights(self, version: WeightVersion) -> None:
         """While it has no request. If this raises, the old ones stay."""
-        raise NotImplementedError
+        raise ModelLoadError(_CANNOT_UPDATE)
 
     def forget_prefixes(self) -> None: ...
 

@@ -81,7 +81,7 @@ def too_long(length: int, limit: int) -> InvalidRequestError:
 def _template(backend: tokenizers.Tokenizer, texts: int, has_types: bool) -> list[_Piece]:
     """Learned from an example, whatever kind of post-processor the tokenizer has."""
     parts = [backend.encode("a" * (1 + index), add_special_tokens=False) for index in range(texts)]
-    example = backend.post_process(*parts)
+    example = backend.post_process(parts[0], parts[1] if texts > 1 else None)
     rows = zip(example.special_tokens_mask, example.ids, example.type_ids, strict=True)
     template: list[_Piece] = []
     places = iter([index for index, part in enumerate(parts) for _ in part.ids])

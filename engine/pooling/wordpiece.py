@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from engine.text.lazy_tokenizer import LazyTokenizer
 
 _TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
-_FIXED = _TOKENS | {"truncation_side": "right", "extra_special_tokens": {}, "never_split": None}
+_FIXED: dict[str, Any] = _TOKENS | {"truncation_side": "right", "extra_special_tokens": {}, "never_split": None}
 _READ = {"tokenizer_class", "do_lower_case", "strip_accents", "tokenize_chinese_chars", "model_max_length"}
 # These change no id of a text that is tokenized alone.
 _UNUSED = {
@@ -60,7 +60,7 @@ def _read(folder: Path) -> LazyTokenizer | None:
     return _BertTokenizer(backend, settings, serialized, folder)
 
 
-def _is_usual(folder: Path, settings: dict[str, Any], stored: Tokenizer, special: dict[int, AddedToken]) -> bool:
+def _is_usual(folder: Path, settings: dict[str, Any], stored: Tokenizer, special: dict[Any, AddedToken]) -> bool:
     listed = {int(index): AddedToken(**each) for index, each in settings.get("added_tokens_decoder", {}).items()}
     older = json.loads(path.read_bytes()) if (path := folder / "special_tokens_map.json").exists() else {}
     return (

@@ -57,7 +57,8 @@ class TransformersEncoder:
 
 
 def _load(reader: FolderReader, device: Device, options: EngineConfig, has_classifier: bool) -> Any:
-    config, loader = reader.config, transformers.AutoModel
+    config = reader.config
+    loader: Any = transformers.AutoModel
     if has_classifier:
         loader = transformers.AutoModelForSequenceClassification
     elif config.model_type in ("t5", "mt5", "umt5"):
