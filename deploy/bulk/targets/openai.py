@@ -146,7 +146,6 @@ async def _default_model(client: openai.AsyncOpenAI, urls: list[URL]) -> str:
             page = await client.with_options(base_url=base, default_query=dict(url.query)).models.list()
             names = [model.id for model in page.data]
             is_ours = all(model.owned_by == "tideloop" for model in page.data)  # and so its default comes first
-            others = [model.id for model in page.data[1:] if not getattr(model, "parent", None)]
         except openai.APIStatusError as error:
             problem = str(failure(f"{base}/models", error.status_code, {}, error.response.content))
         except openai.APIConnectionError as error:
@@ -155,8 +154,6 @@ async def _default_model(client: openai.AsyncOpenAI, urls: list[URL]) -> str:
             problem = f"{base}/models is not a list of models; name one with --model"
         else:
             if len(names) == 1 or (names and is_ours):
-                if others:
-                    _log.warning("warning: %s answers; --model can choose %s", names[0], ", ".join(others[:20]))
                 return names[0]
             problem = f"choose a model with --model; the server has: {', '.join(names[:20]) or 'none'}"
     raise BulkError(problem)

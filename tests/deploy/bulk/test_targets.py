@@ -154,10 +154,10 @@ def test_each_row_chooses_its_adapter(engine, targets, adapter, tmp_path, target
     assert expected[0] != expected[1]
 
 
-def test_a_server_with_several_names_answers_with_its_first_and_the_others_are_named(targets, tmp_path, caplog):
+def test_a_server_with_several_names_answers_with_its_first(targets, tmp_path, caplog):
     (row,) = Job(tmp_path, **targets["openai"]).run([batch_row("a", "Hi", model=None, max_tokens=1)])
     assert row["response"]["body"]["model"] == "llm"
-    assert "llm answers; --model can choose smollm" in caplog.text
+    assert "warning" not in caplog.text
 
 
 def test_an_engine_without_adapters_answers_for_any_model(engine, tmp_path, caplog):
