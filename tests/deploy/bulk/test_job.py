@@ -72,7 +72,7 @@ def test_slow_post_processing_frees_the_slot_and_then_holds_the_reader_back(job,
     sent_meanwhile = []
 
     def wait(row):
-        if row["id"] == 0:
+        if not sent_meanwhile:  # the first row to be answered, which need not be the first sent
             while len(server.seen) < 5:
                 time.sleep(0.01)
             time.sleep(0.2)
