@@ -3,9 +3,8 @@
 import random
 
 from tests.soak.checkpoints import ADAPTERS, BROKEN_WEIGHTS, WEIGHTS
-from tests.soak.expectations import ADAPTER_NAMES, UNLOADED, CallError
+from tests.soak.expectations import PASSING, REPLACED, UNLOADED, CallError
 
-REPLACED, PASSING = ADAPTER_NAMES
 _draw = random.Random(3)
 
 
@@ -48,7 +47,7 @@ async def _load(server, state, name, path):
 # Each series runs in order, and beside the others. A number is the mean of a pause, in seconds.
 SERIES = (
     (0.5, update_weights, 2, update_weights, 1, offer_broken_weights, 1.5),
-    (0.5, replace_adapter, 1),
-    (load_adapter, 1.5, unload_adapter, 0.1),
+    (0.5, replace_adapter, 2),
+    (load_adapter, 3, unload_adapter, 0.1),
 )
 CHANGES = (update_weights, offer_broken_weights, replace_adapter, load_adapter, unload_adapter)

@@ -5,7 +5,7 @@ import contextlib
 from tests.soak.checkpoints import WEIGHTS
 
 UNLOADED = "unloaded"
-ADAPTER_NAMES = ("replaced", "passing")  # one is always there, and the other comes and goes
+REPLACED, PASSING = "replaced", "passing"  # adapters' names: one is always there, and the other comes and goes
 
 
 class Timeline:
@@ -49,7 +49,7 @@ class Timeline:
 class ServerState:
     def __init__(self):
         self.version = Timeline(0)
-        self.adapters = {None: Timeline(None), **{name: Timeline(UNLOADED) for name in ADAPTER_NAMES}}
+        self.adapters = {None: Timeline(None), REPLACED: Timeline(UNLOADED), PASSING: Timeline(UNLOADED)}
         self.triton_is_down = Timeline(False)
         self.replicas_are_down = Timeline(False)
         self.queue_may_fill = Timeline(False)

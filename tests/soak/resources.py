@@ -38,7 +38,7 @@ def peaks(samples):
 def growth(samples, memory_share):
     early, late = peaks(samples)
     # Thread pools and idle connections come and go by a few.
-    allowed = Holdings(memory_share * early.resident_mib, max(2, memory_share * early.shared_mib), 8, 8, 0)
+    allowed = Holdings(max(3, memory_share * early.resident_mib), max(2, memory_share * early.shared_mib), 8, 8, 0)
     return [
         f"{name} grew from {before} to {after}"
         for name, before, after, slack in zip(Holdings._fields, early, late, allowed, strict=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tests.soak import calls, changes, refusals
 from tests.soak.bulk_job import bulk_job
 from tests.soak.connection import Connection
-from tests.soak.expectations import ADAPTER_NAMES, Question, ServerState
+from tests.soak.expectations import PASSING, REPLACED, Question, ServerState
 from tests.soak.processes import Processes
 from tests.soak.resources import measure
 from tests.soak.tally import HANG_S, Tally
@@ -105,7 +105,7 @@ class Traffic:
             if outcome != "right":  # or an outage's quick refusals would make up the count
                 await asyncio.sleep(0.5 if outcome == "no replica up" else 0.05)
 
-    def _questions(self, cases, count, adapters=(None, None, *ADAPTER_NAMES)):
+    def _questions(self, cases, count, adapters=(None, None, None, REPLACED, REPLACED, PASSING)):
         return [Question(self._state, self._draw.choice(cases), self._draw.choice(adapters)) for _ in range(count)]
 
     def _request(self, call, questions, cancel_after=None, **options):
@@ -113,7 +113,7 @@ class Traffic:
         return self.requests.judge(call.__name__, call(self._server, *questions, **options), questions, cancel_after)
 
     async def _bulk_job(self):
-        questions = self._questions(self._varied_cases, BULK_ROWS, (None, changes.REPLACED))
+        questions = self._questions(self._varied_cases, BULK_ROWS, (None, REPLACED))
         await self.others.judge("bulk_job", bulk_job(self._folder, self._server, *questions), [])
 
     async def _keep_changing(self, series, work):
