@@ -10,6 +10,8 @@ from pathlib import Path
 import nanobind
 import pytest
 
+from engine.backends.cpu import _native
+
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[3] / "engine/backends/cpu/native"
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
@@ -28,10 +30,17 @@ def build(folder, *settings):
     run(sys.executable, "-m", "cmake", "--build", folder, "--parallel", min(os.cpu_count(), 8))
 
 
+def runnable_kernels():
+    """Fastest first. The emulation takes longest to compile, and only stands in for AVX-512."""
+    names = _native.instruction_sets()
+    return [name for name in names if name != "avx512_emulated" or "avx512" not in names]
+
+
 @pytest.mark.parametrize(("sanitizer", "runtime"), [("address", "libasan.so"), ("thread", "libtsan.so")])
 def test_sanitizers_find_nothing(sanitizer, runtime, tmp_path):
+    kernels = runnable_kernels()[: 1 if sanitizer == "thread" else None]  # all of them share the code that uses threads
     python = [f"-Dnanobind_DIR={nanobind.cmake_dir()}", f"-DPython_EXECUTABLE={sys.executable}"]
-    build(tmp_path, "-DCMAKE_CXX_COMPILER=g++", f"-DSANITIZE={sanitizer}", *python)
+    build(tmp_path, "-DCMAKE_CXX_COMPILER=g++", f"-DSANITIZE={sanitizer}", f"-DKERNELS={';'.join(kernels)}", *python)
     environment = os.environ | {
         "LD_PRELOAD": " ".join(run("g++", f"-print-file-name={name}") for name in (runtime, "libstdc++.so")),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python's own
@@ -44,7 +53,7 @@ def test_sanitizers_find_nothing(sanitizer, runtime, tmp_path):
 
     # A function shared between two builds of the kernels could run AVX-512 on a processor without it.
     objects = list(tmp_path.rglob("kernels.cpp.o"))
-    assert len(objects) >= 2
+    assert len(objects) == len(kernels)
     for path in objects:
         symbols = run("nm", "--defined-only", "--extern-only", "--demangle", path).splitlines()
         assert [symbol for symbol in symbols if symbol.split()[1] in "TW"] == []
@@ -52,7 +61,7 @@ def test_sanitizers_find_nothing(sanitizer, runtime, tmp_path):
 
 @pytest.mark.skipif(not shutil.which(CROSS_COMPILER), reason=f"needs {CROSS_COMPILER}")
 def test_the_portable_path_compiles_for_aarch64(tmp_path):
-    target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
+    target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DKERNELS=portable"]
     build(tmp_path, f"-DCMAKE_CXX_COMPILER={CROSS_COMPILER}", "-DCMAKE_BUILD_TYPE=Release", *target)
     [portable] = tmp_path.glob("**/portable.dir/**/kernels.cpp.o")
     assert "AArch64" in run("readelf", "--file-header", portable)
