@@ -69,6 +69,8 @@ class HuggingFaceLLMDeploy(NemoDeployable):
             raise ValueError(f"{', '.join(hf_kwargs)} cannot apply to a model that is already loaded")
         if model is None and os.path.isdir(str(hf_model_id_path)) and options.pop("revision", None):
             logger.warning("revision has no effect: %s is a folder", hf_model_id_path)  # transformers allows it too
+        if model is None and options.get("rope_scaling") and _has_own_code(str(hf_model_id_path), options, hf_kwargs):
+            hf_kwargs |= take(options, ("rope_scaling",))  # only that code knows what the settings mean
         if hf_kwargs:
             model = _load_with_transformers(str(hf_model_id_path), options, hf_kwargs)
         if model is not None and options["tokenizer"] is None:
@@ -132,6 +134,16 @@ def _device(device_map: Any) -> str:
         return f"cuda:{device_map}" if isinstance(device_map, int) else str(torch.device(device_map))
     except (RuntimeError, TypeError):
         raise ValueError(f"device_map must be 'auto' or one device, got {device_map!r}; {SEVERAL_GPUS}") from None
+
+
+def _has_own_code(path: str, options: Mapping[str, Any], hf_kwargs: Mapping[str, Any]) -> bool:
+    if not options.get("trust_remote_code"):
+        return False
+
+    from transformers import PreTrainedConfig
+
+    settings, _ = PreTrainedConfig.get_config_dict(path, **take({**options, **hf_kwargs}, _HUB_OPTIONS))
+    return "AutoModelForCausalLM" in settings.get("auto_map", ())
 
 
 def _load_with_transformers(path: str, options: dict[str, Any], hf_kwargs: Mapping[str, Any]) -> Any:

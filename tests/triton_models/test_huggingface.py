@@ -2,12 +2,16 @@
 
 import contextlib
 import json
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from engine import SamplingParams
 from tests.checkpoints import SMOLLM, load_reference, reference_greedy
 from tests.serving import examples, request_tensors
 from tests.triton_models.support import PROMPT, run, texts
@@ -48,6 +52,22 @@ def test_the_manuals_example_runs(tiny_model, capsys):
     names = {}
     exec(example.replace(SMOLLM, tiny_model), names)
     assert capsys.readouterr().out.startswith("[") and names["model"].engine.failure is not None
+
+
+def test_rope_scaling_reaches_a_models_own_code(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    folder = Path(shutil.copytree(tiny_model, tmp_path / "own"))
+    (folder / "own.py").write_text("from transformers import LlamaForCausalLM\nclass Own(LlamaForCausalLM): pass\n")
+    settings = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    (folder / "config.json").write_text(json.dumps(settings))
+    options = {"trust_remote_code": True, "rope_scaling": {"rope_type": "linear", "factor": 8.0, "rope_theta": 50.0}}
+    ids = list(range(5, 45))
+    logits = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", **options)(torch.tensor([ids])).logits[0, -1]
+    assert not torch.allclose(logits, load_reference(tiny_model)(torch.tensor([ids])).logits[0, -1], atol=1e-3)
+    with deploy(str(folder), torch_dtype=torch.float32, **options) as deployable:
+        (result,) = deployable.engine.generate([ids], SamplingParams(num_tokens_to_generate=1, return_logits=True))
+    assert torch.allclose(torch.as_tensor(result.generated_logits[0]), logits, atol=1e-4)
 
 
 def test_an_adapter_and_a_tokenizer_come_from_their_own_paths(tiny_model, reference, tokenizer, tmp_path):
