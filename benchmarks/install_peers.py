@@ -11,7 +11,7 @@ from importlib.metadata import version
 
 from benchmarks.harness.engines import ENGINES
 from benchmarks.machine import usable_cores
-from benchmarks.models import MODELS, model_folder
+from benchmarks.models import KEPT_MODELS, MODELS, model_folder
 from benchmarks.peers import PRIVATE_ENVIRONMENT, peer_program, peers_folder, ready_marker
 
 
@@ -67,7 +67,7 @@ def install(peer: str, models: list[str]) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.install_peers", description=__doc__)
     parser.add_argument("peers", nargs="*", help=f"any of {', '.join(INSTALLERS)} (default: all)")
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS, help="the models to convert")
+    parser.add_argument("--models", nargs="*", choices=KEPT_MODELS, default=MODELS, help="the models to convert")
     arguments = parser.parse_args()
     if unknown := set(arguments.peers) - set(INSTALLERS):
         parser.error(f"unknown peer {min(unknown)}; choose from {', '.join(INSTALLERS)}")
