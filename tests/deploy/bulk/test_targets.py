@@ -128,7 +128,8 @@ def test_a_setting_that_is_rejected_in_every_row_stops_the_job(targets, tmp_path
 
 @pytest.fixture(scope="module")
 def adapter(smollm, tmp_path_factory):
-    save_adapter(smollm, folder := tmp_path_factory.mktemp("adapter"), target_modules=["v_proj", "up_proj"])
+    folder = tmp_path_factory.mktemp("adapter")
+    save_adapter(smollm, folder, target_modules=["v_proj", "up_proj"], lora_alpha=400)  # enough to change any answer
     return folder
 
 

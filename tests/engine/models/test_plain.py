@@ -6,16 +6,15 @@ import pickle
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import tokenizers
-from huggingface_hub import hf_hub_download
 from transformers import AutoConfig, AutoTokenizer, GPT2Tokenizer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from engine import DynamicInferenceEngine
 from engine.models.families import describe, unsupported_feature
+from engine.models.files import find_folder
 from engine.models.plain_config import plain_config
 from engine.models.plain_tokenizer import plain_tokenizer
 from engine.text.lazy_tokenizer import NAMED_TOKENS, as_transformers, class_name
@@ -87,7 +86,7 @@ def test_any_other_configuration_is_left_to_transformers(change):
 @pytest.fixture(scope="module")
 def vocabularies():
     """SmolLM2's, whose stages differ from those of every class; and one in Llama 2's older form."""
-    whole = json.loads(Path(hf_hub_download(SMOLLM, "tokenizer.json")).read_bytes())
+    whole = json.loads((find_folder(SMOLLM) / "tokenizer.json").read_bytes())
     model = whole["model"]
     model["vocab"] = {token: index for token, index in model["vocab"].items() if index < 1000}
     model["merges"] = [pair for pair in model["merges"][:700] if "".join(pair).replace(" ", "") in model["vocab"]]
@@ -128,7 +127,7 @@ def assert_equal_to_transformers(folder, family):
 
 
 def test_a_real_tokenizer_equals_that_of_transformers(smollm):
-    assert_equal_to_transformers(Path(hf_hub_download(smollm, "tokenizer.json")).parent, "llama")
+    assert_equal_to_transformers(find_folder(smollm), "llama")
 
 
 @pytest.mark.parametrize(
