@@ -1,8 +1,7 @@
 import pytest
 
-from engine.backends.cpu import _native
 from engine.backends.cpu.instruction_set import SETTING
-from tests.engine.support import ENGINES, OPTIONS, save_long
+from tests.engine.support import ENGINES, INSTRUCTION_SETS, OPTIONS, save_long
 from tests.engine.threaded_replicas import ThreadTransport
 
 
@@ -25,9 +24,9 @@ def threaded_replicas(monkeypatch):
     return transport
 
 
-@pytest.fixture(params=_native.instruction_sets())
+@pytest.fixture(params=INSTRUCTION_SETS)
 def instruction_set(request, monkeypatch):
-    """Each path that this processor runs, and AVX-512's logic on emulated vectors."""
+    """Each path that this processor runs, and without AVX-512, that path's logic on emulated vectors."""
     monkeypatch.setenv(SETTING, request.param)
     return request.param
 

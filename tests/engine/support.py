@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 from engine import DynamicInferenceEngine, SamplingParams, StaticInferenceEngine
+from engine.backends.cpu import _native
 from tests.checkpoints import save_tiny
 from tests.waiting import TIMEOUT_S, wait_until
 
@@ -16,6 +17,12 @@ ENGINES = {"dynamic": DynamicInferenceEngine, "static": StaticInferenceEngine}
 OPTIONS = {"device": "cpu", "dtype": "float32", "max_batch_size": 8, "num_threads": 1}
 PROMPT = [5, 6, 7, 8]
 LONG_CONTEXT = 65536
+# Fastest first. The emulation is slow, and only stands in for AVX-512.
+INSTRUCTION_SETS = [
+    name
+    for name in _native.instruction_sets()
+    if name != "avx512_emulated" or "avx512" not in _native.instruction_sets()
+]
 
 
 def save_long(folder):

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import DynamicInferenceEngine, PoolingParams
-from engine.backends.cpu import _native
 from engine.models.files import MODEL_WEIGHTS, find_folder
 from engine.pooling.encoders.padding import similar_lengths
 from engine.pooling.tokens import TextEncoder
@@ -23,6 +22,7 @@ from tests.encoders import (
     save_modules,
     wordpiece,
 )
+from tests.engine.support import INSTRUCTION_SETS
 
 OWN_FAMILIES = {
     "bert": {},
@@ -70,7 +70,7 @@ def test_our_encoders_run_the_family(family, tmp_path):
             np.testing.assert_allclose(engine.embed(TEXTS), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", _native.instruction_sets())
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_an_embedding_has_the_same_bits_in_any_batch(name, tmp_path, monkeypatch):
     monkeypatch.setenv("TIDELOOP_CPU_ISA", name)
     model = save_modules(save_encoder(tmp_path, "mpnet", hidden_size=80, num_attention_heads=2))

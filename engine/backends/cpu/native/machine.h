@@ -8,7 +8,7 @@
 
 namespace tideloop {
 
-// Those that this processor runs, fastest first. The last is the emulation, which exists for tests.
+// Those that this processor runs, fastest first. The emulation, which exists for tests, comes last.
 std::vector<std::string> instruction_sets();
 const Kernels& kernels_for(const std::string& instruction_set);
 

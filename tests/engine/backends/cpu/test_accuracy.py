@@ -66,13 +66,7 @@ def test_bfloat16_is_about_as_accurate_as_transformers_own(smollm, texts, truth,
     assert error <= 1.25 * transformers_error
 
 
-def test_int8_raises_perplexity_by_at_most_two_percent(smollm, texts, truth, instruction_set):
-    ratio = np.exp(truth.mean() - our_scores(smollm, texts, quantization="int8").mean())
-    print(f"{instruction_set}: perplexity {ratio - 1:+.2%} over {len(truth)} tokens")
-    assert ratio <= 1.02
-
-
-@pytest.mark.parametrize(("quantization", "most"), [("w8a8", 1.03), ("int4", 1.25)])
+@pytest.mark.parametrize(("quantization", "most"), [("int8", 1.02), ("w8a8", 1.03), ("int4", 1.25)])
 def test_fewer_bits_keep_perplexity_within_their_limits(smollm, texts, truth, quantization, most):
     """So few tokens leave about a percent to chance, which differs from one instruction set to the next."""
     ratio = np.exp(truth.mean() - our_scores(smollm, texts, quantization=quantization).mean())

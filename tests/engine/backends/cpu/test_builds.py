@@ -10,7 +10,7 @@ from pathlib import Path
 import nanobind
 import pytest
 
-from engine.backends.cpu import _native
+from tests.engine.support import INSTRUCTION_SETS
 
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[3] / "engine/backends/cpu/native"
@@ -30,15 +30,10 @@ def build(folder, *settings):
     run(sys.executable, "-m", "cmake", "--build", folder, "--parallel", min(os.cpu_count(), 8))
 
 
-def runnable_kernels():
-    """Fastest first. The emulation takes longest to compile, and only stands in for AVX-512."""
-    names = _native.instruction_sets()
-    return [name for name in names if name != "avx512_emulated" or "avx512" not in names]
-
-
 @pytest.mark.parametrize(("sanitizer", "runtime"), [("address", "libasan.so"), ("thread", "libtsan.so")])
 def test_sanitizers_find_nothing(sanitizer, runtime, tmp_path):
-    kernels = runnable_kernels()[: 1 if sanitizer == "thread" else None]  # all of them share the code that uses threads
+    # Addresses depend on the width of vectors, so the widest and the narrowest are built. Threads do not.
+    kernels = INSTRUCTION_SETS[:1] if sanitizer == "thread" else sorted({INSTRUCTION_SETS[0], "portable"})
     python = [f"-Dnanobind_DIR={nanobind.cmake_dir()}", f"-DPython_EXECUTABLE={sys.executable}"]
     build(tmp_path, "-DCMAKE_CXX_COMPILER=g++", f"-DSANITIZE={sanitizer}", f"-DKERNELS={';'.join(kernels)}", *python)
     environment = os.environ | {
@@ -62,6 +57,6 @@ def test_sanitizers_find_nothing(sanitizer, runtime, tmp_path):
 @pytest.mark.skipif(not shutil.which(CROSS_COMPILER), reason=f"needs {CROSS_COMPILER}")
 def test_the_portable_path_compiles_for_aarch64(tmp_path):
     target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DKERNELS=portable"]
-    build(tmp_path, f"-DCMAKE_CXX_COMPILER={CROSS_COMPILER}", "-DCMAKE_BUILD_TYPE=Release", *target)
+    build(tmp_path, f"-DCMAKE_CXX_COMPILER={CROSS_COMPILER}", "-DCMAKE_BUILD_TYPE=Debug", *target)
     [portable] = tmp_path.glob("**/portable.dir/**/kernels.cpp.o")
     assert "AArch64" in run("readelf", "--file-header", portable)
