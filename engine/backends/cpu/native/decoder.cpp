@@ -215,7 +215,7 @@ const LoraProduct* Decoder::normalize_and_reduce(const Vector& weight, int layer
 }
 
 const LoraProduct* Decoder::reduce_and_encode(const Rows& in, int layer, Role role, const Matrix& matrix) {
-  const LoraProduct* lora = adapters_.reduce(layer, role, in, matrix);
+  const LoraProduct* lora = adapters_.reduce(layer, role, in);
   matrix.encode(machine_, in, rows());
   return lora;
 }

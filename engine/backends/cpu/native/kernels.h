@@ -31,10 +31,18 @@ struct Region {
   size_t bytes;
 };
 
-// Rows of a step that share an adapter, and the panels of its `up` for one matrix.
+// Columns of an adapter's matrix, as [input][column], without the inputs at either end for which all are zero.
+// It is half a panel wide, as a rank is often 16, and the halves of a gated panel belong to different modules.
+constexpr int kStrip = kPanel / 2;
+struct Strip {
+  const char* weights;
+  int first_input, inputs;
+};
+
+// Rows of a step that share an adapter, and the strips of one of its matrices.
 struct LoraRun {
-  const char* panels;
-  int rank, first_row, rows;
+  const Strip* strips;
+  int first_row, rows;
 };
 
 struct LoraProduct {
@@ -133,6 +141,8 @@ struct Kernels {
   // Rewrites a row in place, as the multiplier of `storage` takes it.
   void (*encode)(Storage storage, float* row, int size);
   void (*multiply_panel)(const PanelJob& job);
+  void (*add_strip)(Format format, const Strip& strip, int rows, const float* in, size_t in_stride, float* out,
+                    size_t out_stride);
   void (*rms_norm)(const float* in, const float* weight, float epsilon, int size, float* out);
   void (*add_scaled)(const float* in, float scale, int size, float* sum);
   // Turns the first `size` numbers of a head.

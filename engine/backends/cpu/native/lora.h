@@ -5,7 +5,7 @@
 
 #include <array>
 #include <optional>
-#include <span>
+#include <vector>
 
 #include "architecture.h"
 #include "matrix.h"
@@ -24,11 +24,10 @@ class Lora {
     Parts ups;
   };
   struct Factors {
-    int rank = 0;  // 0 if that matrix is not adapted
-    Matrix down, up;
+    std::vector<Strip> down, up;  // none if that matrix is not adapted
   };
 
-  // The format is float32 or float16.
+  // The sources are float32. The format is that or float16.
   Lora(Machine& machine, Architecture shape, Format format, const std::vector<Source>& sources);
 
   const Factors& factors(int layer, Role role) const { return layers_[layer][int(role)]; }
@@ -52,17 +51,21 @@ class LoraRows {
   void add(const Lora* lora, int row);  // in the order of the rows
 
   // Multiplies rows that are not encoded by each `down`. The result holds until the next call.
-  const LoraProduct* reduce(int layer, Role role, const Rows& in, const Matrix& next);
+  const LoraProduct* reduce(int layer, Role role, const Rows& in);
 
  private:
   struct Run {
     const Lora* lora;
     int first_row, rows;
   };
+  struct Reduction {
+    const Strip* strip;
+    int first_row, rows, column;
+  };
 
   Machine& machine_;
   std::vector<Run> runs_;
-  std::vector<Matrix::Group> downs_;
+  std::vector<Reduction> reductions_;
   std::vector<LoraRun> ups_;
   std::optional<Rows> reduced_;
   LoraProduct product_{};

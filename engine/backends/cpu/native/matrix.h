@@ -43,7 +43,6 @@ class Matrix {
   // From a matrix of the same shape in another format.
   void pack(Machine& machine, const Matrix& source);
 
-  const char* panels() const { return data_; }
   // One output's weights: an embedding.
   void read_column(const Kernels& kernels, int column, float* out) const;
 

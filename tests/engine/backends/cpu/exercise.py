@@ -53,10 +53,24 @@ def build(name, machine, weight_format):
     own = ("float32", "bfloat16") if _native.multiplies_bfloat16(name) else ("float32",)
     cache_format = weight_format if weight_format.name in own else _native.Format.float16
     layout = _native.CacheLayout([0, 45], 1, [0, 1], [0, 0])
-    return _native.Decoder(machine, weights, layout, cache_format, 40), weights, copy
+    return _native.Decoder(machine, weights, layout, cache_format, 40), weights, copy, shape
 
 
-def step(decoder, weights, start, counts):
+def adapter(machine, shape, number_format, rank):
+    matrices = [
+        (0, _native.Role.qkv, HIDDEN, [HEADS * HEAD, KV_HEADS * HEAD, KV_HEADS * HEAD]),
+        (0, _native.Role.output, HEADS * HEAD, [HIDDEN]),
+        (1, _native.Role.gate_up, HIDDEN, [90, 90]),
+        (1, _native.Role.down, 90, [HIDDEN]),
+    ]
+    sources = [
+        _native.LoraSource(layer, role, linear(rank, inputs), [linear(size, rank) for size in outputs])
+        for layer, role, inputs, outputs in matrices
+    ]
+    return _native.Lora(machine, shape, number_format, sources)
+
+
+def step(decoder, weights, start, counts, adapters=()):
     """Two sequences, with every other block each, and logits for every token."""
     total = sum(counts)
     batch = SimpleNamespace(
@@ -91,7 +105,7 @@ def step(decoder, weights, start, counts):
         top_log_probs=np.zeros((total, VOCAB), np.float32),
         logits=np.zeros((1, VOCAB), np.float32),
     )
-    decoder.step(weights, batch, rows, out)
+    decoder.step(weights, batch, rows, out, list(adapters))
     assert (out.tokens >= 0).all() and (out.log_probs < 0).all()
 
 
@@ -114,10 +128,14 @@ for name, weight_format in product(_native.instruction_sets(), _native.Format):
         assert np.isfinite(out).all()
     if weight_format.name in ("float32", "bfloat16", "w8a8"):
         encode(machine, weight_format)
-    (decoder, weights, copy), start = build(name, machine, weight_format), np.zeros(2, int)
+    (decoder, weights, copy, shape), start = build(name, machine, weight_format), np.zeros(2, int)
     for counts in [(1, 2), (70, 13), (1, 1), (1, 1)]:
         step(decoder, weights, start, counts)
         start += counts
     for counts in [(1, 1), (9, 3), (55, 1)]:  # across the end of a segment
         step(decoder, copy, (250, 270), counts)
+    if weight_format.name in ("float32", "float16"):
+        small, large = (adapter(machine, shape, weight_format, rank) for rank in (3, 37))
+        for counts, adapters in [((1, 1), (None, small)), ((29, 5), (large, small))]:
+            step(decoder, weights, (0, 0), counts, adapters)
 print("exercised")

@@ -5,6 +5,7 @@
 
 #include "../kernels.h"
 #include "byte_tile.h"
+#include "lora.h"
 #include "rowwise.h"
 #include "tile.h"
 
@@ -70,27 +71,6 @@ void multiply_chunks(const PanelJob& job, float* sums) {
     product.weights += bytes;
     product.in += product.steps * M::kInputBytes;
     product.accumulate = true;
-  }
-}
-
-// Adds to the sums of one panel.
-void add_lora(const PanelJob& job, int panel, float* sums) {
-  const LoraProduct& lora = *job.lora;
-  for (int i = 0; i < lora.count; ++i) {
-    const LoraRun& run = lora.runs[i];
-    const int first = most(run.first_row, job.first_row);
-    const int rows = least(run.first_row + run.rows, job.first_row + job.rows) - first;
-    if (rows <= 0) continue;
-    const size_t bytes = panel_bytes({lora.format}, run.rank);
-    const Product product{run.panels + panel * bytes,
-                          run.rank,
-                          reinterpret_cast<const char*>(lora.in + first * lora.in_stride),
-                          4 * lora.in_stride,
-                          sums + (first - job.first_row) * kPanel,
-                          kPanel,
-                          true};
-    (lora.format == Format::float32 ? multiply_rows<Float32> : multiply_rows<Float16>)(rows, product,
-                                                                                       product.weights + bytes, {});
   }
 }
 
