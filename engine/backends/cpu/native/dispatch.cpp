@@ -15,7 +15,8 @@ static std::vector<std::pair<std::string, const Kernels*>> supported() {
   if (has_vnni && __builtin_cpu_supports("avx512bf16")) sets.emplace_back("avx512", &avx512);
 #endif
 #if defined(HAS_avx512_vnni)
-  if (has_vnni) sets.emplace_back("avx512_vnni", &avx512_vnni);
+  // Intel's cores do a product of bfloat16 pairs more slowly than two of float32.
+  if (has_vnni) sets.emplace(__builtin_cpu_is("intel") ? sets.begin() : sets.end(), "avx512_vnni", &avx512_vnni);
 #endif
 #if defined(HAS_avx2)
   // Every processor with these two has F16C as well.
