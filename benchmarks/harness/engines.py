@@ -124,6 +124,8 @@ def _engines() -> list[Engine]:
         Engine(OURS_THROUGH_OPENAI, _runner("OpenAI"), "bfloat16", workloads=("mixed",)),
         Engine(TRANSFORMERS, _runner("Transformers"), torch_dtype, workloads=tuple(WORKLOADS)),
         llamacpp,
+        # Intel's bf16 instructions are slow, so there either type can win.
+        *([replace(llamacpp, name="llamacpp-f16", weight_format="f16")] if gguf_type == "bf16" else []),
         _speculating(llamacpp, "lookup"),
         replace(llamacpp, name=LLAMACPP_Q8, weight_format="q8_0", bits=8),
         replace(llamacpp, name="llamacpp-q4", weight_format="q4_0", bits=4),
