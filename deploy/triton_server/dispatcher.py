@@ -102,7 +102,8 @@ class Proxy:
         except TritonError as error:
             outcome, message = error.code.value, str(error)
         except (Exception, asyncio.CancelledError) as error:
-            if client is None or client.ended or task.cancelling():
+            # A stream can notice that the proxy has gone before `close` cancels it.
+            if client is None or client.ended or task.cancelling() or self._writer.is_closing():
                 outcome, message = _CANCELLED, "the request was cancelled"
             else:
                 logger.exception("A request to %s failed unexpectedly", self._model.name)

@@ -65,7 +65,10 @@ class Traffic:
                 if self.faults:
                     return
                 await self._take_idle_sample()
-                held = ", ".join(f"{part} {each.resident_mib} MiB" for part, each in self.samples[-1].items())
+                held = "; ".join(
+                    f"{part} {each.resident_mib} MiB, {each.descriptors} descriptors"
+                    for part, each in self.samples[-1].items()
+                )
                 print(f"{time.monotonic() - self._start:5.0f} s: {self._sent} requests; {held}", flush=True)
         finally:
             await self._server.close()
@@ -152,7 +155,7 @@ class Traffic:
     async def _take_idle_sample(self):
         await self._server.close()  # so that open connections do not count as held
         self._server = Connection(self._ports)
-        await asyncio.sleep(1.5)  # and nor do the launcher's own to Triton
+        await asyncio.sleep(2.5)  # and nor do the launcher's own to Triton, which stay open for up to 2 s
         deadline = time.monotonic() + HANG_S
         while True:
             self.metrics = metrics = await asyncio.wait_for(self._server.metrics(), HANG_S)
