@@ -96,9 +96,8 @@ class _Relay(grpc.GenericRpcHandler):
             code, message = _CODE_OF_STATUS[refusal.status], str(refusal)
         except grpc.aio.AioRpcError as error:
             code, message = error.code(), error.details() or ""
-            supervisor = self._gate.supervisor
-            supervisor.notice_error(message)
-            if not supervisor.running or supervisor.upstream.grpc.get_state() is not grpc.ChannelConnectivity.READY:
+            self._gate.supervisor.notice_error(message)
+            if self._is_triton_lost():
                 code, message = grpc.StatusCode.UNAVAILABLE, str(self._gate.triton_lost())
         return await context.abort(code, message[:MAX_MESSAGE_CHARS])
 
@@ -157,23 +156,48 @@ class _Relay(grpc.GenericRpcHandler):
     async def _forward_stream(
         self, method: str, metadata: list[tuple[str, Any]], client: StreamClient, held: HeldBytes
     ) -> None:
-        """Decoupled models get a stream of their own: Triton 2.51 aborts if both kinds write to one at once."""
-        streams: dict[bool, grpc.aio.StreamStreamCall] = {}
+        """Only decoupled models are called on a stream: Triton 2.51 crashes if its streams carry both kinds."""
+        stream = None
+        answers: asyncio.Queue[Awaitable[bytes] | None] = asyncio.Queue()  # bounded by `held`
+
+        async def in_order() -> AsyncIterator[bytes]:
+            while (answer := await answers.get()) is not None:
+                yield await answer
+
         try:
             async with asyncio.TaskGroup() as readers:
-                async for data, decoupled in self._admitted_requests(client, held):
-                    if decoupled not in streams:
-                        streams[decoupled] = self._gate.triton().grpc.stream_stream(method)(metadata=metadata)
-                        readers.create_task(self._pass_back(streams[decoupled], client, held))
+                readers.create_task(self._pass_back(in_order(), client, held))
+                async for data, request in self._admitted_requests(client, held):
+                    if not self._gate.model(request.model_name).decoupled:
+                        answers.put_nowait(self._to_its_end(self._only_reply(data, request.id, metadata)))
+                        continue
+                    if stream is None:
+                        stream = self._gate.triton().grpc.stream_stream(method)(metadata=metadata)
+                        readers.create_task(self._pass_back(stream, client, held))
                     with contextlib.suppress(asyncio.InvalidStateError):  # its reader raises the cause
-                        await streams[decoupled].write(data)
-                for stream in streams.values():
+                        await stream.write(data)
+                answers.put_nowait(None)
+                if stream is not None:
                     await stream.done_writing()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _admitted_requests(self, client: StreamClient, held: HeldBytes) -> AsyncIterator[tuple[bytes, bool]]:
-        """Each, and whether its model is decoupled."""
+    async def _only_reply(self, data: bytes, request_id: str, metadata: list[tuple[str, Any]]) -> bytes:
+        """From a unary call, in the form that it has on a stream."""
+        try:
+            answer = await self._gate.triton().grpc.unary_unary(_SERVICE + "ModelInfer")(data, metadata=metadata)
+        except grpc.aio.AioRpcError as error:
+            if self._is_triton_lost():
+                raise
+            return _last_reply(request_id, error=error.details() or error.code().name)
+        return _last_reply(request_id, answer)
+
+    def _is_triton_lost(self) -> bool:
+        supervisor = self._gate.supervisor
+        return not supervisor.running or supervisor.upstream.grpc.get_state() is not grpc.ChannelConnectivity.READY
+
+    async def _admitted_requests(self, client: StreamClient, held: HeldBytes) -> AsyncIterator[tuple[bytes, Any]]:
+        """Each as it was sent, and parsed."""
         while (data := await client.next_request()) is not None:
             request = messages.ModelInferRequest()
             try:
@@ -182,12 +206,10 @@ class _Relay(grpc.GenericRpcHandler):
                     return
                 held.add(len(data))
             except Refusal as refusal:  # as in Triton, the stream's other requests go on
-                reply = messages.ModelStreamInferResponse(error_message=str(refusal))
-                reply.infer_response.id = request.id
-                reply.infer_response.parameters["triton_final_response"].bool_param = True
-                await client.deliver(reply.SerializeToString(), str(refusal), _CODE_OF_STATUS[refusal.status])
+                reply = _last_reply(request.id, error=str(refusal))
+                await client.deliver(reply, str(refusal), _CODE_OF_STATUS[refusal.status])
             else:
-                yield data, self._gate.model(request.model_name).decoupled
+                yield data, request
 
     async def _pass_back(self, replies: AsyncIterable[bytes], client: StreamClient, held: HeldBytes) -> None:
         async for reply in replies:
@@ -231,6 +253,14 @@ class _Relay(grpc.GenericRpcHandler):
         self._tasks.discard(task)
         if not task.cancelled():
             task.exception()  # or asyncio would log each error whose client has left
+
+
+def _last_reply(request_id: str, answer: bytes = b"", error: str = "") -> bytes:
+    reply = messages.ModelStreamInferResponse(error_message=error)
+    reply.infer_response.MergeFromString(answer)
+    reply.infer_response.id = request_id
+    reply.infer_response.parameters["triton_final_response"].bool_param = True
+    return reply.SerializeToString()
 
 
 def _method_names() -> list[str]:
