@@ -66,7 +66,9 @@ def test_calls_in_flight_fail_and_triton_comes_back(served, victim, fault, monke
     assert [client.ask(["back"], protocol) for protocol in PROTOCOLS] == [["back"]] * 2
     assert server.model.held == server.requests_in_flight == 0 and server.failure is None
     causes = {"kill": ("killed by signal 9", "Python process exited")[victim], "suspend": "did not answer"}
-    assert causes[fault] in caplog.text
+    # A stub that dies while it holds a lock in shared memory makes Triton abort, which may be seen first.
+    aborted = (victim, fault) == (1, "kill") and "throwing an instance of 'boost::i" in caplog.text
+    assert ("Restarting Triton" if aborted else causes[fault]) in caplog.text
 
 
 def test_a_pause_of_the_stubs_costs_no_request(served):
