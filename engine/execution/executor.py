@@ -1,6 +1,6 @@
 """What the core needs from whoever runs its requests: the model in this process, or replicas."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -76,6 +76,10 @@ class Executor(Protocol):
 
     def keep_stepping(self, wanted: bool) -> None:
         """Whether steps run by themselves. Called after every change."""
+
+    def preparing(self) -> Iterable[Request]:
+        """Added requests that a step would still leave out. `deliver` is called when one is ready."""
+        return ()
 
     def step(self) -> list[Outcome]:
         """Runs one step, which gives each request one token at most, and waits for it."""

@@ -124,5 +124,6 @@ class Report:
     cached_tokens: dict[int, int] = field(default_factory=dict)
     details: dict[int, list[list[Any]]] = field(default_factory=dict)  # the new end of each of `Request.details`
     endings: dict[int, tuple[FinishReason, EngineError | None]] = field(default_factory=dict)
+    compiled: int | None = None  # the key of a guided request that has reached the scheduler
     answers_call: bool = False
     call_error: Exception | None = None

@@ -69,6 +69,9 @@ class ReplicaPool(Executor):
         self._backlog.dispatch(list(self.replicas.values()))
         self._flush()
 
+    def preparing(self) -> Iterable[Request]:
+        return [request for replica in self.replicas.values() for request in replica.compiling]
+
     def step(self) -> list[Outcome]:
         """One step of each replica that has a request."""
         self._read_events(wait=not self.replicas)  # or a caller's step loop would spin through an outage

@@ -40,6 +40,7 @@ class ReplicaProxy:
         self.keys: dict[Request, int] = {}
         self.retrying: Request | None = None  # one that may have crashed another replica, until it has a new token
         self.in_transit: set[int] = set()  # the keys of resumed requests that it may not have seen
+        self.compiling: set[Request] = set()  # guided ones that its next step may not include
         self.unanswered_calls = 0
         self.call_error: Exception | None = None
         self._send = up.send
@@ -58,6 +59,8 @@ class ReplicaProxy:
         self._requests[key] = request
         if resumed:
             self.in_transit.add(key)
+        if request.params.is_guided:
+            self.compiling.add(request)
         self._commands.append(Add.of(key, request, resumed=resumed))
 
     def remove(self, request: Request) -> None:
@@ -66,6 +69,7 @@ class ReplicaProxy:
 
     def forget(self, request: Request) -> None:
         del self._requests[self.keys.pop(request)]
+        self.compiling.discard(request)
         if request.row >= 0:
             self._context.remove(request)
         if request is self.retrying:
@@ -96,6 +100,8 @@ class ReplicaProxy:
                 if requests[key].row >= 0:
                     self._context.evict(requests[key])
         self.stats = report.stats
+        if report.compiled in requests:
+            self.compiling.discard(requests[report.compiled])
         for key, count in report.cached_tokens.items():
             if key in requests and requests[key].cached_tokens is None:
                 requests[key].cached_tokens = count

@@ -135,7 +135,7 @@ class Replica:
         def restore() -> None:
             request.restore(preparer)
             thread.post(self._schedule, request)
-            thread.post(self._report, [])
+            thread.post(partial(self._report, [], compiled=request.id))
 
         preparer, thread = self._executor.preparer, self._thread
         then = partial(thread.tokenizing.post, restore)
@@ -188,9 +188,9 @@ class Replica:
             error = portable(cause)
         self._send(Report(self._executor.stats(), answers_call=True, call_error=error))
 
-    def _report(self, outcomes: list[Outcome], *, answers_call: bool = False) -> None:
+    def _report(self, outcomes: list[Outcome], *, answers_call: bool = False, compiled: int | None = None) -> None:
         executor = self._executor
-        report = Report(executor.stats(), answers_call=answers_call)
+        report = Report(executor.stats(), compiled=compiled, answers_call=answers_call)
         for outcome in outcomes:
             request, reason, exception = outcome.request, outcome.finish_reason, outcome.exception
             assert isinstance(request, ReplicaRequest)

@@ -367,12 +367,14 @@ class Core:
         # Readers would take the GIL just when the GPU needs its next launch, so they get the time of the wait for it.
         if not (keeps_stepping and self.executor.call_after_launch(self.wake_readers)):
             self.wake_readers()
-        if self._after_preparation and all(channel.automatic for channel in (*self._preparing, *self._after_update)):
-            _reply_to(self._after_preparation)
         if self._sleep_wanted and not self._scheduled and not self._preparing:
             self.executor.set_sleep_level(self._sleep_wanted)
             _reply_to(self._after_sleep)
         self.executor.keep_stepping(keeps_stepping)
+        if self._after_preparation:  # only now, when the replicas have been given their requests
+            elsewhere = [self._scheduled[request] for request in self.executor.preparing()]
+            if all(channel.automatic for channel in (*self._preparing, *self._after_update, *elsewhere)):
+                _reply_to(self._after_preparation)
 
     def _shut_down(self) -> None:
         """Tells the callers first and trusts no other state, as a crash may have left it half changed."""

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -17,7 +18,7 @@ from engine.replicas import pool, proxy, replica, supervisor
 from engine.replicas.local_transport import core_shares, gpu_shares
 from tests.checkpoints import SMOLLM, load_reference, save_tiny
 from tests.engine.support import PROMPT, ROOT, add, assert_idle, endless, greedy, last, step_to_end
-from tests.waiting import wait_until
+from tests.waiting import TIMEOUT_S, wait_until
 
 FATAL_TOKEN = 400
 LONG_PROMPT = list(range(3, 203))
@@ -129,6 +130,38 @@ def test_preempted_requests_leave_the_context(build):
             most_after_preemption = max(most_after_preemption, len(active))
     assert 0 < most_after_preemption < 8
     assert_idle(engine)
+
+
+@pytest.mark.parametrize("then", ["compiled", "aborted", "moved"])
+def test_a_step_call_waits_for_a_replicas_grammar_and_other_calls_do_not(build, tiny_model, transport, then):
+    engine, restore = build(model=tiny_model), replica.ReplicaRequest.restore
+    entered, leave = threading.Event(), threading.Event()
+
+    def slowly(request, preparer):
+        if request.params.is_guided and not entered.is_set():
+            entered.set()
+            leave.wait(TIMEOUT_S)
+        restore(request, preparer)
+
+    with mock.patch.object(replica.ReplicaRequest, "restore", slowly), ThreadPoolExecutor() as threads:
+        try:
+            engine.add_request("guided", PROMPT, SamplingParams(json_schema={"type": "array", "minItems": 100}))
+            assert entered.wait(TIMEOUT_S)
+            engine.add_request("plain", PROMPT, greedy(100))
+            step = threads.submit(engine.step_modern)
+            wait_until(lambda: engine._core._after_preparation or step.done())
+            assert engine.generate([PROMPT], greedy(3))[0].generated_length == 3
+            assert not step.done()
+            if then == "aborted":
+                engine.abort("guided")
+            elif then == "moved":
+                kill(engine, transport, 0)
+            else:
+                leave.set()
+            active = step.result(TIMEOUT_S)["active_request_ids"]
+        finally:
+            leave.set()
+    assert sorted(active) == (["plain"] if then == "aborted" else ["guided", "plain"])
 
 
 def test_a_write_to_the_context_reaches_the_replica_and_its_successor(dynamic, transport):
