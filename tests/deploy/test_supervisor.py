@@ -1,5 +1,6 @@
 """Triton and its Python processes die, freeze and pause, and the server goes on at the same ports."""
 
+import gc
 import http.client
 import queue
 import time
@@ -69,6 +70,23 @@ def test_calls_in_flight_fail_and_triton_comes_back(served, victim, fault, monke
     # A stub that dies while it holds a lock in shared memory makes Triton abort, which may be seen first.
     aborted = (victim, fault) == (1, "kill") and "throwing an instance of 'boost::i" in caplog.text
     assert ("Restarting Triton" if aborted else causes[fault]) in caplog.text
+
+
+def test_a_stream_with_several_unary_calls_fails_once_and_leaves_no_error_unread(served, caplog):
+    server, client = served
+    errors = queue.SimpleQueue()
+    hold = tritonclient.grpc.InferInput("prompts", [1, 1], "BYTES").set_data_from_numpy(np.array([[b"hold"]], object))
+    client.grpc.start_stream(lambda result, error: errors.put(error))
+    for _ in range(5):
+        client.grpc.async_stream_infer("llm", [hold])
+    wait_until(lambda: server.model.held == 5)
+    processes = triton_and_stubs()
+    processes[0].kill()
+    assert errors.get(timeout=TIMEOUT_S).status() == "StatusCode.UNAVAILABLE"
+    client.grpc.stop_stream()
+    wait_until(lambda: all(map(is_gone, processes)) and server.ready and server.requests_in_flight == 0)
+    gc.collect()  # which is when asyncio reports a future that nobody read
+    assert errors.empty() and "never retrieved" not in caplog.text
 
 
 def test_a_pause_of_the_stubs_costs_no_request(served):

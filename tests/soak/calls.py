@@ -98,6 +98,14 @@ async def triton_grpc_rows(server, *questions):
     _check_rows(await server.grpc(infer_request("llm", tensors)), questions)
 
 
+async def triton_grpc_unary_on_stream(server, question):
+    """Triton itself crashes when its streams carry both these and streamed calls."""
+    request = _grpc_request("llm", question.case, question.adapter)
+    async with aclosing(server.grpc_stream(request, partial(_pause, False))) as replies:
+        (reply,) = [each async for each in replies]
+    _check_rows(reply, [question])
+
+
 async def triton_grpc_stream(server, question, stall=False):
     request, last = _grpc_request("llm_stream", question.case, question.adapter), None
     async with aclosing(server.grpc_stream(request, partial(_pause, stall))) as replies:
@@ -172,5 +180,8 @@ async def openai_response_stream(server, question, stall=False):
     _check_response(event["response"], question)
 
 
-UNARY = (triton_http, triton_grpc, openai_completion, openai_chat, openai_schema, openai_stored_response)
+UNARY = (
+    *(triton_http, triton_grpc, triton_grpc_unary_on_stream),
+    *(openai_completion, openai_chat, openai_schema, openai_stored_response),
+)
 STREAMING = (triton_grpc_stream, triton_http_stream, openai_chat_stream, openai_response_stream)

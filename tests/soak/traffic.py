@@ -20,7 +20,8 @@ DENSE_CLIENTS = 128  # these and a bulk job fit in the queue
 DENSE_CALLS = {
     calls.openai_completion: 156,
     calls.triton_http: 14,
-    calls.triton_grpc: 8,
+    calls.triton_grpc: 6,
+    calls.triton_grpc_unary_on_stream: 2,
     calls.openai_response: 8,
     calls.openai_chat: 5,
     **dict.fromkeys((*calls.STREAMING, *refusals.REFUSED), 1),

@@ -73,7 +73,7 @@ class _Relay(grpc.GenericRpcHandler):
 
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: set[asyncio.Future[Any]] = set()
         # Each method takes its requests as a stream, so that the key is checked before any is read.
         self._handlers = {
             method: grpc.stream_unary_rpc_method_handler(partial(self._serve, self._unary, method))
@@ -246,13 +246,15 @@ class _Relay(grpc.GenericRpcHandler):
     def _to_its_end(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
         """The work goes on when the caller is cancelled."""
         self._tasks.add(task := asyncio.create_task(work))
+        shielded = asyncio.shield(task)
         task.add_done_callback(self._forget)
-        return asyncio.shield(task)
+        shielded.add_done_callback(self._forget)
+        return shielded
 
-    def _forget(self, task: asyncio.Task[Any]) -> None:
+    def _forget(self, task: asyncio.Future[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled():
-            task.exception()  # or asyncio would log each error whose client has left
+            task.exception()  # or asyncio would log each error whose client has left, or has had an earlier one
 
 
 def _last_reply(request_id: str, answer: bytes = b"", error: str = "") -> bytes:
