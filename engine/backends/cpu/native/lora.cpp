@@ -21,20 +21,16 @@ static std::pair<int, int> matrix_size(const Architecture& shape, int index, Rol
   return {shape.hidden_size, layer.mlp_size(0)};
 }
 
-// Each column's weights, or null for padding. As in Matrix::pack, parts follow each other or take turns.
+// Each column's weights, or null for padding.
 using Columns = std::vector<const float*>;
 
 static Columns columns_of(const Parts& parts, int outputs, int inputs, int padded, bool interleave) {
-  Columns columns(padded);
-  for (int first = 0; const Linear& part : parts) {
-    if (part.storage.format != Format::float32) throw std::invalid_argument("an adapter must come as float32");
-    for (int row = 0; row < part.outputs; ++row) {
-      const int column = first + (interleave ? row / kStrip * kPanel + row % kStrip : row);
-      if (part.inputs != inputs || column >= outputs) throw std::invalid_argument("a matrix has the wrong shape");
-      columns[column] = static_cast<const float*>(part.data) + size_t(row) * inputs;
-    }
-    first += interleave ? kStrip : part.outputs;
+  Columns columns;
+  for (const auto [part, row] : place_columns(parts, outputs, inputs, interleave)) {
+    if (part && part->storage.format != Format::float32) throw std::invalid_argument("an adapter must come as float32");
+    columns.push_back(part ? static_cast<const float*>(part->data) + size_t(row) * inputs : nullptr);
   }
+  columns.resize(padded);
   return columns;
 }
 

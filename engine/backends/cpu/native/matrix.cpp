@@ -59,22 +59,31 @@ void Matrix::copy_levels(const Linear& part, int row, int column) {
   }
 }
 
+std::vector<Column> place_columns(const Parts& parts, int outputs, int inputs, bool interleave) {
+  std::vector<Column> columns(round_up(outputs, kPanel));
+  for (int first = 0; const Linear& part : parts) {
+    for (int row = 0; row < part.outputs; ++row) {
+      const int column = first + (interleave ? row / kStrip * kPanel + row % kStrip : row);
+      if (part.inputs != inputs || column >= outputs) throw std::invalid_argument("a matrix has the wrong shape");
+      columns[column] = {&part, row};
+    }
+    first += interleave ? kStrip : part.outputs;
+  }
+  return columns;
+}
+
 void Matrix::pack(Machine& machine, const Parts& parts, bool interleave) {
-  constexpr int kHalf = kPanel / 2;
-  std::vector<std::pair<const Linear*, int>> sources(round_up(outputs_, kPanel));  // each column's part and row
   const bool has_levels = !parts.empty() && parts[0].scales;
   if (has_levels && parts[0].order) order_.assign(parts[0].order, parts[0].order + parts[0].inputs);
-  for (int first = 0; const Linear& part : parts) {
+  for (const Linear& part : parts) {
     const bool is_alike = part.scales && part.storage == storage_ &&
                           std::ranges::equal(order_, std::span(part.order, part.order ? part.inputs : 0));
     if (has_levels ? !is_alike : bool(part.scales)) throw std::invalid_argument("a matrix's parts differ in format");
-    for (int row = 0; row < part.outputs; ++row) {
-      const int column = first + (interleave ? row / kHalf * kPanel + row % kHalf : row);
-      if (part.inputs != inputs_ || column >= outputs_) throw std::invalid_argument("a matrix has the wrong shape");
-      sources[column] = {&part, row};
-      if (part.bias) bias_.resize(sources.size()), bias_[column] = part.bias[row];
-    }
-    first += interleave ? kHalf : part.outputs;
+  }
+  const std::vector<Column> sources = place_columns(parts, outputs_, inputs_, interleave);
+  for (int column = 0; column < outputs_; ++column) {
+    const auto [part, row] = sources[column];
+    if (part && part->bias) bias_.resize(sources.size()), bias_[column] = part->bias[row];
   }
   if (has_levels) {
     return machine.pool.run(ceil_div(outputs_, kPanel), [&](int panel, int) {

@@ -23,6 +23,15 @@ struct Linear {
 
 using Parts = std::vector<Linear>;  // which share an input, and become one matrix
 
+// Where a column of that matrix comes from.
+struct Column {
+  const Linear* part;  // null for padding
+  int row;
+};
+
+// The parts' outputs follow each other, or with `interleave` take turns at a strip each. Pads to whole panels.
+std::vector<Column> place_columns(const Parts& parts, int outputs, int inputs, bool interleave);
+
 class Matrix {
  public:
   static size_t bytes(Storage storage, int outputs, int inputs) {
@@ -38,7 +47,7 @@ class Matrix {
   Matrix(Storage storage, int outputs, int inputs, char* memory)
       : storage_(storage), outputs_(outputs), inputs_(inputs), data_(memory) {}
 
-  // The parts' outputs follow each other, or with `interleave` take turns at 16 columns.
+  // See place_columns.
   void pack(Machine& machine, const Parts& parts, bool interleave = false);
   // From a matrix of the same shape in another format.
   void pack(Machine& machine, const Matrix& source);
