@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from engine import DynamicInferenceEngine
+from engine.models.configuration import names_own_code
 from triton_models import nemo
 from triton_models.generate_override import as_text, record_sentences
 from triton_models.huggingface_generate import details_of, generate
@@ -143,7 +144,7 @@ def _has_own_code(path: str, options: Mapping[str, Any], hf_kwargs: Mapping[str,
     from transformers import PreTrainedConfig
 
     settings, _ = PreTrainedConfig.get_config_dict(path, **take({**options, **hf_kwargs}, _HUB_OPTIONS))
-    return "AutoModelForCausalLM" in settings.get("auto_map", ())
+    return names_own_code(settings)
 
 
 def _load_with_transformers(path: str, options: dict[str, Any], hf_kwargs: Mapping[str, Any]) -> Any:

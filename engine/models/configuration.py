@@ -35,6 +35,11 @@ def read_config(folder: Path, settings: dict[str, Any], trust_remote_code: bool)
     return config
 
 
+def names_own_code(settings: dict[str, Any]) -> bool:
+    """Whether a `config.json` points to a model class in its folder."""
+    return "AutoModelForCausalLM" in (settings.get("auto_map") or ())
+
+
 def require_causal(name: str, config: Any, has_own_code: bool) -> None:
     classes = config.architectures or ()
     if config.is_encoder_decoder:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from engine.errors import ModelLoadError
-from engine.models.configuration import read_config
+from engine.models.configuration import names_own_code, read_config
 from engine.models.files import (
     MODEL_WEIGHTS,
     find_folder,
@@ -38,8 +38,7 @@ class FolderReader:
         self.folder, self.weights_file, self._trusted = folder, weights, trust_remote_code
         self._settings = read_json(folder / "config.json")
         self.plain_config = plain_config(self._settings)
-        own_code = getattr(self.plain_config or self.config, "auto_map", None) or ()
-        self.has_own_code = self._trusted and "AutoModelForCausalLM" in own_code
+        self.has_own_code = trust_remote_code and names_own_code(self._settings)
         self.tensors = FileTensors(weights)
         generation = folder / "generation_config.json"
         self.generation_config = read_json(generation) if generation.is_file() else {}
