@@ -46,12 +46,14 @@ def submit(core: Core, channels: list[Channel]) -> None:
     """Returns at once. Every channel that it accepts is sure to finish."""
     if core.executor.task != "generate" and channels[0].request.generates:
         raise wrong_task(core.executor.task, "generate")
+    was_open = core.thread.failure is None
     core.intake.add(channels)
     core.thread.post(core.accept, channels)
     if (failure := core.thread.failure) is not None:  # the engine ended, and may have missed these
+        is_abort = was_open and not core.thread.crashed  # as the engine thread ends those that it has seen
         for channel in channels:
             core.intake.discard(channel)
-            channel.finish_now("error", failure)
+            channel.finish_now("abort" if is_abort else "error", None if is_abort else failure)
 
 
 def pair_up(prompts: Any, params: Any) -> tuple[list[Any], list[Any]]:

@@ -18,6 +18,7 @@ from tests.engine.support import (
     PROMPT,
     add,
     assert_idle,
+    busy,
     endless,
     greedy,
     last,
@@ -57,6 +58,13 @@ def test_close_aborts_requests_ends_threads_and_refuses_later_calls(build, kind)
     for call in calls_that_need_the_engine(engine):
         with pytest.raises(EngineUnavailableError, match="closed"):
             call()
+
+
+def test_a_request_accepted_just_before_close_is_aborted_like_the_rest(either, monkeypatch):
+    with busy(either):  # so that its caller sees the end before the engine thread does
+        monkeypatch.setattr(either._thread, "post", lambda *_: either._thread.stop())
+        (result,) = either.generate([PROMPT], endless())
+    assert (result.finish_reason, result.error) == ("abort", None)
 
 
 def test_async_context_manager(either):
