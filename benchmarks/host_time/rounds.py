@@ -3,6 +3,7 @@
 import asyncio
 import random
 import statistics
+import threading
 import time
 from functools import cache
 from itertools import pairwise
@@ -20,6 +21,7 @@ PROMPT_TOKENS, DECODE_STEPS = 128, 64
 MIXED_PROMPTS, MIXED_ANSWERS, MIXED_REQUESTS_PER_CLIENT = (16, 256), (8, 128), 2
 # The stubbed GPU takes this long over a step, so that a stream's reader sees each token by itself.
 STEP_SECONDS, STEP_SECONDS_PER_STREAM = 500e-6, 40e-6
+SENDING_TIMEOUT = 60.0
 
 
 class _Probe:
@@ -32,6 +34,7 @@ class _Probe:
         text = " ".join([*prompts.CHAT, *prompts.EDIT])
         self.text = np.array(Tokenizer.from_file(str(model / "tokenizer.json")).encode(text).ids, np.int32)
         self.pause = 0.0
+        self.all_sent = threading.Event()  # or the first answers could end before the batch is full
         self.steps: list[tuple[tuple[int, int], StepTime]] = []  # the sequences and tokens launched, and totals so far
         self._launched = (0, 0)
         launch, collect = backend.CudaBackend.launch, backend.CudaBackend.collect
@@ -54,6 +57,7 @@ class _Probe:
         places = len(self.steps) + 37 * np.arange(len(sampled.tokens))
         sampled.tokens[:] = self.text[places % len(self.text)]
         if self.pause:
+            self.all_sent.wait(SENDING_TIMEOUT)
             time.sleep(self.pause)
         self._own_seconds += time.thread_time() - now
         return sampled
@@ -84,9 +88,10 @@ def run(model: Path, load: Load, seed: int) -> StepTime:
         clients = [[request(PROMPT_TOKENS, DECODE_STEPS + prefill_steps)] for _ in range(load.requests)]
 
     probe.steps.clear()
+    probe.all_sent.clear()
     probe.pause = STEP_SECONDS + STEP_SECONDS_PER_STREAM * load.requests if load.streamed else 0
     if load.streamed:
-        results = asyncio.run(_read_streams(engine, clients))
+        results = asyncio.run(_read_streams(engine, clients, probe.all_sent))
     else:
         results = engine.generate([prompt for ((prompt, _),) in clients], [params for ((_, params),) in clients])
     if failed := next((result for result in results if result.finish_reason != "length"), None):
@@ -94,7 +99,9 @@ def run(model: Path, load: Load, seed: int) -> StepTime:
     return _mean_step(probe.steps, load)
 
 
-async def _read_streams(engine: DynamicInferenceEngine, clients: list[list[tuple[list[int], Any]]]) -> list[Any]:
+async def _read_streams(
+    engine: DynamicInferenceEngine, clients: list[list[tuple[list[int], Any]]], all_sent: threading.Event
+) -> list[Any]:
     results = []
 
     async def read(requests: list[tuple[list[int], SamplingParams]]) -> None:
@@ -103,7 +110,10 @@ async def _read_streams(engine: DynamicInferenceEngine, clients: list[list[tuple
                 if output.result is not None:
                     results.append(output.result)
 
-    await asyncio.gather(*map(read, clients))
+    readers = asyncio.gather(*map(read, clients))
+    await asyncio.sleep(0)  # in which each sends its first request
+    all_sent.set()
+    await readers
     return results
 
 
