@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import sys
+import threading
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 from engine import SamplingParams
+from tests.waiting import TIMEOUT_S
 from triton_models import LLMDeployable, TritonError
 from triton_models.deployable import Call
 
@@ -66,6 +68,23 @@ def replies(*arguments, **options):
         return [reply async for reply in answer(*arguments, **options)]
 
     return asyncio.run(collect())
+
+
+def replies_in_parts(engine, *arguments):
+    """A late reader would get a whole answer at once, so steps pause after ten tokens until it has had a reply."""
+    executor, has_read = engine._core.executor, threading.Event()
+    step = executor._free_step
+
+    def held_step():
+        if any(request.num_generated >= 10 for request in executor.scheduler.running):
+            has_read.wait(TIMEOUT_S)
+        return step()
+
+    async def collect():
+        return [has_read.set() or reply async for reply in answer(engine, *arguments)]
+
+    with mock.patch.object(executor, "_free_step", held_step):
+        return asyncio.run(collect())
 
 
 def refusal(*arguments, **options):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.serving import request_tensors
-from tests.triton_models.support import PROMPT, refusal, replies, run, texts
+from tests.triton_models.support import PROMPT, refusal, replies, replies_in_parts, run, texts
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi 潮"}]
 
@@ -128,7 +128,7 @@ def test_logits_are_padded_and_only_for_rows_that_ask(engine):
 
 def test_a_stream_is_cumulative_and_ends_as_the_unary_reply(engine):
     inputs = tensors([PROMPT, "naïve 潮"], max_length=[100, 3], compute_logprob=True, echo=True)
-    *earlier, last = replies(engine, "llm_stream", inputs)
+    *earlier, last = replies_in_parts(engine, "llm_stream", inputs)
     (whole,) = replies(engine, "llm", inputs)
     assert {name: tensor.tolist() for name, tensor in last.items()} == {
         name: tensor.tolist() for name, tensor in whole.items()

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.triton_models.support import PROMPT, refusal, replies, run, texts, vllm_tensors
+from tests.triton_models.support import PROMPT, refusal, replies, replies_in_parts, run, texts, vllm_tensors
 
 EXTRAS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens", "engine_stats")
 ALL_EXTRAS = {f"return_{name}": True for name in EXTRAS}
@@ -79,7 +79,7 @@ def test_the_chosen_token_is_always_listed_first(engine, count):
 def test_a_streams_deltas_add_up_to_the_unary_reply(engine, n):
     sampling = {"n": n, "seed": 1, "max_tokens": 60, "logprobs": 1, "ignore_eos": True}
     whole = ask(engine, sampling, **ALL_EXTRAS)
-    stream = replies(engine, "llm_generate", vllm_tensors(PROMPT, sampling, stream=True, **ALL_EXTRAS))
+    stream = replies_in_parts(engine, "llm_generate", vllm_tensors(PROMPT, sampling, stream=True, **ALL_EXTRAS))
     assert len(set(texts(whole["text_output"]))) == n
     assert sum(reply["num_output_tokens"] for reply in stream).tolist() == [60] * n
     assert {reply["num_input_tokens"].item() for reply in stream} == {4}

@@ -147,10 +147,10 @@ def test_a_step_call_waits_for_a_replicas_grammar_and_other_calls_do_not(build, 
         try:
             engine.add_request("guided", PROMPT, SamplingParams(json_schema={"type": "array", "minItems": 100}))
             assert entered.wait(TIMEOUT_S)
-            engine.add_request("plain", PROMPT, greedy(100))
             step = threads.submit(engine.step_modern)
             wait_until(lambda: engine._core._after_preparation or step.done())
             assert engine.generate([PROMPT], greedy(3))[0].generated_length == 3
+            engine.add_request("plain", PROMPT, greedy(100))
             assert not step.done()
             if then == "aborted":
                 engine.abort("guided")
