@@ -144,7 +144,7 @@ def _has_own_code(path: str, options: Mapping[str, Any], hf_kwargs: Mapping[str,
     from transformers import PreTrainedConfig
 
     settings, _ = PreTrainedConfig.get_config_dict(path, **take({**options, **hf_kwargs}, _HUB_OPTIONS))
-    return names_own_code(settings)
+    return names_own_code(settings.get("auto_map"))
 
 
 def _load_with_transformers(path: str, options: dict[str, Any], hf_kwargs: Mapping[str, Any]) -> Any:

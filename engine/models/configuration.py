@@ -35,9 +35,9 @@ def read_config(folder: Path, settings: dict[str, Any], trust_remote_code: bool)
     return config
 
 
-def names_own_code(settings: dict[str, Any]) -> bool:
-    """Whether a `config.json` points to a model class in its folder."""
-    return "AutoModelForCausalLM" in (settings.get("auto_map") or ())
+def names_own_code(auto_map: dict[str, Any] | None) -> bool:
+    """Whether that setting of a `config.json` points to a model class in its folder."""
+    return "AutoModelForCausalLM" in (auto_map or ())
 
 
 def require_causal(name: str, config: Any, has_own_code: bool) -> None:

@@ -38,7 +38,8 @@ class FolderReader:
         self.folder, self.weights_file, self._trusted = folder, weights, trust_remote_code
         self._settings = read_json(folder / "config.json")
         self.plain_config = plain_config(self._settings)
-        self.has_own_code = trust_remote_code and names_own_code(self._settings)
+        config = self.plain_config or self.config  # now, so that whoever opens the folder can explain a bad one
+        self.has_own_code = trust_remote_code and names_own_code(getattr(config, "auto_map", None))
         self.tensors = FileTensors(weights)
         generation = folder / "generation_config.json"
         self.generation_config = read_json(generation) if generation.is_file() else {}
