@@ -9,6 +9,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from tests.checkpoints import SMOLLM, save_tiny
 from tests.encoders import save_encoder, save_modules
+from tests.engine.support import save_long
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -49,3 +50,8 @@ def tiny_reranker(tmp_path_factory):
 def tiny_ids_model(tmp_path_factory):
     """A random Llama with 515 tokens and no tokenizer: the quickest to load and run."""
     return save_tiny(tmp_path_factory.mktemp("tiny_ids"))
+
+
+@pytest.fixture(scope="session")
+def long_model(tmp_path_factory):
+    return save_long(tmp_path_factory.mktemp("long"))

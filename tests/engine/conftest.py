@@ -1,13 +1,8 @@
 import pytest
 
 from engine.backends.cpu.instruction_set import SETTING
-from tests.engine.support import ENGINES, INSTRUCTION_SETS, OPTIONS, save_long
+from tests.engine.support import ENGINES, INSTRUCTION_SETS, OPTIONS
 from tests.engine.threaded_replicas import ThreadTransport
-
-
-@pytest.fixture(scope="session")
-def long_model(tmp_path_factory):
-    return save_long(tmp_path_factory.mktemp("long"))
 
 
 @pytest.fixture(params=list(ENGINES))

@@ -14,18 +14,17 @@ from deploy import ServerError
 from deploy.health import Health
 from deploy.openai import OpenAIServer, gate
 from tests.deploy.openai.support import load, paused, raw_request, serving
-from tests.engine.support import save_long
 from tests.waiting import TIMEOUT_S, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
 # Far more work than any test waits for.
-ENDLESS = {"prompt": [1], "n": 64, "max_tokens": 16_000, "ignore_eos": True}
+ENDLESS = {"prompt": [1], "n": 128, "max_tokens": 8000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    with load(save_long(tmp_path_factory.mktemp("long")), max_batch_size=32) as engine:
+def engine(long_model):
+    with load(long_model, max_batch_size=32) as engine:
         yield engine
 
 
@@ -50,7 +49,7 @@ def test_a_disconnect_aborts_every_choice(engine, stream):
         with api.connect() as connection:
             connection.sendall(raw_request(**ENDLESS, stream=stream, logprobs=0))
             wait_until(lambda: engine.stats().running and engine.stats().waiting)
-        wait_until(lambda: api.is_idle() and len(results) == ENDLESS["n"])
+        wait_until(lambda: api.is_idle() and len(results) == 128)
     assert {result.finish_reason for result in results} == {"abort"}
 
 
